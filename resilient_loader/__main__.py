@@ -12,7 +12,7 @@ from importlib.machinery import SourceFileLoader
 from types import ModuleType
 from typing import Any
 
-from resilient_loader.installation import install
+from resilient_loader.integrations.installation import install
 
 
 def _watchdog_timeout(text: str) -> float | str | None:

@@ -9,10 +9,10 @@ import torch.utils.data
 from torch.utils.data import Dataset, Sampler
 
 from resilient_loader.events import Event, Stats
-from resilient_loader.installation import CollateFn
+from resilient_loader.integrations.installation import CollateFn
 from resilient_loader.iterators.base import BaseIterator
-from resilient_loader.iterators.factory import check_fit, make_iterator
-from resilient_loader.iterators.protection import Memory, Protection
+from resilient_loader.iterators.context import IteratorContext, history_of
+from resilient_loader.iterators.factory import check_concurrency, make_iterator
 from resilient_loader.options import OnError, Options, RetryOn, WatchdogTimeout
 
 T_co = TypeVar("T_co", covariant=True)
@@ -121,16 +121,15 @@ class ResilientDataLoader(torch.utils.data.DataLoader[T_co]):
         self.max_failure_rate = max_failure_rate
         self.concurrency = concurrency
         self.on_event = on_event
-        self._resilient_memory = Memory()
-        check_fit(self, self._protection())
+        check_concurrency(self, self._iterator_context())
 
     @_Overridable
     def stats(self) -> Stats:
         """A snapshot of the totals over this loader's life."""
-        return self._resilient_memory.reporter.snapshot()
+        return history_of(self).reporter.snapshot()
 
-    def _protection(self) -> Protection:
-        return Protection(Options.of(self), self._resilient_memory)
+    def _iterator_context(self) -> IteratorContext:
+        return IteratorContext(Options.of(self), history_of(self))
 
     def _get_iterator(self) -> BaseIterator:
-        return make_iterator(self, self._protection())
+        return make_iterator(self, self._iterator_context())

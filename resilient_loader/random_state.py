@@ -24,24 +24,24 @@ _NUMPY_GAUSS = struct.Struct("@id")  # whether a normal variate is cached, and i
 _Twister = tuple[bytes, float | None]  # the words, and the cached normal variate
 
 
-class RandomState(NamedTuple):
+class GlobalRngState(NamedTuple):
     """Equal when the generators are. A part that is None is left alone by `restore`."""
 
     torch: bytes | None
     python: _Twister | None
     numpy: _Twister | dict[str, Any] | None  # a dict after `np.random.set_bit_generator`
 
-    def where_moved(self, later: RandomState) -> RandomState:
+    def where_moved(self, later: GlobalRngState) -> GlobalRngState:
         """Only the parts that differ in `later`."""
-        return RandomState._make(mine if mine != theirs else None for mine, theirs in zip(self, later, strict=True))
+        return GlobalRngState._make(mine if mine != theirs else None for mine, theirs in zip(self, later, strict=True))
 
 
-def save() -> RandomState:
+def save() -> GlobalRngState:
     state = _get_torch()
-    return RandomState(_TorchWords.from_address(state.data_ptr()).raw, _save_python(), _save_numpy())
+    return GlobalRngState(_TorchWords.from_address(state.data_ptr()).raw, _save_python(), _save_numpy())
 
 
-def restore(state: RandomState) -> None:
+def restore(state: GlobalRngState) -> None:
     if state.torch is not None:
         set_state_of(torch.default_generator, state.torch)
     if state.python is not None:

@@ -14,17 +14,17 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader
 
-from resilient_loader import linux
+from resilient_loader.compat import linux
+from resilient_loader.compat.torch_internals import TorchIterator
 from resilient_loader.events import Event
-from resilient_loader.iterators.protection import Protection, Start
+from resilient_loader.fetch.batch import list_indices
+from resilient_loader.fetch.config import FetchConfig
+from resilient_loader.fetch.losses import LOST_IN_A_ROW, LossBudget
+from resilient_loader.iterators.context import EpochStart, IteratorContext
 from resilient_loader.reporting import logger
-from resilient_loader.torch_private import TorchIterator
 from resilient_loader.transport.batches import unpack
 from resilient_loader.transport.exceptions import unpack_error
-from resilient_loader.transport.messages import Notice, WorkerState
-from resilient_loader.worker.blueprint import Recipe
-from resilient_loader.worker.job import list_indices
-from resilient_loader.worker.losses import LOST_IN_A_ROW, LossBudget
+from resilient_loader.transport.messages import SampleFailure, WorkerState
 
 _SPARES = 16
 _WINDOWS = 4  # under concurrency, the samples asked for in advance, as a multiple of those in flight
@@ -34,26 +34,26 @@ END: Any = object()
 
 
 class BaseIterator(TorchIterator):
-    def __init__(self, loader: DataLoader[Any], protection: Protection) -> None:
-        self.options, self.memory, self.journal = protection
-        super().__init__(loader, self.journal.sampler if self.journal else None)
-        self.reporter = self.memory.reporter
+    def __init__(self, loader: DataLoader[Any], iterator_context: IteratorContext) -> None:
+        self.options, self.history, self.tracker = iterator_context
+        super().__init__(loader, self.tracker.sampler if self.tracker else None)
+        self.reporter = self.history.reporter
         self._needs_spares = self.options.on_error != "raise" and not self.is_stream
         self._recent: deque[Any] = deque(maxlen=_SPARES)
         self._read_ahead: deque[Any] = deque()
         self._waited = self._waited_on_io = 0.0
         self._began = time.perf_counter()
 
-    def settle_start(self, base_seed: int, states: list[WorkerState], epoch: int) -> Start:
+    def settle_start(self, base_seed: int, states: list[WorkerState], epoch: int) -> EpochStart:
         self._budget = LossBudget(self.options.max_failure_rate)
         self._recent.clear()
         self._read_ahead.clear()
         self._drained = False
-        start = Start(base_seed, states, epoch)
-        return self.journal.begin(start) if self.journal else start
+        start = EpochStart(base_seed, states, epoch)
+        return self.tracker.begin(start) if self.tracker else start
 
-    def make_recipe(self, loader: DataLoader[Any], base_seed: int) -> Recipe:
-        return Recipe(
+    def make_config(self, loader: DataLoader[Any], base_seed: int) -> FetchConfig:
+        return FetchConfig(
             options=self.options,
             num_workers=loader.num_workers,
             base_seed=base_seed,
@@ -64,8 +64,8 @@ class BaseIterator(TorchIterator):
             drop_last=loader.drop_last,
             persistent=loader.persistent_workers,
             shares_buffers=linux.AVAILABLE,
-            for_checkpoints=self.journal is not None,
-            snapshot_every=self.journal.snapshot_every if self.journal else 1,
+            for_checkpoints=self.tracker is not None,
+            snapshot_every=self.tracker.snapshot_every if self.tracker else 1,
         )
 
     def batches_in_flight(self, loader: DataLoader[Any]) -> int:
@@ -78,9 +78,9 @@ class BaseIterator(TorchIterator):
             size = sum(len(list_indices(item, batched=True)) for item in self._read_ahead)
         return -(-_WINDOWS * self.options.concurrency // (size or 1)) + 1
 
-    def draw(self) -> tuple[Any, tuple[Any, ...]]:
+    def next_indices(self) -> tuple[Any, tuple[Any, ...]]:
         """The sampler's next item, or END, and some other indices of this epoch that may replace a lost sample."""
-        item = self._read_ahead.popleft() if self._read_ahead else self._draw_copy()
+        item = self._read_ahead.popleft() if self._read_ahead else self._next_copy()
         if item is END or not self._needs_spares:
             return item, ()
         indices = list_indices(item, self.batched)
@@ -92,10 +92,10 @@ class BaseIterator(TorchIterator):
         return item, spares
 
     def _look_ahead(self, count: int) -> None:
-        while len(self._read_ahead) < count and (item := self._draw_copy()) is not END:
+        while len(self._read_ahead) < count and (item := self._next_copy()) is not END:
             self._read_ahead.append(item)
 
-    def _draw_copy(self) -> Any:
+    def _next_copy(self) -> Any:
         """A sampler may yield an iterator, or refill the list that it yielded, and a retry needs the indices again."""
         item = END if self._drained else next(self.indices, END)
         self._drained = item is END and not self._num_workers  # only with workers does torch ask again
@@ -108,7 +108,7 @@ class BaseIterator(TorchIterator):
     def before_raising(self) -> None:
         self.reporter.summarise()
 
-    def check_losses(self, worker: int | None, tried: int, losses: tuple[Notice, ...]) -> None:
+    def check_losses(self, worker: int | None, tried: int, losses: tuple[SampleFailure, ...]) -> None:
         if (error := self._budget.spend(tried, losses)) is not None:
             try:
                 raise error

@@ -8,24 +8,24 @@ import torch.utils.data
 from torch.utils.data import IterableDataset
 
 from resilient_loader.iterators.base import BaseIterator
-from resilient_loader.iterators.local import LocalIterator
-from resilient_loader.iterators.protection import Protection
-from resilient_loader.iterators.workers import WorkerIterator
-from resilient_loader.resources.sharing import refuse_thread_unsafe
-from resilient_loader.resources.survey import Survey
+from resilient_loader.iterators.context import IteratorContext
+from resilient_loader.iterators.multi_process import MultiProcessIterator
+from resilient_loader.iterators.single_process import SingleProcessIterator
+from resilient_loader.resources.object_graph import ObjectGraph
+from resilient_loader.resources.thread_safety import refuse_thread_unsafe
 
 
-def make_iterator(loader: torch.utils.data.DataLoader[Any], protection: Protection) -> BaseIterator:
-    check_fit(loader, protection)
+def make_iterator(loader: torch.utils.data.DataLoader[Any], iterator_context: IteratorContext) -> BaseIterator:
+    check_concurrency(loader, iterator_context)
     if loader.num_workers == 0:
-        return LocalIterator(loader, protection)
+        return SingleProcessIterator(loader, iterator_context)
     loader.check_worker_number_rationality()
-    return WorkerIterator(loader, protection)
+    return MultiProcessIterator(loader, iterator_context)
 
 
-def check_fit(loader: torch.utils.data.DataLoader[Any], protection: Protection) -> None:
-    if protection.options.concurrency == 1:
+def check_concurrency(loader: torch.utils.data.DataLoader[Any], iterator_context: IteratorContext) -> None:
+    if iterator_context.options.concurrency == 1:
         return
     if isinstance(loader.dataset, IterableDataset):
         raise ValueError("concurrency needs a map-style dataset: a stream gives its samples one after the other")
-    refuse_thread_unsafe(Survey({"dataset": loader.dataset}), protection.memory.reporter.advise)
+    refuse_thread_unsafe(ObjectGraph({"dataset": loader.dataset}), iterator_context.history.reporter.advise)

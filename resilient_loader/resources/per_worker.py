@@ -109,8 +109,8 @@ for _name, _operation in {
     setattr(PerWorker, _name, _forward(_operation))
 
 
-def _client_of(stand_in: PerWorker) -> Any:
-    key, factory, per_thread = stand_in._per_worker
+def _client_of(proxy: PerWorker) -> Any:
+    key, factory, per_thread = proxy._per_worker
     owner = threading.get_ident() if per_thread else None
     built = _clients.built.setdefault(key, {})
     try:
@@ -138,12 +138,12 @@ def _discard(key: int) -> None:
     _clients.locks.pop(key, None)
 
 
-def rebuild(stand_ins: list[PerWorker] | None, *, shared: bool) -> None:
+def rebuild(proxies: list[PerWorker] | None, *, shared: bool) -> None:
     """Drop this thread's clients, and the `shared` ones if asked; of every stand-in if none are listed.
 
     They are not closed: another thread may be using one, and a factory may return an object that others hold too.
     """
-    keys = list(_clients.built) if stand_ins is None else [stand_in._per_worker[0] for stand_in in stand_ins]
+    keys = list(_clients.built) if proxies is None else [proxy._per_worker[0] for proxy in proxies]
     for key in keys:
         built = _clients.built.get(key, {})
         built.pop(threading.get_ident(), None)
@@ -151,9 +151,9 @@ def rebuild(stand_ins: list[PerWorker] | None, *, shared: bool) -> None:
             built.pop(None, None)
 
 
-def shared_client(stand_in: PerWorker) -> Any:
+def shared_client(proxy: PerWorker) -> Any:
     """The client that all of this process's threads use, if one has been built."""
-    return _clients.built.get(stand_in._per_worker[0], {}).get(None)
+    return _clients.built.get(proxy._per_worker[0], {}).get(None)
 
 
 def join_threads(admit: Callable[[Any, bool], None]) -> None:

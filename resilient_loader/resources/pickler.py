@@ -21,13 +21,13 @@ import numpy as np
 import torch
 from torch.multiprocessing import reductions
 
-from resilient_loader import classes
 from resilient_loader.errors import ResourceError
 from resilient_loader.resources.adapters import loaded_adapters
 from resilient_loader.resources.adapters.base import OnlyACopy, Reduction, keep, with_state
-from resilient_loader.resources.adapters.memory import carry_array
+from resilient_loader.resources.adapters.shared_memory import reduce_array
 from resilient_loader.resources.edges import SCALARS, is_users
-from resilient_loader.resources.survey import Survey
+from resilient_loader.resources.object_graph import ObjectGraph
+from resilient_loader.transport import class_refs
 
 _Reducer = Callable[[Any], Reduction | None]
 
@@ -48,7 +48,7 @@ def dumps(
             pickler = _Pickler(buffer, main_by_value, keep_shared, alive)
             pickler.globals_ref.update({id(vars(sys.modules[name])): _Globals(name) for name in split - {"__main__"}})
             pickler.dump(dict(roots))
-        pickler.dump({classes.token_of(cls): cls for cls in pickler.classes_by_value})
+        pickler.dump({class_refs.token_of(cls): cls for cls in pickler.classes_by_value})
     except Exception as error:
         raise _explain(roots, _Pickler(io.BytesIO(), main_by_value, keep_shared, []), error) from error
     alive.extend(pickler.classes_by_value)
@@ -58,7 +58,7 @@ def dumps(
 def loads(payload: bytes) -> dict[str, object]:
     unpickler = pickle.Unpickler(io.BytesIO(payload))
     roots: dict[str, object] = unpickler.load()
-    classes.adopt(unpickler.load())
+    class_refs.adopt(unpickler.load())
     return roots
 
 
@@ -89,7 +89,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             object: self._reduce_singleton,
             type(os.environ): self._reduce_singleton,
             MethodType: self._reduce_method,
-            np.ndarray: carry_array,
+            np.ndarray: reduce_array,
             random.Random: self._reduce_generator,
             np.random.RandomState: self._reduce_generator,
             torch.Generator: self._reduce_generator,
@@ -133,7 +133,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return None
         for base in cls.__mro__:
             if base in self._adapters:
-                return self._adapters[base].carry
+                return self._adapters[base].reduce
             if any(name in vars(base) for name in _PICKLING_METHODS):
                 break
         # An instance that took its class's name, as `botocore.UNSIGNED` did, is compared by identity.
@@ -237,20 +237,20 @@ class _Tracer(pickle._Pickler):
 
 
 def _explain(roots: Mapping[str, object], model: _Pickler, error: Exception) -> ResourceError:
-    tracer, survey = _Tracer(model), Survey(roots)
+    tracer, graph = _Tracer(model), ObjectGraph(roots)
     try:
         tracer.dump(dict(roots))
     except Exception:
         tracer.trail.reverse()
-    known = [(path, obj) for obj in tracer.trail if (path := survey.path_of(obj))]
+    known = [(path, obj) for obj in tracer.trail if (path := graph.path_of(obj))]
     if known:
         path = known[0][0]
         culprit = type([obj for other, obj in known if other == path][-1])  # parts go by their handle's path
-        subject = f"{path} ({culprit.__module__}.{culprit.__qualname__})".replace("(builtins.", "(")
+        label = f"{path} ({culprit.__module__}.{culprit.__qualname__})".replace("(builtins.", "(")
     else:
-        subject = f"Something in {' or '.join(roots)}"
+        label = f"Something in {' or '.join(roots)}"
     reason = error if isinstance(error, ResourceError) else f"{type(error).__name__}: {error}"
     return ResourceError(
-        f"{subject} cannot be sent to a worker that is not forked: {reason}. "
+        f"{label} cannot be sent to a worker that is not forked: {reason}. "
         "Let each worker make its own: hold `resilient_loader.per_worker(lambda: ...)` in its place."
     )

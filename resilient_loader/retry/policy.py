@@ -17,7 +17,7 @@ T = TypeVar("T")
 
 _JITTER = 0.25
 _NAP = 0.05
-_dice = random.SystemRandom()  # not the user's generator, and not alike in forked workers
+_jitter_rng = random.SystemRandom()  # not the user's generator, and not alike in forked workers
 
 
 class Failure(Exception):
@@ -50,7 +50,7 @@ class Work(Protocol):
         """Show the watchdog that this is a backoff, and no stall."""
 
 
-class Policy:
+class RetryPolicy:
     def __init__(self, options: Options) -> None:
         self._options = options
         wanted = options.retry_on
@@ -127,4 +127,4 @@ class Policy:
     def delay(self, error: BaseException, failures: int) -> float:
         cap = self._options.max_backoff
         doubled = min(self._options.backoff * 2.0 ** min(failures - 1, 100), cap)
-        return max(doubled * (1 - _JITTER * _dice.random()), min(retry_after(error) or 0, cap))
+        return max(doubled * (1 - _JITTER * _jitter_rng.random()), min(retry_after(error) or 0, cap))

@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from resilient_loader.transport.status import BOOT, IDLE, Spot
+from resilient_loader.transport.status import BOOT, IDLE, ThreadState
 
 TICK = 0.1  # seconds
 
@@ -21,8 +21,8 @@ class Activity(NamedTuple):
 
 
 class Alarm(NamedTuple):
-    slot: int
-    spot: Spot
+    row: int
+    thread_state: ThreadState
     seconds: float
     stalled: bool  # or else merely slow, which is only logged
 
@@ -35,7 +35,7 @@ class Watchdog:
 
     def __init__(self, limit: float, *, patient: bool, boot_seconds: float = 0.0) -> None:
         self._limit, self._patient, self._boot_limit = limit, patient, max(limit, boot_seconds)
-        self._spots: Sequence[Spot] = ()
+        self._thread_states: Sequence[ThreadState] = ()
         self._clocks: list[float] = []
         self._next_alarm: list[float] = []
         self._stall_told = False
@@ -45,26 +45,30 @@ class Watchdog:
     def tick(
         self,
         elapsed: float,
-        spots: Sequence[Spot],
+        thread_states: Sequence[ThreadState],
         *,
         has_work: bool,
         measure: Callable[[], Activity],
-        earlier_stalls: Callable[[Spot], int] = lambda spot: 0,
+        earlier_stalls: Callable[[ThreadState], int] = lambda thread_state: 0,
     ) -> Alarm | None:
         elapsed = min(elapsed, 3 * TICK)
-        if len(self._clocks) != len(spots) or not has_work:
-            self._spots, self._clocks, self._next_alarm = (), [0.0] * len(spots), [1.0] * len(spots)
-        for slot, spot in enumerate(spots):
-            still = bool(self._spots) and spot == self._spots[slot]
-            self._clocks[slot] = self._clocks[slot] + elapsed if still else 0.0
-            self._next_alarm[slot] = self._next_alarm[slot] if still else 1.0
-        if spots != self._spots:
+        if len(self._clocks) != len(thread_states) or not has_work:
+            self._thread_states, self._clocks, self._next_alarm = (
+                (),
+                [0.0] * len(thread_states),
+                [1.0] * len(thread_states),
+            )
+        for row, thread_state in enumerate(thread_states):
+            still = bool(self._thread_states) and thread_state == self._thread_states[row]
+            self._clocks[row] = self._clocks[row] + elapsed if still else 0.0
+            self._next_alarm[row] = self._next_alarm[row] if still else 1.0
+        if thread_states != self._thread_states:
             self._quiet, self._unmeasured, self._activity, self._stall_told = 0.0, 0.0, None, False
         else:
             self._listen(elapsed, measure)
-        self._spots = spots
-        in_user_code = [slot for slot, spot in enumerate(spots) if spot.position != IDLE]
-        alarms = (self._judge(slot, earlier_stalls) for slot in in_user_code or [0])
+        self._thread_states = thread_states
+        in_user_code = [row for row, thread_state in enumerate(thread_states) if thread_state.position != IDLE]
+        alarms = (self._judge(row, earlier_stalls) for row in in_user_code or [0])
         return next(filter(None, alarms), None)
 
     def _listen(self, elapsed: float, measure: Callable[[], Activity]) -> None:
@@ -81,18 +85,18 @@ class Watchdog:
         ):
             self._activity, self._quiet = now, 0.0
 
-    def _judge(self, slot: int, earlier_stalls: Callable[[Spot], int]) -> Alarm | None:
-        spot, seconds = self._spots[slot], self._clocks[slot]
+    def _judge(self, row: int, earlier_stalls: Callable[[ThreadState], int]) -> Alarm | None:
+        thread_state, seconds = self._thread_states[row], self._clocks[row]
         if seconds < self._limit:
             return None
-        limit = (self._boot_limit if spot.position == BOOT else self._limit) * 2 ** earlier_stalls(spot)
-        strict = not self._patient and spot.position not in (IDLE, BOOT)
+        limit = (self._boot_limit if thread_state.position == BOOT else self._limit) * 2 ** earlier_stalls(thread_state)
+        strict = not self._patient and thread_state.position not in (IDLE, BOOT)
         stalled = (seconds if strict else self._quiet) >= limit
         # A worker that is not replaced is reported again after twice the time.
-        if (stalled and not self._stall_told) or seconds >= limit * self._next_alarm[slot]:
-            if not stalled and (self._quiet > limit * 0.9 or spot.position == BOOT):
+        if (stalled and not self._stall_told) or seconds >= limit * self._next_alarm[row]:
+            if not stalled and (self._quiet > limit * 0.9 or thread_state.position == BOOT):
                 return None
             self._stall_told = self._stall_told or stalled
-            self._next_alarm[slot] = 2 * seconds / limit
-            return Alarm(slot, spot, seconds, stalled)
+            self._next_alarm[row] = 2 * seconds / limit
+            return Alarm(row, thread_state, seconds, stalled)
         return None

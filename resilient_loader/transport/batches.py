@@ -15,17 +15,17 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from resilient_loader import torch_private
-from resilient_loader.classes import class_reference
-from resilient_loader.transport.buffers import SHARED_FROM, Buffer, Lender, view_of
-from resilient_loader.transport.messages import Packed
+from resilient_loader.compat import torch_internals
+from resilient_loader.transport.buffers import SHARED_FROM, Buffer, BufferPool, view_of
+from resilient_loader.transport.class_refs import class_reference
+from resilient_loader.transport.messages import Payload
 
 _PROTOCOL = pickle.DEFAULT_PROTOCOL  # as in torch's loader: it decides an array's byte order and whether it is writable
 
 _unpacking = threading.local()
 
 
-class Draft(NamedTuple):
+class PickledBatch(NamedTuple):
     """A pickled batch whose buffers are not lent yet. Drop the batch, then `seal` this."""
 
     data: bytes
@@ -33,30 +33,30 @@ class Draft(NamedTuple):
     reserved: list[torch.UntypedStorage]
 
 
-def draft(batch: object, lender: Lender | None) -> Draft:
+def draft(batch: object, buffer_pool: BufferPool | None) -> PickledBatch:
     file = io.BytesIO()
-    pickler = _BatchPickler(file, lender)
+    pickler = _BatchPickler(file, buffer_pool)
     pickler.dump(batch)
-    return Draft(file.getvalue(), pickler.buffers, pickler.reserved)
+    return PickledBatch(file.getvalue(), pickler.buffers, pickler.reserved)
 
 
-def seal(drafted: Draft, lender: Lender | None) -> Packed:
-    if lender is None:
-        return Packed(drafted.data)
+def seal(drafted: PickledBatch, buffer_pool: BufferPool | None) -> Payload:
+    if buffer_pool is None:
+        return Payload(drafted.data)
     drafted.reserved.clear()
     # Unviewed buffers look free, so they are lent before the others, whose copies need room.
     claims = {buffer: buffer.viewed() for buffer, _ in drafted.buffers}  # held, or the collector might free one
     in_turn = sorted(drafted.buffers, key=lambda entry: claims[entry[0]] is not None)
-    loans = {buffer: lender.lend(buffer, size) for buffer, size in in_turn}
-    return Packed(drafted.data, tuple(loans[buffer] for buffer, _ in drafted.buffers))
+    loans = {buffer: buffer_pool.lend(buffer, size) for buffer, size in in_turn}
+    return Payload(drafted.data, tuple(loans[buffer] for buffer, _ in drafted.buffers))
 
 
-def pack(value: object) -> Packed:
+def pack(value: object) -> Payload:
     """Without shared buffers."""
-    return Packed(draft(value, None).data)
+    return Payload(draft(value, None).data)
 
 
-def unpack(packed: Packed, storages: Sequence[torch.UntypedStorage] = ()) -> Any:
+def unpack(packed: Payload, storages: Sequence[torch.UntypedStorage] = ()) -> Any:
     _unpacking.storages = storages
     try:
         return pickle.loads(packed.data)
@@ -70,12 +70,12 @@ class DirectCollation:
     It takes the place of torch's rule for tensors, for a worker's whole life: that rule makes a file for every tensor.
     """
 
-    def __init__(self, lender: Lender | None) -> None:
-        self._lender = lender
+    def __init__(self, buffer_pool: BufferPool | None) -> None:
+        self._buffer_pool = buffer_pool
         self._thread: int | None = None
-        rule = torch_private.collate_functions.get(torch.Tensor)
-        if rule is torch_private.collate_tensors or isinstance(getattr(rule, "__self__", None), DirectCollation):
-            torch_private.collate_functions[torch.Tensor] = self._stack
+        rule = torch_internals.collate_functions.get(torch.Tensor)
+        if rule is torch_internals.collate_tensors or isinstance(getattr(rule, "__self__", None), DirectCollation):
+            torch_internals.collate_functions[torch.Tensor] = self._stack
 
     def __enter__(self) -> None:
         self._thread = threading.get_ident()
@@ -86,11 +86,11 @@ class DirectCollation:
     def _stack(self, batch: Sequence[torch.Tensor], *, collate_fn_map: Any = None) -> Any:
         first = batch[0]
         if not _is_dense(first):
-            return torch_private.collate_tensors(batch, collate_fn_map=collate_fn_map)
+            return torch_internals.collate_tensors(batch, collate_fn_map=collate_fn_map)
         shape, size = (len(batch), *first.shape), len(batch) * first.nbytes
         # As in torch's workers, the batch takes the dtype of its first sample.
-        if size >= SHARED_FROM and self._lender is not None and self._thread == threading.get_ident():
-            out = first.new_empty(0).set_(self._lender.allocate(size), 0, shape)  # type: ignore[call-overload]
+        if size >= SHARED_FROM and self._buffer_pool is not None and self._thread == threading.get_ident():
+            out = first.new_empty(0).set_(self._buffer_pool.allocate(size), 0, shape)  # type: ignore[call-overload]
         else:
             out = first.new_empty(shape)
         return torch.stack(batch, out=out)  # type: ignore[arg-type]
@@ -116,10 +116,10 @@ def _reduce_special_tensor(tensor: torch.Tensor) -> Any:
 
 
 class _BatchPickler(pickle.Pickler):
-    def __init__(self, file: io.BytesIO, lender: Lender | None) -> None:
+    def __init__(self, file: io.BytesIO, buffer_pool: BufferPool | None) -> None:
         self.dispatch_table = copyreg.dispatch_table | ForkingPickler._extra_reducers  # type: ignore[attr-defined]
         super().__init__(file, _PROTOCOL)
-        self._lender = lender
+        self._buffer_pool = buffer_pool
         self.buffers: list[tuple[Buffer, int]] = []
         self.reserved: list[torch.UntypedStorage] = []
 
@@ -131,9 +131,9 @@ class _BatchPickler(pickle.Pickler):
             return _reduce_special_tensor(obj)
         if cls is torch.UntypedStorage and obj.device.type == "cpu":
             return self._reduce_storage(obj)
-        if cls is np.ndarray and self._lender and obj.nbytes >= SHARED_FROM:
+        if cls is np.ndarray and self._buffer_pool and obj.nbytes >= SHARED_FROM:
             plain = obj.dtype.isnative and not obj.dtype.hasobject  # a pickle may swap bytes, which torch needs
-            return self._reduce_array(obj, self._lender) if plain else NotImplemented
+            return self._reduce_array(obj, self._buffer_pool) if plain else NotImplemented
         if isinstance(obj, type):
             return class_reference(obj) or NotImplemented
         return NotImplemented
@@ -150,18 +150,18 @@ class _BatchPickler(pickle.Pickler):
 
     def _reduce_storage(self, storage: torch.UntypedStorage) -> Any:
         size = storage.nbytes()
-        if size < SHARED_FROM or self._lender is None:
+        if size < SHARED_FROM or self._buffer_pool is None:
             return _inline_storage, (bytes((ctypes.c_char * size).from_address(storage.data_ptr())) if size else b"",)
-        buffer = self._lender.buffer_of(storage)
+        buffer = self._buffer_pool.buffer_of(storage)
         if buffer is None:
-            buffer, view = self._lender.copy_in(storage)
+            buffer, view = self._buffer_pool.copy_in(storage)
             self.reserved.append(view)
         self.buffers.append((buffer, size))
         return _shared_storage, (len(self.buffers) - 1,)
 
-    def _reduce_array(self, array: np.ndarray[Any, Any], lender: Lender) -> Any:
+    def _reduce_array(self, array: np.ndarray[Any, Any], buffer_pool: BufferPool) -> Any:
         layout = array.shape, array.dtype, "F" if array.flags.fnc else "C"
-        storage = lender.allocate(array.nbytes)
+        storage = buffer_pool.allocate(array.nbytes)
         self.reserved.append(storage)
         _array(storage, *layout)[...] = array
         return _private_array, (storage, *layout)

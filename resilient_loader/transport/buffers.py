@@ -18,8 +18,8 @@ from typing import Any
 
 import torch
 
-from resilient_loader import linux
-from resilient_loader.transport.messages import NewBuffer, Release
+from resilient_loader.compat import linux
+from resilient_loader.transport.messages import NewBuffer, ReleaseBuffers
 
 SHARED_FROM = 32 << 10  # bytes; anything smaller is cheaper inside the message
 
@@ -69,7 +69,7 @@ class _Claim:
     buffer: Buffer
 
 
-class Lender:
+class BufferPool:
     """The worker's side."""
 
     def __init__(self, announce: Callable[[NewBuffer, list[int]], None]) -> None:
@@ -116,7 +116,7 @@ class Lender:
         view.copy_(source)
         return vars(view)["keeps"][1].buffer, view
 
-    def take_back(self, release: Release) -> None:
+    def take_back(self, release: ReleaseBuffers) -> None:
         for key in release.reusable:
             self._at_home[key] = buffer = self._away.pop(key)
             self._spare[buffer.size][key] = None
@@ -164,7 +164,7 @@ class _Loan(weakref.ref[_Token]):
     forks: int
 
 
-class Borrower:
+class BufferMap:
     """The main process's side, for one worker."""
 
     def __init__(self) -> None:
@@ -194,10 +194,10 @@ class Borrower:
         for key in keys:
             self._mapped.pop(key, None)
 
-    def released(self) -> Release | None:
+    def released(self) -> ReleaseBuffers | None:
         if not self._ended:
             return None
-        release = Release([], [])
+        release = ReleaseBuffers([], [])
         while self._ended:
             loan = self._open.pop(self._ended.popleft().key)
             # A process forked meanwhile has a view that nobody here can see end.

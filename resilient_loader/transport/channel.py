@@ -15,7 +15,7 @@ from collections import deque
 from collections.abc import Sequence
 from typing import Any
 
-from resilient_loader import linux
+from resilient_loader.compat import linux
 
 _LENGTH = struct.Struct("=Q")
 _CHUNK = 1 << 18

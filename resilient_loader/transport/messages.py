@@ -4,46 +4,48 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from resilient_loader.random_state import RandomState
+from resilient_loader.random_state import GlobalRngState
 
 
-class Mark(NamedTuple):
+class StreamSnapshot(NamedTuple):
     """A point between two batches of a stream, from which it can be run again."""
 
     batches: int
     samples: int
-    digest: int
-    rng: RandomState
+    checksum: int
+    rng: GlobalRngState
     saved: bytes | None  # the dataset's own state
 
 
-class Progress(NamedTuple):
+class StreamProgress(NamedTuple):
     """How far a stream has come in an epoch, and the checksums that a replay must match."""
 
     epoch: int
     batches: int = 0
-    digest: int = 0
-    first_digest: int = 0
+    checksum: int = 0
+    first_checksum: int = 0
     ended: bool = False
-    keeps_count: bool = False  # iterating changes the dataset, so a new copy may not give the same epoch
-    detours: tuple[tuple[int, int, RandomState], ...] = ()  # batches, digest, generators: see `Stream._detours`
+    counts_epochs: bool = False  # iterating changes the dataset, so a new copy may not give the same epoch
+    rng_jumps: tuple[
+        tuple[int, int, GlobalRngState], ...
+    ] = ()  # batches, digest, generators: see `StreamFetcher._rng_jumps`
 
 
 class WorkerState(NamedTuple):
     """What a replacement, or a resumed job, needs in order to go on after a batch."""
 
-    rng: RandomState | None = None
+    rng: GlobalRngState | None = None
     saved: bytes | None = None  # a map-style dataset's own state
-    origin: Mark | None = None
-    anchor: Mark | None = None
-    latest: Mark | None = None
-    progress: Progress | None = None
+    epoch_start: StreamSnapshot | None = None
+    previous: StreamSnapshot | None = None
+    latest: StreamSnapshot | None = None
+    progress: StreamProgress | None = None
 
     def changes_since(self, earlier: WorkerState) -> dict[str, Any]:
         return {name: new for name, new, old in zip(self._fields, self, earlier, strict=True) if new != old}
 
 
-class Packed(NamedTuple):
+class Payload(NamedTuple):
     """A pickle, and the shared buffers that it refers to, as (id, bytes used), or with the bytes for the id."""
 
     data: bytes
@@ -53,7 +55,7 @@ class Packed(NamedTuple):
 # From the main process.
 
 
-class Assignment(NamedTuple):
+class WorkerInit(NamedTuple):
     """The first message."""
 
     worker: int
@@ -67,12 +69,12 @@ class Task(NamedTuple):
     number: int  # unique in the iterator's life
     epoch: int
     pipe_seed: int | None
-    indices: Packed  # the sampler's item, and the spare indices that may replace lost samples
-    condemned: tuple[tuple[int, str], ...] = ()  # positions that have used up their restarts, and how
-    alone: bool = False  # fetch one sample at a time, so that a crash names its sample
+    indices: Payload  # the sampler's item, and the spare indices that may replace lost samples
+    failed: tuple[tuple[int, str], ...] = ()  # positions that have used up their restarts, and how
+    one_at_a_time: bool = False  # fetch one sample at a time, so that a crash names its sample
 
 
-class Release(NamedTuple):
+class ReleaseBuffers(NamedTuple):
     """These buffers may be filled again, and those must never be."""
 
     reusable: list[int]
@@ -89,11 +91,11 @@ class NewBuffer(NamedTuple):
     size: int
 
 
-class Notice(NamedTuple):
+class SampleFailure(NamedTuple):
     """A retry is about to happen, or a sample was lost."""
 
     message: str
-    sample: Packed  # its index
+    sample: Payload  # its index
     error: bytes
     position: int = 0
     exhausted: bool = False  # it ran out of attempts or restarts
@@ -104,22 +106,22 @@ class Advice(NamedTuple):
     message: str
 
 
-class Unreadable(NamedTuple):
+class UnpicklingFailed(NamedTuple):
     """The dataset could not be unpickled."""
 
     error: bytes
 
 
-class Reply(NamedTuple):
+class TaskResult(NamedTuple):
     """The answer to one task: a batch, an error, or neither when a stream has ended."""
 
     number: int
     changes: dict[str, Any]  # to the `WorkerState`
-    batch: Packed | None = None
+    batch: Payload | None = None
     error: bytes | None = None
     tried: int = 0
     samples: int = 0
-    losses: tuple[Notice, ...] = ()
+    losses: tuple[SampleFailure, ...] = ()
     dropped_buffers: tuple[int, ...] = ()
     idle_share: float = 0.0  # of the time spent on this batch, the share without computing
-    swollen: int = 0  # private bytes, if they are past `max_worker_memory`: the worker is leaving
+    over_memory_limit: int = 0  # private bytes, if they are past `max_worker_memory`: the worker is leaving

@@ -15,24 +15,24 @@ import weakref
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from resilient_loader import linux
+from resilient_loader.compat import linux
 
 # The header's cells.
 PID, EXITED, EXIT_CODE, STARTED, TCP_BYTES, PROVEN, LEAVING = range(7)
 _HEADER = 7
 # A slot's cells.
 TASK, POSITION, BEATS = range(3)
-_SLOT = 3
+_ROW = 3
 # A position is that of a sample in its batch or stream, or else one of these.
 IDLE, BOOT, SETUP, WHOLE_BATCH, COLLATE = range(-1, -6, -1)
 
 _DUMP_SPACE = 1 << 20
 
 _own = threading.local()
-_watched: weakref.WeakSet[Status] = weakref.WeakSet()
+_watched: weakref.WeakSet[StatusPage] = weakref.WeakSet()
 
 
-class Spot(NamedTuple):
+class ThreadState(NamedTuple):
     """One slot's content. It stands still only when its thread does."""
 
     task: int
@@ -42,28 +42,32 @@ class Spot(NamedTuple):
 
 def heartbeat() -> None:
     """Restart the watchdog's clock. Call it now and then from long, healthy work in a dataset."""
-    slot = getattr(_own, "slot", None)
-    for beating in [slot] if slot is not None else [slot for status in list(_watched) for slot in status.slots]:
+    status_row = getattr(_own, "slot", None)
+    for beating in (
+        [status_row]
+        if status_row is not None
+        else [status_row for status in list(_watched) for status_row in status.status_rows]
+    ):
         beating[BEATS] += 1
 
 
-def adopt_slot(slot: memoryview) -> None:
+def adopt_row(status_row: memoryview) -> None:
     """Make this thread's heartbeats count for it alone."""
-    _own.slot = slot
+    _own.status_row = status_row
 
 
 @contextlib.contextmanager
-def off_the_clock(slot: memoryview) -> Iterator[None]:
+def off_the_clock(status_row: memoryview) -> Iterator[None]:
     """While a thread waits for another, whose own clock is running."""
-    position, slot[POSITION] = slot[POSITION], IDLE
+    position, status_row[POSITION] = status_row[POSITION], IDLE
     try:
         yield
     finally:
-        slot[BEATS] += 1
-        slot[POSITION] = position
+        status_row[BEATS] += 1
+        status_row[POSITION] = position
 
 
-class Status:
+class StatusPage:
     def __init__(self, memory: mmap.mmap | bytearray, threads: int) -> None:
         self._memory: mmap.mmap | bytearray = memory
         self._threads = threads
@@ -72,22 +76,22 @@ class Status:
 
     def _bind(self) -> None:
         self.header = memoryview(self._memory)[: _cells_size(self._threads)].cast("q")
-        self.slots = [self.header[start : start + _SLOT] for start in range(_HEADER, len(self.header), _SLOT)]
+        self.status_rows = [self.header[start : start + _ROW] for start in range(_HEADER, len(self.header), _ROW)]
 
-    def _clear(self, first: int) -> Status:
-        for slot in self.slots:
-            slot[POSITION] = IDLE
-        self.slots[0][POSITION] = first
+    def _clear(self, first: int) -> StatusPage:
+        for status_row in self.status_rows:
+            status_row[POSITION] = IDLE
+        self.status_rows[0][POSITION] = first
         return self
 
     @classmethod
-    def private(cls, threads: int) -> Status:
+    def private(cls, threads: int) -> StatusPage:
         status = cls(bytearray(_cells_size(threads)), threads)._clear(IDLE)
         _watched.add(status)
         return status
 
     @classmethod
-    def create(cls, threads: int) -> tuple[Status, int | str]:
+    def create(cls, threads: int) -> tuple[StatusPage, int | str]:
         """A new page, and the descriptor (on Windows, the name) by which a worker attaches to it."""
         size = _cells_size(threads) + _DUMP_SPACE
         key = uuid.uuid4().hex if sys.platform == "win32" else linux.anonymous_file(size)
@@ -98,7 +102,7 @@ class Status:
             raise
 
     @classmethod
-    def attach(cls, key: int | str, threads: int) -> Status:
+    def attach(cls, key: int | str, threads: int) -> StatusPage:
         size = _cells_size(threads) + _DUMP_SPACE
         if sys.platform == "win32":
             return cls(mmap.mmap(-1, size, tagname=key), threads)
@@ -110,10 +114,10 @@ class Status:
         _watched.clear()
         _watched.add(self)
         with contextlib.suppress(AttributeError):
-            del _own.slot
+            del _own.status_row
 
-    def spots(self) -> list[Spot]:
-        return [Spot(*slot) for slot in self.slots]
+    def thread_states(self) -> list[ThreadState]:
+        return [ThreadState(*status_row) for status_row in self.status_rows]
 
     def take_dump(self) -> str:
         """What has been written since the last call."""
@@ -129,4 +133,4 @@ class Status:
 
 
 def _cells_size(threads: int) -> int:
-    return 8 * (_HEADER + _SLOT * threads)
+    return 8 * (_HEADER + _ROW * threads)

@@ -1,1 +1,1 @@
-"""The worker's loop, and the fetching of one batch, which `num_workers=0` shares."""
+"""The code that runs only in a child process: a worker, or the template that forks workers."""

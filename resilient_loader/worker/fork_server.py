@@ -15,11 +15,11 @@ from dataclasses import dataclass
 from types import FunctionType, ModuleType
 from typing import Any
 
-from resilient_loader import linux
+from resilient_loader.compat import linux
 from resilient_loader.options import Options
-from resilient_loader.resources.descriptors import Isolation, descriptors_of
-from resilient_loader.resources.holdings import call_adapter
-from resilient_loader.resources.survey import Found, Survey
+from resilient_loader.resources.isolation import Isolation, descriptors_of
+from resilient_loader.resources.manager import call_adapter
+from resilient_loader.resources.object_graph import Node, ObjectGraph
 from resilient_loader.worker.loop import Inheritance
 
 
@@ -38,29 +38,29 @@ class ServerIsolation:
 
     def before_unpickling(self, passed: Collection[int]) -> set[int]:
         """A `__setstate__` or an import may use what was inherited. Returns the connections that were cut."""
-        if (isolation := self._isolate(Survey({}), passed)) is None:
+        if (isolation := self._isolate(ObjectGraph({}), passed)) is None:
             return set()
         isolation.apply_to_worker(_ignore)  # what fails here fails again later, and is reported then
         return isolation.cut
 
-    def inheritance(self, roots: dict[str, Any], passed: Collection[int], cut: set[int]) -> Inheritance:
-        survey = Survey(roots)
-        if (isolation := self._isolate(survey, passed)) is not None:
+    def inheritance(self, user_objects: dict[str, Any], passed: Collection[int], cut: set[int]) -> Inheritance:
+        graph = ObjectGraph(user_objects)
+        if (isolation := self._isolate(graph, passed)) is not None:
             isolation.cut |= cut
         # Nothing tells the server's globals from those that this worker made. Without threads, mending suits both.
         alone = all(thread.name.startswith(("MainThread", "resilient_loader.")) for thread in threading.enumerate())
-        survey.handles = [found for found in survey.handles if alone and _is_global(found)]
-        for found in survey.handles:
-            if not isinstance(found.obj, io.IOBase):  # each worker would flush the same bytes
-                call_adapter(found, "before_fork", _ignore)
-        return survey, isolation
+        graph.handles = [node for node in graph.handles if alone and _is_global(node)]
+        for node in graph.handles:
+            if not isinstance(node.obj, io.IOBase):  # each worker would flush the same bytes
+                call_adapter(node, "before_fork", _ignore)
+        return graph, isolation
 
-    def _isolate(self, survey: Survey, passed: Collection[int]) -> Isolation | None:
+    def _isolate(self, graph: ObjectGraph, passed: Collection[int]) -> Isolation | None:
         if not self.enabled:
             return None
         own = {fd for fd, info in linux.open_descriptors() if not linux.parent_has(fd, info)}
         kept = {fd for fd, _ in linux.open_descriptors() if self.targets and _target(fd) in self.targets}
-        isolation = Isolation(survey, self.addresses, spared={*own, *kept, *passed})
+        isolation = Isolation(graph, self.addresses, spared={*own, *kept, *passed})
         isolation.apply_to_template()
         return isolation
 
@@ -73,9 +73,9 @@ def _target(fd: int) -> object:
     return info.st_dev, info.st_ino
 
 
-def _is_global(found: Found) -> bool:
+def _is_global(node: Node) -> bool:
     """Whether code leads to it. All else was unpickled here."""
-    outer = found.parent
+    outer = node.parent
     while outer is not None and not issubclass(type(outer.obj), type | FunctionType | ModuleType):
         outer = outer.parent
     return outer is not None

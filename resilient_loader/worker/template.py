@@ -16,25 +16,26 @@ from dataclasses import dataclass
 from multiprocessing.connection import wait
 from typing import Any
 
-from resilient_loader import linux
+from resilient_loader.compat import linux
+from resilient_loader.fetch.config import FetchConfig
+from resilient_loader.torch_modes import TorchModes
 from resilient_loader.transport.channel import Channel, close_in_forks
-from resilient_loader.transport.status import EXIT_CODE, EXITED, PID, Status
-from resilient_loader.worker.blueprint import Recipe
-from resilient_loader.worker.boot import Link, serve
+from resilient_loader.transport.endpoints import WorkerEndpoints
+from resilient_loader.transport.status import EXIT_CODE, EXITED, PID, StatusPage
 from resilient_loader.worker.loop import Inheritance
-from resilient_loader.worker.settings import Modes
+from resilient_loader.worker.main import serve
 
 _POLL_SECONDS = 0.1  # a worker's own child may hold its sentinel open
 _OBEYED = {"SIGTERM", "SIGHUP", "SIGTSTP", "SIGTTIN", "SIGTTOU", "SIGSEGV", "SIGBUS", "SIGFPE", "SIGILL"}
 
 
 @dataclass
-class Mould:
+class TemplateArgs:
     context: Any
-    recipe: Recipe
-    roots: dict[str, Any]
+    config: FetchConfig
+    user_objects: dict[str, Any]
     inheritance: Inheritance
-    modes: Modes
+    modes: TorchModes
     signal_mask: set[Any]
     identities: list[tuple[int, ...]]
 
@@ -44,7 +45,7 @@ def held_signals() -> set[signal.Signals]:
     return {number for number in signal.Signals if number.name not in _OBEYED}
 
 
-def run_template(control_end: socket.socket, lifeline: socket.socket, mould: Mould) -> None:
+def run_template(control_end: socket.socket, lifeline: socket.socket, args: TemplateArgs) -> None:
     gc.freeze()  # collecting would copy every inherited page, and might run the parent's finalizers
     signal.set_wakeup_fd(-1)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
@@ -52,47 +53,49 @@ def run_template(control_end: socket.socket, lifeline: socket.socket, mould: Mou
     linux.die_with_peer(lifeline, os.getpid())
     close_in_forks(control_end)
     close_in_forks(lifeline)
-    mould.modes.apply()
-    if (isolation := mould.inheritance[1]) is not None:
+    args.modes.apply()
+    if (isolation := args.inheritance[1]) is not None:
         isolation.apply_to_template()
     multiprocessing.current_process()._config["daemon"] = False  # type: ignore[attr-defined]
 
     control: Channel | None = Channel(control_end, blocking=True)
-    children: dict[Any, Status] = {}
+    children: dict[Any, StatusPage] = {}
     while control or children:
         watched = [*(child.sentinel for child in children), *([control_end] if control else [])]
         ready = wait(watched, 0 if control and control.has_message else _POLL_SECONDS)
         if control and (control.has_message or control_end in ready):
             try:
-                _fork(control.receive(), control, mould, children)
+                _fork(control.receive(), control, args, children)
             except (EOFError, OSError):
                 control_end.close()  # the main process sees that, and makes another template if it needs one
                 control = None
         _reap(children, ready)
 
 
-def _fork(worker: int, control: Channel, mould: Mould, children: dict[Any, Status]) -> None:
-    link = Link.from_descriptors(*(control.descriptors.popleft() for _ in range(3)))
-    with contextlib.closing(link):
-        status = Status.attach(link.status, mould.recipe.slots)
-        child = mould.context.Process(target=_run_worker, args=(link, mould, control, children), daemon=True)
-        child._identity = mould.identities[worker]  # as if the main process had started it, as torch's does
+def _fork(worker: int, control: Channel, args: TemplateArgs, children: dict[Any, StatusPage]) -> None:
+    endpoints = WorkerEndpoints.from_descriptors(*(control.descriptors.popleft() for _ in range(3)))
+    with contextlib.closing(endpoints):
+        status = StatusPage.attach(endpoints.status, args.config.num_threads)
+        child = args.context.Process(target=_run_worker, args=(endpoints, args, control, children), daemon=True)
+        child._identity = args.identities[worker]  # as if the main process had started it, as torch's does
         child.name = f"Process-{':'.join(map(str, child._identity))}"
         child.start()
         status.header[PID] = child.pid
-        linux.die_with_peer(link.lifeline, child.pid)
+        linux.die_with_peer(endpoints.lifeline, child.pid)
         children[child] = status
 
 
-def _run_worker(link: Link, mould: Mould, control: Channel, siblings: dict[Any, Status]) -> None:
+def _run_worker(
+    endpoints: WorkerEndpoints, args: TemplateArgs, control: Channel, siblings: dict[Any, StatusPage]
+) -> None:
     control.close()
     for status in siblings.values():
         status.detach()
-    signal.pthread_sigmask(signal.SIG_SETMASK, {*mould.signal_mask, signal.SIGINT})
-    serve(link, mould.recipe, lambda: (mould.roots, mould.inheritance))
+    signal.pthread_sigmask(signal.SIG_SETMASK, {*args.signal_mask, signal.SIGINT})
+    serve(endpoints, args.config, lambda: (args.user_objects, args.inheritance))
 
 
-def _reap(children: dict[Any, Status], ready: list[Any]) -> None:
+def _reap(children: dict[Any, StatusPage], ready: list[Any]) -> None:
     for child in list(children):
         if child.sentinel in ready:
             child.join()

@@ -14,7 +14,7 @@ from torch.utils.data import IterableDataset, default_collate, get_worker_info
 
 from resilient_loader import ordered
 from resilient_loader.transport.channel import Channel, frame
-from resilient_loader.transport.messages import Reply
+from resilient_loader.transport.messages import TaskResult
 from tests.support.faults import share
 from tests.support.store import payload
 
@@ -55,7 +55,7 @@ class Traps:
         send = Channel.send
 
         def send_in_two_parts(channel, message, descriptors=()):
-            if not isinstance(message, Reply) or ("in mid-send", message.number) not in self.plan:
+            if not isinstance(message, TaskResult) or ("in mid-send", message.number) not in self.plan:
                 return send(channel, message, descriptors)
             data = frame(message)
             cut = random.Random(message.number).choice([1, 8, len(data) // 2, len(data) - 1, len(data)])

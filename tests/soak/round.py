@@ -17,7 +17,8 @@ import psutil
 import torch
 import urllib3
 
-from resilient_loader import DataLoader, linux
+from resilient_loader import DataLoader
+from resilient_loader.compat import linux
 from resilient_loader.testing import FaultProxy
 from tests.soak.datasets import KINDS, SHORTAGE, Traps, is_shortage
 from tests.soak.striker import Striker

@@ -1,16 +1,16 @@
-"""A worker without a process, which a simulation moves one step at a time. It stands in for `Child`."""
+"""A worker without a process, which a simulation moves one step at a time. It stands in for `WorkerProcess`."""
 
 import pickle
 import zlib
 from collections import deque
 
-from resilient_loader.supervision.child import Child
 from resilient_loader.supervision.watchdog import Activity
+from resilient_loader.supervision.worker_process import WorkerProcess
 from resilient_loader.transport.batches import unpack
-from resilient_loader.transport.buffers import Borrower
+from resilient_loader.transport.buffers import BufferMap
 from resilient_loader.transport.channel import Deframer, frame
-from resilient_loader.transport.messages import Packed, Reply
-from resilient_loader.transport.status import BOOT, COLLATE, IDLE, SETUP, Spot
+from resilient_loader.transport.messages import Payload, TaskResult
+from resilient_loader.transport.status import BOOT, COLLATE, IDLE, SETUP, ThreadState
 
 START_UP = "start-up"
 
@@ -24,10 +24,10 @@ class SimulatedChild:
     """It is its own channel, process and status page. `poison` maps an index to "kills" or "hangs"."""
 
     size, exitcode, boot_seconds = 1, -9, 0.0
-    suspects = Child.suspects
+    suspects = WorkerProcess.suspects
 
-    def __init__(self, origin, poison):
-        self.origin, self.buffers, self._poison = origin, Borrower(), poison
+    def __init__(self, launcher, poison):
+        self.launcher, self.buffers, self._poison = launcher, BufferMap(), poison
         self.channel = self.process = self.status = self
         self.alive, self.hung, self.closed = True, False, False
         self.hides_its_end = False  # a child of its own holds the socket open
@@ -35,7 +35,7 @@ class SimulatedChild:
         self.still_for = 0.0
         self.doing = START_UP  # or (task, position), or None between tasks
         self.inbox, self.wire, self._deframer = deque(), bytearray(), Deframer()
-        self._spot = Spot(0, BOOT, 0)
+        self._spot = ThreadState(0, BOOT, 0)
         self._life = self._live()
 
     def step(self):
@@ -52,18 +52,18 @@ class SimulatedChild:
             while not self.inbox:
                 yield
             task = self.inbox.popleft()
-            condemned, fetched = dict(task.condemned), []
+            failed, fetched = dict(task.failed), []
             for position, index in enumerate(unpack(task.indices)[0]):
-                if position not in condemned and COLLATE not in condemned:
+                if position not in failed and COLLATE not in failed:
                     self.alive, self.hung = self._poison.get(index) != "kills", self._poison.get(index) == "hangs"
                     yield self._move(task.number, position, (task.number, position))
                     fetched.append(index)
-            reply = Reply(task.number, {}, error=b"condemned")
-            if COLLATE not in condemned:
+            result = TaskResult(task.number, {}, error=b"condemned")
+            if COLLATE not in failed:
                 yield self._move(task.number, COLLATE, (task.number, COLLATE))
                 state = advance(state, fetched)
-                reply = Reply(task.number, {"saved": state}, Packed(pickle.dumps((fetched, state))))
-            data = frame(reply)
+                result = TaskResult(task.number, {"saved": state}, Payload(pickle.dumps((fetched, state))))
+            data = frame(result)
             cut = 1 + task.number * 37 % (len(data) - 1)
             self.wire += data[:cut]
             yield self._move(task.number, IDLE, None)
@@ -71,7 +71,7 @@ class SimulatedChild:
             yield
 
     def _move(self, task, position, doing):
-        self._spot, self.doing = Spot(task, position, 0), doing
+        self._spot, self.doing = ThreadState(task, position, 0), doing
 
     def post(self, message):
         self.inbox.append(message)
@@ -83,7 +83,7 @@ class SimulatedChild:
             raise EOFError
         return self._deframer.feed(data) if data else None
 
-    def spots(self):
+    def thread_states(self):
         return [self._spot]
 
     def is_alive(self):
@@ -101,7 +101,7 @@ class SimulatedChild:
     def stack(self):
         return ""
 
-    last_words = stack
+    crash_stack = stack
 
     def is_stopped(self):
         return False

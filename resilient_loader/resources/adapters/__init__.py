@@ -8,10 +8,10 @@ from resilient_loader.resources.adapters import (
     databases,
     files,
     http,
-    memory,
+    shared_memory,
     sqlite,
     stores,
-    threads,
+    synchronization,
     tls,
 )
 from resilient_loader.resources.adapters.base import Adapter
@@ -21,7 +21,7 @@ __all__ = ["ADAPTERS", "Adapter", "loaded_adapters", "reopening"]
 
 ADAPTERS: tuple[Adapter, ...] = tuple(
     adapter
-    for family in (archives, aws, databases, files, http, memory, sqlite, stores, threads, tls)
+    for family in (archives, aws, databases, files, http, shared_memory, sqlite, stores, synchronization, tls)
     for adapter in family.ADAPTERS
 )
 

@@ -7,7 +7,7 @@ handlers, such as `disable_signing`, and the way in which its credentials refres
 from typing import Any
 
 from resilient_loader.resources.adapters.base import Adapter, Reduction, by_state
-from resilient_loader.resources.adapters.http import mend_manager, renew_manager, widen_manager
+from resilient_loader.resources.adapters.http import renew_manager, reset_manager, widen_manager
 
 
 def _client_parts(client: Any) -> list[object]:
@@ -20,7 +20,7 @@ def _make_error_classes(client: Any) -> None:
     _ = client.exceptions
 
 
-def _carry_client(client: Any) -> Reduction:
+def _reduce_client(client: Any) -> Reduction:
     _make_error_classes(client)
     return by_state(client)
 
@@ -29,9 +29,9 @@ def _managers(session: Any) -> list[Any]:
     return [session._manager, *session._proxy_managers.values()]
 
 
-def _mend_session(session: Any) -> None:
+def _reset_session(session: Any) -> None:
     for manager in _managers(session):
-        mend_manager(manager)
+        reset_manager(manager)
 
 
 def _renew_session(session: Any) -> None:
@@ -45,7 +45,7 @@ def _widen_session(session: Any, size: int) -> None:
         widen_manager(manager, size)
 
 
-def _carry_session(session: Any) -> Reduction:
+def _reduce_session(session: Any) -> Reduction:
     build, args, state, *_ = by_state(session, _manager=type(session._manager), _proxy_managers={})
     return build, args, state, None, None, _set_session
 
@@ -58,21 +58,23 @@ def _set_session(session: Any, state: dict[str, Any]) -> None:
 
 
 ADAPTERS = (
-    Adapter("botocore.client", "BaseClient", parts=_client_parts, before_fork=_make_error_classes, carry=_carry_client),
+    Adapter(
+        "botocore.client", "BaseClient", parts=_client_parts, before_fork=_make_error_classes, reduce=_reduce_client
+    ),
     Adapter(
         "botocore.httpsession",
         "URLLib3Session",
-        after_fork=_mend_session,
+        after_fork=_reset_session,
         renew=_renew_session,
         widen=_widen_session,
-        carry=_carry_session,
+        reduce=_reduce_session,
     ),
     Adapter("botocore.session", "Session", parts=lambda session: [session._credentials]),
     Adapter("boto3.session", "Session", parts=lambda session: [session._session]),
-    Adapter("boto3.resources.base", "ServiceResource", parts=lambda resource: [resource.meta.client], carry=by_state),
+    Adapter("boto3.resources.base", "ServiceResource", parts=lambda resource: [resource.meta.client], reduce=by_state),
     # Its `__getattr__` recurses for ever on the empty instance that pickle would probe.
-    Adapter("botocore.errorfactory", "BaseClientExceptions", carry=by_state),
+    Adapter("botocore.errorfactory", "BaseClientExceptions", reduce=by_state),
     # Megabytes that a worker can read from disk, or does not need.
-    Adapter("botocore.loaders", "Loader", carry=lambda loader: by_state(loader, _cache={})),
-    Adapter("botocore.docs.docstring", "LazyLoadedDocstring", carry=lambda docstring: (str, ())),
+    Adapter("botocore.loaders", "Loader", reduce=lambda loader: by_state(loader, _cache={})),
+    Adapter("botocore.docs.docstring", "LazyLoadedDocstring", reduce=lambda docstring: (str, ())),
 )

@@ -12,7 +12,7 @@ _kept: list[object] = []
 
 
 class OnlyACopy(ResourceError):
-    """From `carry`: plain pickle, and so torch's loader, would copy this, whereas forks share it."""
+    """From `reduce`: plain pickle, and so torch's loader, would copy this, whereas forks share it."""
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class Adapter:
     widen: Callable[[Any, int], None] | None = None
     """Lets a pool keep at least this many connections."""
 
-    carry: Callable[[Any], Reduction | None] | None = None
+    reduce: Callable[[Any], Reduction | None] | None = None
     """Like `__reduce__`, for another interpreter; None to pickle as usual. Raises `ResourceError` with the reason."""
 
     connection: Callable[[Any], int] | None = None
@@ -61,10 +61,10 @@ def always(handle: object) -> bool:
 
 
 def refuse(reason: str) -> Callable[[Any], NoReturn]:
-    def carry(handle: object) -> NoReturn:
+    def reduce(handle: object) -> NoReturn:
         raise ResourceError(reason)
 
-    return carry
+    return reduce
 
 
 def keep(*objects: object) -> None:

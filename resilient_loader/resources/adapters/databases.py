@@ -37,7 +37,7 @@ def _start_psycopg_pool(pool: Any, options: dict[str, Any]) -> None:
     ConnectionPool.__init__(pool, **options)
 
 
-def _mend_psycopg_pool(pool: Any) -> None:
+def _reset_psycopg_pool(pool: Any) -> None:
     """Only its threads make new connections, and they stayed with the parent."""
     keep(dict(vars(pool)))
     _start_psycopg_pool(pool, _psycopg_pool_options(pool))
@@ -53,7 +53,7 @@ def _widen_psycopg_pool(pool: Any, size: int) -> None:
         pool.resize(pool.min_size, size)
 
 
-def _carry_psycopg_pool(pool: Any) -> Reduction:
+def _reduce_psycopg_pool(pool: Any) -> Reduction:
     from psycopg_pool import ConnectionPool
 
     added = {name: vars(pool)[name] for name in vars(pool).keys() - vars(ConnectionPool(open=False)).keys()}
@@ -72,7 +72,7 @@ def _has_queue(engine: Any) -> bool:
     return isinstance(engine.pool, QueuePool)
 
 
-def _mend_engine(engine: Any) -> None:
+def _reset_engine(engine: Any) -> None:
     if engine.dialect.name != "sqlite":  # whose connection may be the database itself
         keep(engine.pool)
         engine.dispose(close=False)
@@ -91,7 +91,7 @@ def _widen_engine(engine: Any, size: int) -> None:
             pool._pool.maxsize = size
 
 
-def _carry_engine(engine: Any) -> Reduction:
+def _reduce_engine(engine: Any) -> Reduction:
     pool = engine.pool
     if engine.dialect.name == "sqlite" and not os.path.exists((engine.url.database or "").removeprefix("file:")):
         raise ResourceError("its database is in memory")
@@ -139,12 +139,12 @@ def _create_engine(url: object, options: dict[str, Any]) -> object:
     return create_engine(url, **options)  # type: ignore[call-overload]
 
 
-def _mend_redis_connection(connection: Any) -> None:
+def _reset_redis_connection(connection: Any) -> None:
     connection.disconnect()  # in another process than its own, this closes without a shutdown
     connection.pid = os.getpid()
 
 
-def _carry_redis_pool(pool: Any) -> Reduction:
+def _reduce_redis_pool(pool: Any) -> Reduction:
     """A pool that finds itself in another process makes all these anew."""
     held = {"_available_connections", "_in_use_connections", "_connections", "pool"} & vars(pool).keys()
     return by_state(pool, pid=-1, **{name: [] for name in held})
@@ -159,24 +159,24 @@ def _widen_redis_pool(pool: Any, size: int) -> None:
 
 
 ADAPTERS = (
-    Adapter("psycopg", "BaseConnection", connection=_postgres_descriptor, carry=_BARE),
-    Adapter("psycopg2.extensions", "connection", connection=_postgres_descriptor, carry=_BARE),
-    Adapter("pymysql.connections", "Connection", connection=_mysql_descriptor, carry=_BARE, thread_unsafe=always),
+    Adapter("psycopg", "BaseConnection", connection=_postgres_descriptor, reduce=_BARE),
+    Adapter("psycopg2.extensions", "connection", connection=_postgres_descriptor, reduce=_BARE),
+    Adapter("pymysql.connections", "Connection", connection=_mysql_descriptor, reduce=_BARE, thread_unsafe=always),
     Adapter(
         "psycopg_pool",
         "ConnectionPool",
-        after_fork=_mend_psycopg_pool,
+        after_fork=_reset_psycopg_pool,
         renew=_renew_psycopg_pool,
         widen=_widen_psycopg_pool,
-        carry=_carry_psycopg_pool,
+        reduce=_reduce_psycopg_pool,
     ),
     Adapter(
         "sqlalchemy.engine",
         "Engine",
-        after_fork=_mend_engine,
+        after_fork=_reset_engine,
         renew=_renew_engine,
         widen=_widen_engine,
-        carry=_carry_engine,
+        reduce=_reduce_engine,
     ),
     Adapter(
         "redis",
@@ -186,7 +186,7 @@ ADAPTERS = (
             client.connection,
             getattr(client, "single_connection_lock", None),
         ],
-        carry=lambda client: by_state(client, connection=None),
+        reduce=lambda client: by_state(client, connection=None),
     ),
     Adapter(
         "redis",
@@ -194,9 +194,9 @@ ADAPTERS = (
         parts=_redis_locks,
         renew=lambda pool: pool.disconnect(inuse_connections=False),
         widen=_widen_redis_pool,
-        carry=_carry_redis_pool,
+        reduce=_reduce_redis_pool,
     ),
     # It disconnects without a lock, so renewing it could cut a request in flight. It drops broken connections itself.
-    Adapter("redis", "BlockingConnectionPool", parts=_redis_locks, carry=_carry_redis_pool),
-    Adapter("redis.connection", "AbstractConnection", after_fork=_mend_redis_connection),
+    Adapter("redis", "BlockingConnectionPool", parts=_redis_locks, reduce=_reduce_redis_pool),
+    Adapter("redis.connection", "AbstractConnection", after_fork=_reset_redis_connection),
 )

@@ -64,7 +64,7 @@ def has_position(file: IO[Any]) -> bool:
     return not file.closed and file.readable()
 
 
-def carry_closed() -> Reduction:
+def reduce_closed() -> Reduction:
     return _closed_file, ()
 
 
@@ -86,10 +86,10 @@ def _closed_file() -> IO[bytes]:
         return file
 
 
-def _carry_raw(file: io.FileIO) -> Reduction:
+def _reduce_raw(file: io.FileIO) -> Reduction:
     """A file that is writable too arrives read-only, so that a worker's write fails aloud."""
     if file.closed:
-        return carry_closed()
+        return reduce_closed()
     check_readable(file)
     return with_state(_open_raw, (type(file), Location.of(file.fileno(), file.name), file.tell()), dict(vars(file)))
 
@@ -101,9 +101,9 @@ def _open_raw(cls: type[io.FileIO], location: Location, position: int) -> io.Fil
     return file
 
 
-def _carry_buffered(file: Any) -> Reduction:
+def _reduce_buffered(file: Any) -> Reduction:
     if file.closed:
-        return carry_closed()
+        return reduce_closed()
     check_readable(file)
     cls = type(file)
     if isinstance(file, io.BufferedRandom):
@@ -121,9 +121,9 @@ def _open_buffered(cls: Any, raw: io.RawIOBase, position: int) -> object:
     return file
 
 
-def _carry_text(file: io.TextIOWrapper) -> Reduction:
+def _reduce_text(file: io.TextIOWrapper) -> Reduction:
     if file.closed:
-        return carry_closed()
+        return reduce_closed()
     check_readable(file)
     try:
         position = file.tell()
@@ -146,19 +146,19 @@ def _open_text(cls: Any, buffer: IO[bytes], settings: tuple[Any, ...], position:
     return file
 
 
-def _carry_temporary(wrapper: Any) -> Reduction:
+def _reduce_temporary(wrapper: Any) -> Reduction:
     return tempfile._TemporaryFileWrapper, (wrapper.file, wrapper.name, False)  # only the parent's deletes the file
 
 
 ADAPTERS = (
-    Adapter("io", "FileIO", carry=_carry_raw, thread_unsafe=has_position),
+    Adapter("io", "FileIO", reduce=_reduce_raw, thread_unsafe=has_position),
     *(
         Adapter(
             "io",
             name,
             parts=lambda file: [file.raw],
             before_fork=_flush,
-            carry=_carry_buffered,
+            reduce=_reduce_buffered,
             thread_unsafe=has_position,
         )
         for name in ("BufferedReader", "BufferedRandom", "BufferedWriter")
@@ -168,14 +168,14 @@ ADAPTERS = (
         "TextIOWrapper",
         parts=lambda file: [file.buffer],
         before_fork=_flush,
-        carry=_carry_text,
+        reduce=_reduce_text,
         thread_unsafe=has_position,
     ),
     Adapter(
         "tempfile",
         "_TemporaryFileWrapper",
         parts=lambda wrapper: [wrapper.file],
-        carry=_carry_temporary,
+        reduce=_reduce_temporary,
         thread_unsafe=has_position,
     ),
 )

@@ -16,7 +16,7 @@ def renew_manager(manager: Any) -> None:
     manager.pools = _no_pools(manager)  # a request in flight keeps its old pool alive until it ends
 
 
-def mend_manager(manager: Any) -> None:
+def reset_manager(manager: Any) -> None:
     swap(manager, pools=_no_pools(manager))
 
 
@@ -64,9 +64,9 @@ def _renew_transport(transport: Any) -> None:
         renew_manager(manager)
 
 
-def _mend_transport(transport: Any) -> None:
+def _reset_transport(transport: Any) -> None:
     for manager in _managers(transport):
-        mend_manager(manager)
+        reset_manager(manager)
 
 
 def _widen_transport(transport: Any, size: int) -> None:
@@ -125,10 +125,10 @@ ADAPTERS = (
     Adapter(
         "urllib3",
         "PoolManager",
-        after_fork=mend_manager,
+        after_fork=reset_manager,
         renew=renew_manager,
         widen=widen_manager,
-        carry=lambda manager: by_state(manager, pools=_no_pools(manager)),
+        reduce=lambda manager: by_state(manager, pools=_no_pools(manager)),
     ),
     Adapter(
         "urllib3",
@@ -136,11 +136,11 @@ ADAPTERS = (
         after_fork=lambda pool: swap(pool, pool=_empty_slots(pool)),
         renew=_renew_pool,
         widen=_widen_pool,
-        carry=lambda pool: by_state(pool, pool=_empty_slots(pool)),
+        reduce=lambda pool: by_state(pool, pool=_empty_slots(pool)),
     ),
     Adapter("requests", "Session", parts=lambda session: [*session.adapters.values(), session.cookies, session.auth]),
     Adapter(
-        "requests.adapters", "HTTPAdapter", after_fork=_mend_transport, renew=_renew_transport, widen=_widen_transport
+        "requests.adapters", "HTTPAdapter", after_fork=_reset_transport, renew=_renew_transport, widen=_widen_transport
     ),
     *(Adapter(module, "Client", parts=_httpx_parts) for module in ("httpx", "httpx2")),
     *(
@@ -150,7 +150,7 @@ ADAPTERS = (
             after_fork=lambda pool: swap(pool, **_idle_httpcore(pool)),
             renew=_renew_httpcore,
             widen=_widen_httpcore,
-            carry=lambda pool: by_state(pool, **_idle_httpcore(pool)),
+            reduce=lambda pool: by_state(pool, **_idle_httpcore(pool)),
         )
         for module in ("httpcore", "httpcore2")
     ),
@@ -159,15 +159,15 @@ ADAPTERS = (
         "HTTPConnection",
         after_fork=lambda connection: swap(connection, **_unconnected()),
         renew=_disconnect,
-        carry=lambda connection: by_state(connection, **_unconnected()),
+        reduce=lambda connection: by_state(connection, **_unconnected()),
         thread_unsafe=always,
     ),
     # It may be back in its pool, and in another thread's hands: only the pool can renew it.
-    Adapter("urllib3.connection", "HTTPConnection", carry=lambda connection: by_state(connection, **_unconnected())),
+    Adapter("urllib3.connection", "HTTPConnection", reduce=lambda connection: by_state(connection, **_unconnected())),
     Adapter(
         "socket",
         "socket",
-        carry=_check_socket,
+        reduce=_check_socket,
         connection=_stream_descriptor,
         thread_unsafe=lambda sock: _stream_descriptor(sock) >= 0,
     ),

@@ -62,7 +62,7 @@ def _source(connection: Any, name: str, path: str) -> str | bytes:
     return f"{Path(path).as_uri()}?mode=rw"
 
 
-def _carry_connection(connection: Any) -> Reduction:
+def _reduce_connection(connection: Any) -> Reduction:
     import sqlite3
 
     try:
@@ -126,7 +126,7 @@ def _closed_connection() -> object:
         return connection
 
 
-def _carry_cursor(cursor: Any) -> Reduction:
+def _reduce_cursor(cursor: Any) -> Reduction:
     return _new_cursor, (type(cursor), cursor.connection, cursor.row_factory, cursor.arraysize)
 
 
@@ -137,6 +137,6 @@ def _new_cursor(cls: Any, connection: Any, row_factory: object, arraysize: int) 
 
 
 ADAPTERS = (
-    Adapter("sqlite3", "Connection", carry=_carry_connection, thread_unsafe=_refuses_other_threads),
-    Adapter("sqlite3", "Cursor", parts=lambda cursor: [cursor.connection], carry=_carry_cursor, thread_unsafe=always),
+    Adapter("sqlite3", "Connection", reduce=_reduce_connection, thread_unsafe=_refuses_other_threads),
+    Adapter("sqlite3", "Cursor", parts=lambda cursor: [cursor.connection], reduce=_reduce_cursor, thread_unsafe=always),
 )

@@ -21,7 +21,7 @@ _sub_databases: dict[int, object] = {}  # they take no weak references, and are 
 _reopening = ContextVar("reopening", default=False)
 
 
-def _carry_hdf5_file(file: Any) -> Reduction:
+def _reduce_hdf5_file(file: Any) -> Reduction:
     if not file:
         return _closed_hdf5_file, ()
     if file.mode != "r":
@@ -51,7 +51,7 @@ def _closed_hdf5_file() -> object:
         return file
 
 
-def _carry_hdf5_member(member: Any) -> Reduction:
+def _reduce_hdf5_member(member: Any) -> Reduction:
     if not member:
         return _closed_hdf5_file, ()
     if member.name is None:
@@ -59,7 +59,7 @@ def _carry_hdf5_member(member: Any) -> Reduction:
     return operator.getitem, (member.file, member.name)
 
 
-def _carry_hdf5_attributes(attributes: Any) -> Reduction:
+def _reduce_hdf5_attributes(attributes: Any) -> Reduction:
     import h5py
 
     return getattr, (h5py.HLObject(attributes._id), "attrs")
@@ -99,7 +99,7 @@ def _open_lmdb(path: str, options: dict[str, Any]) -> object:
         return lmdb.open(path, max_dbs=_MAX_SUB_DATABASES, create=False, **options)
 
 
-def _mend_lmdb(environment: Any) -> object:
+def _reset_lmdb(environment: Any) -> object:
     """An inherited environment never frees a reader slot, and there are 126. It stays open for held transactions."""
     if not environment.flags()["lock"] or any(_owns(environment, database) for database in _sub_databases.values()):
         return None
@@ -122,7 +122,7 @@ def _note_sub_database(database: object) -> None:
     _sub_databases[id(database)] = database
 
 
-def _mend_file_system(fs: Any) -> None:
+def _reset_file_system(fs: Any) -> None:
     """Its event loop ran on a thread of the parent. In place, since open files and wrappers refer to it too."""
     if fs.asynchronous or fs._pid == os.getpid():
         return
@@ -131,10 +131,10 @@ def _mend_file_system(fs: Any) -> None:
     vars(fs).update(vars(new))
 
 
-def _mend_remote_file(file: Any) -> None:
+def _reset_remote_file(file: Any) -> None:
     """An open file keeps its own references to its file system's event loop and session."""
     if "loop" in vars(file):
-        _mend_file_system(file.fs)
+        _reset_file_system(file.fs)
         swap(file, loop=file.fs.loop)
     if "session" in vars(file):
         swap(file, session=sys.modules["fsspec.asyn"].sync(file.fs.loop, file.fs.set_session))
@@ -145,15 +145,15 @@ ADAPTERS = (
         "fsspec.spec",
         "AbstractBufferedFile",
         parts=lambda file: [file.fs],
-        after_fork=_mend_remote_file,
+        after_fork=_reset_remote_file,
         thread_unsafe=always,
     ),
-    Adapter("h5py", "File", carry=_carry_hdf5_file),
-    Adapter("h5py", "HLObject", carry=_carry_hdf5_member),
-    Adapter("h5py", "AttributeManager", carry=_carry_hdf5_attributes),
-    Adapter("lmdb", "Environment", after_fork=_mend_lmdb, carry=lambda env: (_open_lmdb, _describe_lmdb(env))),
-    Adapter("lmdb", "_Database", before_fork=_note_sub_database, carry=_OF_ENVIRONMENT),
-    Adapter("lmdb", "Transaction", carry=_OF_ENVIRONMENT),
-    Adapter("lmdb", "Cursor", carry=_OF_ENVIRONMENT, thread_unsafe=always),
-    Adapter("fsspec.asyn", "AsyncFileSystem", parts=lambda fs: [vars(fs).get("fs")], after_fork=_mend_file_system),
+    Adapter("h5py", "File", reduce=_reduce_hdf5_file),
+    Adapter("h5py", "HLObject", reduce=_reduce_hdf5_member),
+    Adapter("h5py", "AttributeManager", reduce=_reduce_hdf5_attributes),
+    Adapter("lmdb", "Environment", after_fork=_reset_lmdb, reduce=lambda env: (_open_lmdb, _describe_lmdb(env))),
+    Adapter("lmdb", "_Database", before_fork=_note_sub_database, reduce=_OF_ENVIRONMENT),
+    Adapter("lmdb", "Transaction", reduce=_OF_ENVIRONMENT),
+    Adapter("lmdb", "Cursor", reduce=_OF_ENVIRONMENT, thread_unsafe=always),
+    Adapter("fsspec.asyn", "AsyncFileSystem", parts=lambda fs: [vars(fs).get("fs")], after_fork=_reset_file_system),
 )

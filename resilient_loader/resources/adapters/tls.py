@@ -58,7 +58,7 @@ def _configure(context: Any, description: tuple[Any, ...]) -> None:
         context.load_verify_locations(cadata=authorities)
 
 
-def _carry_context(context: Any) -> Reduction:
+def _reduce_context(context: Any) -> Reduction:
     return with_state(_new_context, (type(context), context.protocol, _describe(context)), dict(vars(context)))
 
 
@@ -70,7 +70,7 @@ def _new_context(cls: Any, protocol: Any, description: tuple[Any, ...]) -> objec
     return context
 
 
-def _carry_truststore(context: Any) -> Reduction:
+def _reduce_truststore(context: Any) -> Reduction:
     return type(context), (context.protocol,), _describe(context._ctx), None, None, _configure_truststore
 
 
@@ -79,6 +79,6 @@ def _configure_truststore(context: Any, description: tuple[Any, ...]) -> None:
 
 
 ADAPTERS = (
-    Adapter("ssl", "SSLContext", carry=_carry_context),
-    Adapter("truststore", "SSLContext", parts=lambda context: [context._ctx_lock], carry=_carry_truststore),
+    Adapter("ssl", "SSLContext", reduce=_reduce_context),
+    Adapter("truststore", "SSLContext", parts=lambda context: [context._ctx_lock], reduce=_reduce_truststore),
 )

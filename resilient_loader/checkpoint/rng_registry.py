@@ -1,0 +1,72 @@
+"""Everything outside a sampler's own `state_dict` that its order may depend on, by name."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from resilient_loader import random_state
+from resilient_loader.random_state import GlobalRngState
+from resilient_loader.resources.object_graph import ObjectGraph
+
+RngStates = dict[str, Any]  # the states of some of the dice
+
+GLOBAL = ("torch", "random", "numpy.random")  # in the order of `GlobalRngState`
+
+
+class RngRegistry:
+    """The global generators, those of the loader and its samplers, and the epochs given to `set_epoch`.
+
+    Apart from the global generators, each is named by its attribute path.
+    """
+
+    def __init__(self, samplers: Sequence[Any], generator: Any, dataset: Any) -> None:
+        graph = ObjectGraph({"generator": generator, "sampler": samplers[0]}, stop_at=[dataset])
+        self._generators = {node.path: node.obj for node in graph.generators if random_state.is_own(node.obj)}
+        self._with_epoch = {
+            "sampler." * depth + "epoch": sampler
+            for depth, sampler in enumerate(samplers, start=1)
+            if hasattr(sampler, "set_epoch")
+        }
+
+    def read(self) -> RngStates:
+        rng_states = global_states(random_state.save())
+        for name, generator in self._generators.items():
+            rng_states[name] = random_state.state_of(generator)
+        for name, sampler in self._with_epoch.items():
+            if type(epoch := getattr(sampler, "epoch", None)) is int:
+                rng_states[name] = epoch
+        return rng_states
+
+    def set(self, rng_states: RngStates) -> None:
+        now = self.read()
+        rng_states = {
+            name: rng_state for name, rng_state in rng_states.items() if name in now and now[name] != rng_state
+        }
+        random_state.restore(GlobalRngState._make(map(rng_states.get, GLOBAL)))
+        for name in rng_states.keys() & self._generators.keys():
+            random_state.set_state_of(self._generators[name], rng_states[name])
+        for name in rng_states.keys() & self._with_epoch.keys():
+            self._with_epoch[name].set_epoch(rng_states[name])
+
+    @contextlib.contextmanager
+    def preserved(self) -> Iterator[None]:
+        before = self.read()
+        try:
+            yield
+        finally:
+            self.set(before)
+
+
+def global_states(state: GlobalRngState) -> RngStates:
+    return dict(zip(GLOBAL, state, strict=True))
+
+
+def epochs_in(rng_states: RngStates) -> RngStates:
+    return {name: rng_state for name, rng_state in rng_states.items() if type(rng_state) is int}
+
+
+def changed(before: RngStates, after: RngStates) -> RngStates:
+    """The part of `before` that is otherwise in `after`."""
+    return {name: rng_state for name, rng_state in before.items() if after.get(name) != rng_state}

@@ -1,0 +1,67 @@
+"""Whether a checkpoint fits the loader that is given it."""
+
+from __future__ import annotations
+
+import os
+from typing import Any
+
+import torch.distributed
+from torch.utils.data import DataLoader, IterableDataset
+
+from resilient_loader.checkpoint.records import Checkpoint, LoaderSpec
+from resilient_loader.checkpoint.sampler_replay import SamplerReplay
+from resilient_loader.reporting import current_rank
+
+STREAM = "iterable"
+_WORDS = LoaderSpec._make(
+    ("kind of dataset", "dataset length", "batch size", "drop_last", "world size", "sampler length")
+)
+
+
+def rank_of(sampler_replay: SamplerReplay) -> int:
+    rank = current_rank()
+    return sampler_replay.attribute("rank") or 0 if rank is None else rank
+
+
+def spec_of(loader: DataLoader[Any], sampler_replay: SamplerReplay) -> LoaderSpec:
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        world_size = torch.distributed.get_world_size()
+    else:
+        world_size = sampler_replay.attribute("num_replicas") or int(os.environ.get("WORLD_SIZE") or 1)
+    is_stream = isinstance(loader.dataset, IterableDataset)
+    return LoaderSpec(
+        kind=STREAM if is_stream else "map-style",
+        dataset_length=_length(loader.dataset),
+        batch_size=loader.batch_size or sampler_replay.attribute("batch_size"),
+        drop_last=bool(loader.drop_last),
+        world_size=world_size,
+        sampler_length=None if is_stream or sampler_replay.is_adjustable else _length(loader.sampler),
+    )
+
+
+def check_compatible(checkpoint: Checkpoint, loader: DataLoader[Any], sampler_replay: SamplerReplay) -> None:
+    for name, saved, here in zip(_WORDS, checkpoint.spec, spec_of(loader, sampler_replay), strict=True):
+        if saved != here:
+            raise ValueError(f"the state does not fit this loader: its {name} is {saved}, and here it is {here}")
+    position, rank = checkpoint.position, rank_of(sampler_replay)
+    if checkpoint.spec.kind != STREAM or position is None:
+        return
+    if position.finished and not any(state.latest for state in position.workers):
+        return  # it brings nothing of its own into the next epoch
+    if checkpoint.rank != rank:
+        raise ValueError(
+            f"the state is rank {checkpoint.rank}'s, and this is rank {rank}. "
+            "Each rank reads its own part of a stream, so each must save and load its own state"
+        )
+    if checkpoint.num_workers != loader.num_workers:
+        raise ValueError(
+            f"the state has num_workers={checkpoint.num_workers}, and this loader {loader.num_workers}. "
+            "Each worker reads its own part of a stream, so the number must stay the same"
+        )
+
+
+def _length(sized: Any) -> int | None:
+    try:
+        return len(sized)
+    except (TypeError, NotImplementedError):
+        return None

@@ -1,0 +1,188 @@
+"""The state that a dataset, and a stream's iterator, keep for themselves and offer through `state_dict`."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import pickle
+import time
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import cloudpickle
+import torch
+from torch.utils.data import Dataset, IterableDataset
+
+from resilient_loader import random_state
+from resilient_loader.checksum import checksum_of
+from resilient_loader.errors import describe
+from resilient_loader.resources.edges import attributes_of
+from resilient_loader.resources.object_graph import ObjectGraph
+from resilient_loader.transport.messages import Advice
+
+_ABSENT: Any = object()
+_MAY_BE_OLD = b"old"  # after the end of a pickle, where `loads` does not look
+_CHEAP = 0.005  # seconds of computing for one `state_dict` that are not worth sparing
+_SAVING_SHARE = 0.1  # of a worker's time, at most, goes into one that costs more
+
+
+def is_stateful(obj: object) -> bool:
+    """A Module's `state_dict` is its weights. A wrapper's `__getattr__` would give the state of what it wraps."""
+    offers = all(callable(getattr(type(obj), name, None)) for name in ("state_dict", "load_state_dict"))
+    return offers and not isinstance(obj, torch.nn.Module) and not _needs_arguments(type(obj).state_dict)  # type: ignore[attr-defined]
+
+
+def _needs_arguments(method: Any) -> bool:
+    code = getattr(method, "__code__", None)
+    return code is not None and code.co_argcount - len(method.__defaults__ or ()) > 1
+
+
+def _stateful_parts(wrapper: object, seen: set[int]) -> Iterator[Any]:
+    """The outermost datasets with a state inside `Subset`, `ConcatDataset` and the like."""
+    for value in list(attributes_of(wrapper).values()):
+        members = value.values() if type(value) is dict else value if type(value) in (list, tuple) else [value]
+        for member in itertools.takewhile(_is_map_style, members):
+            if id(member) not in seen:
+                seen.add(id(member))
+                yield from [member] if is_stateful(member) else _stateful_parts(member, seen)
+
+
+def _is_map_style(obj: object) -> bool:
+    looks_like_one = issubclass(type(obj), Dataset) or (hasattr(type(obj), "__getitem__") and is_stateful(obj))
+    return looks_like_one and not issubclass(type(obj), IterableDataset)
+
+
+class _Parts:
+    def __init__(self, parts: list[Any]) -> None:
+        self._parts = parts
+
+    def state_dict(self) -> list[Any]:
+        return [part.state_dict() for part in self._parts]
+
+    def load_state_dict(self, states: list[Any]) -> None:
+        for part, state in zip(self._parts, states, strict=True):
+            part.load_state_dict(state)
+
+
+class AttributeSnapshot:
+    """A shallow copy of some objects' attributes, to undo what is assigned to them next."""
+
+    def __init__(self, objects: list[Any]) -> None:
+        self._copies = [(live, dict(live)) for live in map(attributes_of, objects)]
+
+    def changes(self) -> Iterator[tuple[dict[str, Any], str, Any, Any]]:
+        for live, copy in self._copies:
+            for name in live.keys() | copy.keys():
+                if live.get(name, _ABSENT) is not copy.get(name, _ABSENT):
+                    yield live, name, copy.get(name, _ABSENT), live.get(name, _ABSENT)
+
+    def restore(self) -> None:
+        for live, name, old, _ in list(self.changes()):
+            _assign(live, name, old)
+
+
+def assign_again(changes: Iterable[tuple[dict[str, Any], str, Any, Any]]) -> None:
+    for live, name, _, new in changes:
+        _assign(live, name, new)
+
+
+def _assign(attributes: dict[str, Any], name: str, value: object) -> None:
+    if value is _ABSENT:
+        attributes.pop(name, None)
+    else:
+        attributes[name] = value
+
+
+class DatasetState:
+    """Saves and loads one dataset's state. It outlives an epoch, because a load may linger into the next.
+
+    Hugging Face's streams, for one, start every later iteration from the last state that was loaded. The user asked
+    for no load, so the loader has to notice that (`echo`) and take the load back.
+    """
+
+    def __init__(self, dataset: Any) -> None:
+        self.dataset = dataset
+        self.echo: bytes | None = None  # the state one sample after the latest load
+        self.epochs = 0
+        self._usable = True
+        self._not_before = 0.0
+        self._latest: bytes | None = None
+        self._advice: Advice | None = None
+        self._assigned: dict[tuple[int, str], tuple[dict[str, Any], Any, Any]] = {}
+
+    @functools.cached_property
+    def _owner(self) -> Any:
+        if is_stateful(self.dataset) or isinstance(self.dataset, IterableDataset):
+            return self.dataset
+        parts = list(_stateful_parts(self.dataset, {id(self.dataset)}))
+        return _Parts(parts) if parts else None
+
+    @property
+    def is_due(self) -> bool:
+        """False for a while after a costly `save`."""
+        return time.monotonic() >= self._not_before
+
+    def save_sparingly(self) -> bytes | None:
+        """For restarts alone. A costly state is saved only now and then, and says so when it is loaded."""
+        if self.is_due:
+            saved = self.save()
+            self._latest = saved if saved is None or self.is_due else saved + _MAY_BE_OLD
+        return self._latest
+
+    def save(self, iterator: object = None) -> bytes | None:
+        owners = (self._owner, None if iterator is self.dataset else iterator)
+        if not self._usable or not any(map(is_stateful, owners)):
+            return None
+        try:
+            began = time.thread_time()
+            saved = dump_state([owner.state_dict() if is_stateful(owner) else None for owner in owners])  # type: ignore[union-attr]
+            cost = time.thread_time() - began
+            self._not_before = time.monotonic() + cost / _SAVING_SHARE if cost > _CHEAP else 0.0
+            return saved
+        except Exception as error:
+            self._usable = False  # torch's loader never asks, so the job must go on without it
+            if not isinstance(error, NotImplementedError):
+                message = f"the dataset's state_dict() failed, so a restart will lose its state ({describe(error)})"
+                self._advice = Advice("state_dict", message)
+            return None
+
+    def take_advice(self) -> Advice | None:
+        advice, self._advice = self._advice, None
+        return advice
+
+    def load(self, saved: bytes) -> None:
+        state = pickle.loads(saved)[0]
+        if saved.endswith(_MAY_BE_OLD):
+            message = "the dataset's state_dict() is too slow to call after every batch"
+            self._advice = Advice("old state", f"{message}, so a new worker may have started from an earlier state")
+        if state is not None:
+            before = AttributeSnapshot([node.obj for node in ObjectGraph({"dataset": self.dataset}).instances(object)])
+            with random_state.preserved():  # it may hold the global generators, which the loader restores by itself
+                self._owner.load_state_dict(state)
+            for live, name, old, new in before.changes():
+                original = self._assigned.get((id(live), name), (live, old, new))[1]
+                self._assigned[id(live), name] = live, original, new
+
+    def load_iterator(self, saved: bytes, iterator: Any) -> None:
+        state = pickle.loads(saved)[1]
+        if state is not None:
+            iterator.load_state_dict(state)
+
+    def take_back_loads(self) -> None:
+        """Undo the assignments of `load_state_dict` that nothing has overwritten since."""
+        for (_, name), (live, original, loaded) in self._assigned.items():
+            if live.get(name, _ABSENT) is loaded:
+                _assign(live, name, original)
+        self._assigned.clear()
+
+
+def content_of(saved: bytes | None) -> int:
+    """A checksum to compare states by: equal ones can have different pickles."""
+    return 0 if saved is None else checksum_of(pickle.loads(saved))
+
+
+def dump_state(states: object) -> bytes:
+    try:
+        return pickle.dumps(states)
+    except (pickle.PicklingError, AttributeError, TypeError):
+        return bytes(cloudpickle.dumps(states))

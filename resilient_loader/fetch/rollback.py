@@ -1,0 +1,162 @@
+"""Put a stream without `state_dict` back as it was when its epoch began, as far as that is safe."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import multiprocessing.connection
+import multiprocessing.managers
+import multiprocessing.queues
+import multiprocessing.sharedctypes
+import operator
+import queue
+from collections import deque
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import islice
+from typing import Any
+
+import numpy as np
+from torch.utils.data import Dataset
+
+from resilient_loader import random_state
+from resilient_loader.resources.edges import GENERATORS, GLANCE, SCALARS, attributes_of, edges_of
+from resilient_loader.resources.object_graph import Node, ObjectGraph
+
+_MAX_ITEMS = 1_000_000  # copied, from all the containers together
+_QUEUES = (multiprocessing.queues.Queue, multiprocessing.queues.SimpleQueue)
+_BETWEEN_PROCESSES = (
+    multiprocessing.connection.Connection,
+    multiprocessing.managers.BaseProxy,
+    multiprocessing.sharedctypes.SynchronizedBase,
+)
+
+
+class MutationDetector:
+    """The numbers, strings and container sizes within a dataset's reach: they change if it counts something."""
+
+    def __init__(self, graph: ObjectGraph) -> None:
+        self._values: dict[str, list[object]] = {}
+        held = [node for node in graph.instances(object) if not node.in_handle]
+        for node in held:
+            if node.adapter is None and not node.lent:
+                with contextlib.suppress(Exception):
+                    values = [obj for _, obj, _, _ in islice(edges_of(node.obj), GLANCE) if type(obj) in SCALARS]
+                    self._values.setdefault(node.path, []).extend(value for value in values if value is not None)
+        self.is_complete = not graph.generators and not any(map(_is_used_up_by_reading, held))
+
+    def has_changed(self, dataset: Any) -> bool:
+        """What has been built since, in the place of a None, does not count."""
+        now = MutationDetector(ObjectGraph({"dataset": dataset}))
+        return any(now._values.get(path) != values for path, values in self._values.items()) or (
+            self.is_complete and not now.is_complete
+        )
+
+
+class DatasetRollback:
+    """What iterating commonly changes: counters, the order of lists, own generators and positions in files.
+
+    Only what a dataset holds itself is put back. Anything further away may belong to the training loop.
+    """
+
+    def __init__(self, dataset: Any) -> None:
+        self._dataset = dataset
+        graph = ObjectGraph({"dataset": dataset})
+        self.mutations = MutationDetector(graph)
+        self._steps: list[Callable[[], object]] = []
+        self._counters: list[tuple[dict[str, Any], dict[str, Any]]] = []
+        self._when_paused: tuple[list[dict[str, Any]], list[int]] | None = None
+        self._lists: list[tuple[Any, list[Any]]] = []
+        self._probes: list[tuple[Callable[[], object], object]] = []
+        self._room = _MAX_ITEMS
+        held = [node for node in graph.instances(object) if not node.in_handle]
+        self.reads_a_queue = any(_is(node, _QUEUES) for node in held)
+        self.shares_a_source = any(_is(node, _BETWEEN_PROCESSES) or _is_pipe(node) for node in held)
+        self._may_use_up = self.shares_a_source
+        for node in held:
+            marked = False
+            with contextlib.suppress(Exception):  # closed, or it cannot seek
+                marked = self._mark(node)
+            self._may_use_up |= not marked and _is_used_up_by_reading(node)
+
+    def _mark(self, node: Node) -> bool:
+        obj, parent = node.obj, node.parent
+        is_stage = parent is not None and type(parent.obj) is list and _is(parent.parent, Dataset)
+        if _is(node, Dataset) or (is_stage and node.adapter is None):
+            live = attributes_of(obj)
+            defaults = [item for base in reversed(type(obj).__mro__) for item in vars(base).items()]
+            values = {**dict(defaults), **live}
+            self._counters.append((live, {key: value for key, value in values.items() if _is_counter(value)}))
+            return False
+        if not _is(parent, Dataset):
+            return False
+        if _is(node, io.IOBase) and obj.readable():
+            self._watch(obj.tell, obj.seek)
+            return True
+        if _is(node, GENERATORS) and random_state.is_own(obj):
+            self._watch(partial(random_state.state_of, obj), partial(random_state.set_state_of, obj))
+        elif type(obj) in (list, deque) and len(obj) <= self._room:
+            self._room -= len(obj)
+            self._lists.append((obj, list(obj)))
+        elif type(obj) is np.ndarray and obj.base is None and obj.flags.writeable and obj.size <= self._room:
+            self._room -= obj.size
+            self._steps.append(partial(np.copyto, obj, obj.copy()))
+            self._probes.append((lambda: obj.flat[:1024].tobytes(), obj.flat[:1024].tobytes()))
+        return False
+
+    def _watch(self, get: Callable[[], object], put: Callable[[Any], object]) -> None:
+        self._steps.append(partial(put, value := get()))
+        self._probes.append((get, value))
+
+    def pause(self) -> None:
+        """The stream stands still while a hook runs or, without workers, the training loop."""
+        self._when_paused = [dict(live) for live, _ in self._counters], [len(live) for live, _ in self._lists]
+
+    def go_on(self) -> None:
+        """What others have changed meanwhile, such as the next mirror or a curriculum, is not to be undone."""
+        if self._when_paused is None:
+            return
+        (attributes, lengths), self._when_paused = self._when_paused, None
+        for before, (live, values) in zip(attributes, self._counters, strict=True):
+            for key in [key for key in values if live.get(key) is not before.get(key)]:
+                del values[key]
+        self._lists = [entry for entry, length in zip(self._lists, lengths, strict=True) if len(entry[0]) == length]
+
+    def may_have_moved(self) -> bool:
+        try:
+            moved = any(get() != value for get, value in self._probes)
+        except (OSError, ValueError):  # a text file does not tell its position while it is iterated
+            return True
+        return moved or self._may_use_up or self.mutations.has_changed(self._dataset)
+
+    def go_back(self, *, counters: bool) -> None:
+        """`counters` covers lists that only grew. They may be a position or an epoch, but may also record errors."""
+        for live, values in self._counters if counters else ():
+            live.update({key: value for key, value in values.items() if key in live})
+        for live_items, items in self._lists:
+            if counters or len(live_items) < len(items) or any(map(operator.is_not, live_items, items)):
+                live_items.clear()
+                live_items.extend(items)
+        for step in self._steps:
+            with contextlib.suppress(OSError, ValueError):  # a hook has closed the file
+                step()
+
+
+def _is(node: Node | None, kinds: type | tuple[type, ...]) -> bool:
+    return node is not None and issubclass(type(node.obj), kinds)
+
+
+def _is_counter(value: object) -> bool:
+    return type(value) in (int, float, list, deque)
+
+
+def _is_pipe(node: Node) -> bool:
+    return _is(node, io.IOBase) and _is_used_up_by_reading(node) and not node.obj.seekable()
+
+
+def _is_used_up_by_reading(node: Node) -> bool:
+    if _is(node, io.IOBase):
+        with contextlib.suppress(Exception):  # detached, or half built
+            return not node.obj.closed and bool(node.obj.readable())
+        return False
+    return _is(node, (Iterator, queue.Queue, queue.SimpleQueue))

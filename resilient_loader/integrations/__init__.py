@@ -1,0 +1,1 @@
+"""All that knows another framework or launcher: `install()`, Accelerate, Lightning and the command line."""

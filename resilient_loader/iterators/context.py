@@ -1,0 +1,64 @@
+"""What a loader brings to its iterators besides torch's own arguments."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol
+
+from resilient_loader.fetch.dataset_state import DatasetState
+from resilient_loader.options import Options
+from resilient_loader.reporting import Reporter
+from resilient_loader.supervision.pool import LaunchHistory
+from resilient_loader.transport.messages import WorkerState
+
+
+@dataclass
+class LoaderHistory:
+    """What outlives an epoch. A copy of a loader starts without it."""
+
+    reporter: Reporter = field(default_factory=Reporter)
+    launch_history: LaunchHistory = field(default_factory=LaunchHistory)
+    dataset_state: DatasetState | None = None  # of a stream that the main process reads
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return LoaderHistory, ()
+
+
+def history_of(loader: object) -> LoaderHistory:
+    """Made on first use, since torch's own loaders have none, and neither has an unpickled one of ours."""
+    history: LoaderHistory = vars(loader).setdefault("_resilient_history", LoaderHistory())
+    return history
+
+
+class EpochStart(NamedTuple):
+    """Where an iterator begins."""
+
+    base_seed: int
+    states: list[WorkerState]
+    epoch: int = 0
+    first_worker: int = 0
+
+
+class Tracker(Protocol):
+    """Follows an iterator's position, for `StatefulDataLoader`."""
+
+    @property
+    def sampler(self) -> Iterable[Any]: ...
+
+    @property
+    def snapshot_every(self) -> int: ...
+
+    def begin(self, start: EpochStart) -> EpochStart:
+        """An epoch is about to begin at `start`, or at the place returned."""
+
+    def delivered(self, ordinal: int | None, worker: int, state: WorkerState) -> None:
+        """The sampler's `ordinal`th item since `begin` has been handed out; None if a stream's share has ended."""
+
+    def finished(self) -> None: ...
+
+
+class IteratorContext(NamedTuple):
+    options: Options
+    history: LoaderHistory
+    tracker: Tracker | None = None

@@ -1,0 +1,179 @@
+"""The iterator for `num_workers > 0`."""
+
+from __future__ import annotations
+
+import multiprocessing.util
+import time
+from typing import Any
+
+from torch.utils.data import DataLoader
+
+from resilient_loader.events import Event
+from resilient_loader.fetch.config import collect_user_objects
+from resilient_loader.iterators.base import END, BaseIterator, tell_user
+from resilient_loader.iterators.context import EpochStart, IteratorContext
+from resilient_loader.options import Options
+from resilient_loader.reporting import Reporter
+from resilient_loader.supervision.pool import WorkerPool
+from resilient_loader.supervision.process_handles import Process
+from resilient_loader.supervision.scheduler import Scheduler
+from resilient_loader.supervision.slot import ReceivedResult
+from resilient_loader.transport.batches import pack, unpack
+from resilient_loader.transport.exceptions import unpack_error
+from resilient_loader.transport.messages import Task, WorkerState
+
+_COMPARED_BATCHES = 3
+
+
+class MultiProcessIterator(BaseIterator):
+    def __init__(self, loader: DataLoader[Any], iterator_context: IteratorContext) -> None:
+        super().__init__(loader, iterator_context)
+        if not loader.prefetch_factor:
+            raise AssertionError("prefetch_factor must be greater than 0 with workers")
+        self._count, self._in_order, self._limit = loader.num_workers, loader.in_order, loader.timeout
+        self._persistent = loader.persistent_workers
+        self._depth = loader.prefetch_factor
+        start = self.settle_start(self.base_seed, [WorkerState()] * self._count, epoch=0)
+        user_objects = collect_user_objects(
+            self.dataset, loader.collate_fn, self.sharded_init(loader.worker_init_fn), self.options
+        )
+        config = self.make_config(loader, start.base_seed)
+        self._pool = WorkerPool(
+            config, user_objects, loader.multiprocessing_context, self.history.launch_history, self.reporter
+        )
+        # Unlike `__del__` or atexit, this also runs when a multiprocessing child ends, and never in a fork.
+        self._close = multiprocessing.util.Finalize(
+            self, _close, (self._pool, self.options, self.reporter), exitpriority=20
+        )
+        try:
+            self._pool.start(start.states, self.pinner())
+            self.restart_sampler(loader)
+            self._depth = max(self._depth, self.batches_in_flight(loader))
+            self._submit_first_tasks(start, first=0)
+        except BaseException:
+            self._close()
+            raise
+
+    @property
+    def _workers(self) -> list[Process]:
+        return self._pool.processes
+
+    def _shutdown_workers(self) -> None:
+        self._close()
+
+    def begin_epoch(self, loader: DataLoader[Any]) -> None:
+        start = self.settle_start(self._start.base_seed, self._states, self._start.epoch + 1)
+        self._submit_first_tasks(start, first=self._scheduler.next_number)
+
+    def _submit_first_tasks(self, start: EpochStart, first: int) -> None:
+        self._start, self._states = start, list(start.states)
+        self._scheduler: Scheduler[ReceivedResult] = Scheduler(
+            self._count, self._depth, in_order=self._in_order, first=first, first_worker=start.first_worker
+        )
+        self._first_item: Any = None
+        self._openings: dict[int, int] = {}
+        while self._scheduler.has_room and self._submit():
+            pass
+
+    def _submit(self) -> bool:
+        item, spares = self.next_indices()
+        if item is END:
+            return False
+        indices = pack((item, spares))
+        number, worker = self._scheduler.assign()
+        if number == self._scheduler.first:
+            self._first_item = item
+        self._pool.submit(worker, Task(number, self._start.epoch, self.pipe_seed, indices))
+        return True
+
+    def next_batch(self) -> Any:
+        began = time.perf_counter()
+        received = self._next_result()
+        try:
+            batch = self._open(received, began)
+        except Exception:
+            self._use_up(received)
+            raise
+        self._use_up(received)  # last, so that a state taken after Ctrl-C leaves out a batch that the loop never got
+        return batch
+
+    def _use_up(self, received: ReceivedResult) -> None:
+        if self.tracker:
+            self.tracker.delivered(received.result.number - self._scheduler.first, received.worker, received.state)
+
+    def _open(self, received: ReceivedResult, began: float) -> Any:
+        result = received.result
+        self.check_losses(received.worker, result.tried, result.losses)
+        if result.batch is None:
+            raise unpack_error(result.error or b"")
+        if result.number == self._scheduler.first:
+            self._pool.good_indices = self._first_item
+        batch = received.pinned[0] if received.pinned else unpack(result.batch, received.storages)
+        self.count(result.samples, time.perf_counter() - began, result.idle_share)
+        return batch
+
+    def _next_result(self) -> ReceivedResult:
+        deadline = time.monotonic() + self._limit if self._limit else None
+        while not self._scheduler.is_empty and self._close.still_active():
+            received = self._scheduler.take()
+            if received is None:
+                self._receive(deadline)
+                continue
+            self._states[received.worker] = received.state
+            ended = received.result.batch is None and received.result.error is None
+            if ended:
+                self._scheduler.retire(received.worker)
+            if self.is_stream:
+                self._compare_shares(received, ended)
+            if self._scheduler.has_room:
+                self._submit()
+            if not ended:
+                return received
+            if self.tracker:
+                self.tracker.delivered(None, received.worker, received.state)
+        if not self._scheduler.is_empty:
+            raise RuntimeError("this DataLoader iterator's workers have been shut down")
+        self._finish()
+        raise StopIteration
+
+    def _receive(self, deadline: float | None) -> None:
+        self.interruptible = True
+        try:
+            self._pool.wait(deadline)
+        except TimeoutError:
+            self.interruptible = False
+            raise RuntimeError(f"DataLoader timed out after {self._limit} seconds") from None
+        self.interruptible = False
+        output = self._pool.receive(deadline)
+        if isinstance(output, Event):
+            tell_user(self.options.on_event, [output])
+        else:
+            self._scheduler.add_result(output.result.number, output)
+
+    def _finish(self) -> None:
+        if self.tracker:
+            self.tracker.finished()
+        if not self._persistent:
+            self._close()
+
+    def _compare_shares(self, received: ReceivedResult, ended: bool) -> None:
+        progress = received.state.progress
+        if (
+            progress
+            and progress.batches
+            and (ended or progress.batches == _COMPARED_BATCHES)
+            and not received.result.error
+        ):
+            self._openings.setdefault(received.worker, progress.checksum)
+            if len(self._openings) == self._count > 1 and len(set(self._openings.values())) == 1:
+                self.reporter.advise(
+                    "unsharded",
+                    f"all {self._count} workers yield the same samples, so an epoch has each {self._count} times. "
+                    "In __iter__, use torch.utils.data.get_worker_info() to give each worker its share",
+                )
+
+
+def _close(pool: WorkerPool, options: Options, reporter: Reporter) -> None:
+    events = pool.close()
+    reporter.summarise()
+    tell_user(options.on_event, events)

@@ -1,0 +1,76 @@
+"""Tell when a worker's trouble comes from a connection that isolation cut, and that does not reconnect."""
+
+from __future__ import annotations
+
+import errno
+import io
+import signal
+import socket
+import ssl
+import traceback
+from collections.abc import Mapping
+from types import FrameType
+from typing import Any
+
+from resilient_loader.errors import ResourceError, describe
+from resilient_loader.resources.isolation import Isolation
+from resilient_loader.resources.object_graph import ObjectGraph
+from resilient_loader.retry.transient import causes
+
+_HTTP = ("http", "urllib", "urllib3")  # a new request of theirs reconnects
+_STORY = "was opened in the main process. Workers that shared it would read each other's answers, so it was cut"
+_REMEDY = (
+    "Wrap it in resilient_loader.per_worker(lambda: connect(...)), so that each worker has its own; "
+    "or, if sharing it is safe, list it in keep_shared"
+)
+
+
+class CutConnections:
+    def __init__(self, isolation: Isolation | None = None) -> None:
+        self._descriptors = isolation.cut if isolation else set()
+        self._bare = isolation.bare_connections if isolation else []
+        self._drivers = {_package(type(node.obj).__module__) for node in self._bare}
+        self._written_to = False
+        if self._bare and signal.getsignal(signal.SIGPIPE) == signal.SIG_IGN:
+            signal.signal(signal.SIGPIPE, lambda *_: setattr(self, "_written_to", True))
+
+    def explain(self, error: BaseException) -> ResourceError | None:
+        """For an error that is permanent, or that came again after renewal."""
+        for link in causes(error) if self._descriptors else ():
+            frames = [frame for frame, _ in traceback.walk_tb(link.__traceback__)]
+            if frames and (culprit := self._culprit(link, frames)):
+                return ResourceError(f"{culprit} {_STORY}, and it does not reconnect ({describe(link)}). {_REMEDY}")
+        return None
+
+    def swallowed(self, roots: Mapping[str, Any]) -> str | None:
+        """After a batch that succeeded: a warning, if the dataset wrote to a cut connection and still holds it."""
+        if not self._written_to:
+            return None
+        self._written_to = False
+        graph = ObjectGraph(roots)
+        for node in self._bare:
+            if graph.path_of(node.obj):
+                signal.signal(signal.SIGPIPE, signal.SIG_IGN)
+                return f"{node.path} {_STORY}. The dataset seems to use it and hide the error. {_REMEDY}"
+        return None
+
+    def _culprit(self, error: BaseException, frames: list[FrameType]) -> str | None:
+        # A FUSE mount that has lost its daemon gives ENOTCONN too, but with a file's name.
+        on_a_socket = isinstance(error, OSError) and error.filename is None
+        unconnected = on_a_socket and getattr(error, "errno", None) in (errno.EPIPE, errno.ENOTCONN)
+        if not (unconnected or isinstance(error, ssl.SSLError) or _package(type(error).__module__) in self._drivers):
+            return None
+        nearby = ObjectGraph({"frame": frames[-1]})
+        if held := next((node.path for node in self._bare if nearby.path_of(node.obj)), None):
+            return held
+        in_http = any(_package(frame.f_globals.get("__name__")) in _HTTP for frame in frames)
+        if not unconnected or (in_http and isinstance(error, BrokenPipeError)):
+            return None
+        # Any other pipe or socket in sight may be the one that broke.
+        ends = [node.obj for node in nearby.instances((socket.socket, io.FileIO))]
+        in_sight = {-1 if getattr(end, "closed", False) else end.fileno() for end in ends}
+        return "a connection" if in_sight <= self._descriptors else None
+
+
+def _package(module: object) -> str:
+    return str(module).partition(".")[0]

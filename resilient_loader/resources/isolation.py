@@ -1,0 +1,184 @@
+"""Give each forked worker its own file offsets and connections.
+
+Forks share every open file's offset and every socket, and mostly nothing is raised: a worker just reads the bytes
+that another one asked for. Working on descriptors covers every library, C code included.
+
+    read-only file                           reopened, at the parent's offset
+    writable or locked file that is held     shared until the worker first reads or seeks, then reopened
+    TCP connection, or a held Unix one       replaced by a dead socket, so that pools connect anew
+    everything else                          left shared: pipes, listeners, logs, the standard streams
+"""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import io
+import logging
+import os
+import signal
+import socket
+import stat
+from collections.abc import Callable, Collection, Iterable
+from typing import Any
+
+from resilient_loader.compat import linux, torch_internals
+from resilient_loader.resources.object_graph import Node, ObjectGraph
+
+_Identity = tuple[int, int, int]  # descriptor, device and inode: another thread may close one and reuse its number
+Warn = Callable[[str, str], None]
+
+
+class Isolation:
+    """Made in the main process just before it forks the template."""
+
+    def __init__(self, graph: ObjectGraph, keep_shared: Collection[Any], spared: Collection[int] = ()) -> None:
+        self.cut: set[int] = set()
+        self._kept = {0, 1, 2, *spared, *descriptors_of([*keep_shared, *_logging_sockets()])}
+        self._kept_peers = {peer for item in keep_shared if isinstance(item, tuple) for peer in _resolve(*item)}
+        self._kept_ports = _store_ports(graph)
+        self._held_files = {fd: node for node in graph.instances(io.FileIO) for fd in descriptors_of([node.obj])}
+        self._held_connections = [(_connection_of(node), node) for node in graph.handles]
+        self._offsets = {_identity(fd, info): _offset(fd) for fd, info in linux.open_descriptors() if _is_file(info)}
+        self._locked = set(filter(linux.holds_lock, self._held_files))
+        self._files: dict[int, int] = {}
+
+    def apply_to_template(self) -> None:
+        """Cut the connections, and list the files. No other thread runs here, so this sees all that was inherited."""
+        for fd, info in linux.open_descriptors():
+            if fd in self._kept:
+                continue
+            if stat.S_ISSOCK(info.st_mode) and self._should_cut(fd):
+                self.cut.add(fd)
+            elif _is_file(info) and (offset := self._offsets.get(_identity(fd, info), _offset(fd))) is not None:
+                self._files[fd] = offset
+        if not self.cut:
+            return
+        # Never connected, so reading it fails too. A closed peer would look like the end of the data.
+        with socket.socket() as dead:
+            for fd in self.cut:
+                _put_in_place(dead.fileno(), fd)
+        if signal.getsignal(signal.SIGPIPE) == signal.SIG_DFL:
+            signal.signal(signal.SIGPIPE, lambda *_: None)  # unlike SIG_IGN, not inherited by programs that we start
+
+    def apply_to_worker(self, warn: Warn) -> None:
+        for fd, offset in self._files.items():
+            if linux.is_read_only(fd) and not linux.holds_lock(fd):
+                _reopen(fd, offset, warn)
+            elif fd in self._held_files and self._held_files[fd].obj.readable():
+                _reopen_when_read(self._held_files[fd], offset, fd in self._locked, warn)
+
+    @property
+    def bare_connections(self) -> list[Node]:
+        """Those that were cut, and that no pool will replace."""
+        return [node for fd, node in self._held_connections if fd in self.cut and not node.in_handle]
+
+    def _should_cut(self, fd: int) -> bool:
+        try:
+            with linux.borrowed_socket(fd) as candidate:
+                if candidate.getsockopt(socket.SOL_SOCKET, socket.SO_TYPE) != socket.SOCK_STREAM:
+                    return False
+            family, peer = linux.peer_of(fd)
+        except OSError:
+            return False  # a listener, or not connected
+        if family == socket.AF_UNIX:
+            # A socket pair has no name, and is meant to be shared.
+            return bool(peer) and any(fd == held for held, _ in self._held_connections)
+        internet = family in (socket.AF_INET, socket.AF_INET6)
+        return internet and peer[:2] not in self._kept_peers and peer[1] not in self._kept_ports
+
+
+def _connection_of(node: Node) -> int:
+    """The descriptor of a connection that cannot reconnect by itself, or -1."""
+    try:
+        return node.adapter.connection(node.obj) if node.adapter and node.adapter.connection else -1
+    except Exception:
+        return -1
+
+
+def _reopen(fd: int, offset: int, warn: Warn) -> None:
+    try:
+        own = linux.reopen(fd)
+        try:
+            os.lseek(own, offset, os.SEEK_SET)
+            _put_in_place(own, fd)
+        finally:
+            os.close(own)
+    except OSError as error:
+        if error.errno in (errno.EMFILE, errno.ENFILE):
+            raise
+        name = os.readlink(f"/proc/self/fd/{fd}")
+        if not name.startswith("/proc/"):  # a monitor on another thread was reading about a process that has ended
+            warn(name, f"workers share one offset in {name}, because it cannot be opened again ({error.strerror})")
+
+
+def _reopen_when_read(node: Node, offset: int, parent_locked: bool, warn: Warn) -> None:
+    """Only its use tells a log or a lock file, which must stay shared, from data, which must not."""
+    file = node.obj
+    readers = ("read", "readall", "readinto", "seek")
+
+    def write(data: Any) -> Any:
+        del file.write
+        advice = "other workers may overwrite it or miss it. Give each worker a file of its own with per_worker()"
+        warn(node.path, f"a worker wrote to {node.path}, which workers also read: {advice}")
+        return file.write(data)
+
+    def hook(name: str) -> Callable[..., Any]:
+        def first_call(*args: Any) -> Any:
+            moves = name in vars(file) and (name, args) != ("seek", (0, os.SEEK_CUR))  # which every flush does
+            if moves and not linux.excludes_others(file.fileno()):
+                if not parent_locked:
+                    linux.unlock(file.fileno())  # a worker's flock on the shared file would never be released
+                for reader in readers:
+                    delattr(file, reader)
+                file.write = write
+                _reopen(file.fileno(), offset, warn)
+            return getattr(type(file), name)(file, *args)
+
+        return first_call
+
+    vars(file).update({name: hook(name) for name in readers})
+
+
+def _put_in_place(new: int, fd: int) -> None:
+    os.dup2(new, fd, inheritable=os.get_inheritable(fd))  # close() would free a number that its owner still uses
+
+
+def _is_file(info: os.stat_result) -> bool:
+    return stat.S_ISREG(info.st_mode) or stat.S_ISBLK(info.st_mode)
+
+
+def _identity(fd: int, info: os.stat_result) -> _Identity:
+    return fd, info.st_dev, info.st_ino
+
+
+def _offset(fd: int) -> int | None:
+    try:
+        return os.lseek(fd, 0, os.SEEK_CUR)
+    except OSError:
+        return None
+
+
+def descriptors_of(objects: Iterable[Any]) -> Iterable[int]:
+    for item in objects:
+        with contextlib.suppress(Exception):  # an address, or closed
+            yield item.fileno()
+
+
+def _resolve(host: str, port: int) -> set[tuple[Any, ...]]:
+    try:
+        return {address[:2] for *_, address in socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)}
+    except OSError as error:
+        raise ValueError(f"keep_shared names {host!r}, which cannot be resolved: {error}") from error
+
+
+def _logging_sockets() -> list[socket.socket]:
+    """A handler would lose the record that found its connection cut."""
+    handlers = [reference() for reference in list(logging._handlerList)]  # type: ignore[attr-defined]
+    held = [value for handler in handlers if handler is not None for value in list(vars(handler).values())]
+    return [value for value in held if isinstance(value, socket.socket)]
+
+
+def _store_ports(graph: ObjectGraph) -> set[int | None]:
+    """A torch.distributed store cannot reconnect."""
+    return {torch_internals.store_port(), *(node.obj.port for node in graph.instances(torch_internals.TCP_STORE))}

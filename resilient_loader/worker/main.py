@@ -1,0 +1,131 @@
+"""From a new process, however it was started, to the worker's loop."""
+
+from __future__ import annotations
+
+import contextlib
+import faulthandler
+import mmap
+import multiprocessing
+import os
+import pickle
+import signal
+import socket
+import threading
+from collections.abc import Callable
+from multiprocessing.connection import wait
+from typing import Any
+
+from resilient_loader.compat import linux
+from resilient_loader.fetch.config import FetchConfig
+from resilient_loader.resources import pickled_objects
+from resilient_loader.resources.process_settings import ProcessSettings
+from resilient_loader.transport.channel import Channel, close_in_forks
+from resilient_loader.transport.endpoints import WorkerEndpoints
+from resilient_loader.transport.exceptions import pack_error
+from resilient_loader.transport.messages import UnpicklingFailed
+from resilient_loader.transport.status import IDLE, LEAVING, PID, STARTED, TCP_BYTES, StatusPage
+from resilient_loader.worker.fork_server import ServerIsolation
+from resilient_loader.worker.loop import Inheritance, Worker
+
+_LOOK_SECONDS = 0.5
+
+
+def serve(
+    endpoints: WorkerEndpoints, config: FetchConfig, receive: Callable[[], tuple[Any, Inheritance | None]]
+) -> None:
+    """`receive` gives the user's objects and, in a fork, what must be mended."""
+    status = StatusPage.attach(endpoints.status, config.num_threads)
+    status.header[PID] = os.getpid()
+    status.make_own()
+    _arrange_signals(endpoints)
+    status.header[STARTED] = 1
+    threading.Thread(
+        target=_keep_watch, args=(endpoints.lifeline, status), name="resilient_loader.watch", daemon=True
+    ).start()
+    if linux.AVAILABLE:
+        linux.keep_freed_memory()
+    close_in_forks(endpoints.channel)
+    channel = Channel(endpoints.channel, blocking=True)
+    with contextlib.suppress(EOFError, ConnectionError):  # the main process has hung up
+        try:
+            user_objects, inheritance = receive()
+        except Exception as error:
+            channel.send(UnpicklingFailed(pack_error(error, "while a worker unpickled the dataset")))
+        else:
+            Worker(config, user_objects, channel, status).run(inheritance)
+    status.header[LEAVING] = 1
+
+
+def serve_pickled(
+    endpoints: WorkerEndpoints,
+    config: FetchConfig,
+    server: ServerIsolation | None,
+    payload: Any,
+    descriptors: list[int],
+) -> None:
+    """The target of spawn and forkserver. `payload` is a file's descriptor, or on Windows the objects themselves."""
+
+    def receive() -> tuple[Any, Inheritance | None]:
+        if server is None:
+            return _unpack(payload, descriptors) if isinstance(payload, int) else payload, None
+        cut = server.before_unpickling(descriptors)
+        user_objects = _unpack(payload, descriptors)
+        return user_objects, server.inheritance(user_objects, descriptors, cut)
+
+    serve(endpoints, config, receive)
+
+
+def serve_fresh(worker: int, heading: int, payload: int, *descriptors: int) -> None:
+    """The main function of a fresh interpreter."""
+    endpoints = WorkerEndpoints.from_descriptors(*descriptors[:3])
+    for fd in descriptors:
+        os.set_inheritable(fd, False)
+    with mmap.mmap(heading, 0, access=mmap.ACCESS_READ) as memory:
+        config, settings = pickle.loads(memory)
+    os.close(heading)
+    multiprocessing.current_process().name = f"Process-{worker + 1}"
+
+    def receive() -> tuple[Any, None]:
+        assert isinstance(settings, ProcessSettings)
+        settings.apply_to_process()
+        user_objects = _unpack(payload, list(descriptors[3:]))
+        settings.apply_to_modules()
+        return user_objects, None
+
+    serve(endpoints, config, receive)
+
+
+def _unpack(payload: int, descriptors: list[int]) -> dict[str, Any]:
+    with mmap.mmap(payload, 0, access=mmap.ACCESS_READ) as memory:
+        os.close(payload)
+        return pickled_objects.unpack(memory[:], descriptors)
+
+
+def _arrange_signals(endpoints: WorkerEndpoints) -> None:
+    # Ctrl-C reaches the whole process group, and a notebook's persistent workers must outlive it.
+    signal.signal(signal.SIGINT, lambda *_: None)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    if linux.AVAILABLE:
+        linux.die_with_peer(endpoints.lifeline, os.getpid())
+    if isinstance(endpoints.status, int):
+        faulthandler.disable()  # or an inherited one is kept, though a library may have taken its signals since
+        faulthandler.enable(
+            endpoints.status, all_threads=False
+        )  # reading a thread that still runs could crash the dump
+        if linux.STACK_SIGNAL is not None:
+            faulthandler.register(linux.STACK_SIGNAL, endpoints.status)
+    if hasattr(signal, "pthread_sigmask"):
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGINT})
+
+
+def _keep_watch(lifeline: socket.socket, status: StatusPage) -> None:
+    """End with the main process. Meanwhile, show the watchdog whether a slow call is still downloading."""
+    thread_states = status.thread_states()
+    while not wait([lifeline], _LOOK_SECONDS):
+        before, thread_states = thread_states, status.thread_states()
+        if linux.AVAILABLE and any(
+            old == new and new.position != IDLE for old, new in zip(before, thread_states, strict=True)
+        ):
+            with contextlib.suppress(OSError):
+                status.header[TCP_BYTES] = linux.tcp_bytes()
+    os._exit(1)

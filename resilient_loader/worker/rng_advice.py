@@ -1,0 +1,70 @@
+"""Notice a dataset's own random generator, which every worker and every epoch starts from the same state."""
+
+from __future__ import annotations
+
+import copy
+from typing import Any
+
+import numpy as np
+import torch
+
+from resilient_loader import random_state
+from resilient_loader.resources.object_graph import Node, ObjectGraph
+from resilient_loader.transport.messages import Advice
+
+_WATCHED_BATCHES = 16
+_HORIZON = 1_000_000  # raw draws; a batch that takes more is not recognised
+
+
+class OwnGenerators:
+    """Made before `worker_init_fn`, and asked after each batch. Seeding anew, anywhere, is the cure."""
+
+    def __init__(self, graph: ObjectGraph) -> None:
+        self._before = [(node, _copy(node.obj)) for node in _own_generators(graph)[:16]]
+        self._batches = 0
+
+    def advice(self) -> Advice | None:
+        """Each generator is judged once, after the first of the early batches that moves it."""
+        self._batches += 1
+        for node, before in list(self._before) if self._batches <= _WATCHED_BATCHES else ():
+            if random_state.state_of(node.obj) == random_state.state_of(before):
+                continue
+            self._before.remove((node, before))
+            if _upcoming(_copy(node.obj), 4) in _upcoming(before, _HORIZON):
+                return Advice(
+                    "own generator",
+                    f"{node.path} is a random generator that every worker, and every epoch, starts from the same "
+                    "state, so they repeat their augmentations. Draw from torch, random or numpy.random instead, or "
+                    "seed it in worker_init_fn from torch.utils.data.get_worker_info().seed. If it orders a stream's "
+                    "shards, keep it alike in all workers, and seed it for each epoch",
+                )
+        return None
+
+
+def restarted_generator(graph: ObjectGraph) -> Advice | None:
+    """For a worker that takes over from another, with a dataset that has no `state_dict`."""
+    for node in _own_generators(graph):
+        return Advice(
+            "restarted generator",
+            f"{node.path} starts over in a new worker, so its draws may repeat. Draw from torch, random or "
+            "numpy.random instead, or save its state in the dataset's state_dict()",
+        )
+    return None
+
+
+def _own_generators(graph: ObjectGraph) -> list[Node]:
+    return [node for node in graph.generators if random_state.is_own(node.obj) and not node.in_handle]
+
+
+def _copy(generator: Any) -> Any:
+    if isinstance(generator, torch.Generator):
+        return torch.Generator(generator.device).set_state(generator.get_state())
+    return copy.deepcopy(generator)
+
+
+def _upcoming(generator: Any, count: int) -> bytes:
+    if isinstance(generator, torch.Generator):
+        return torch.randint(1 << 16, (count,), generator=generator, dtype=torch.int32).numpy().tobytes()
+    if isinstance(generator, np.random.Generator):
+        return generator.bit_generator.random_raw(count).tobytes()
+    return bytes(generator.bytes(4 * count) if hasattr(generator, "bytes") else generator.randbytes(4 * count))

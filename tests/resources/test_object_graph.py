@@ -1,0 +1,162 @@
+import functools
+import queue
+import random
+import socket
+import sqlite3
+import subprocess
+import sys
+import threading
+import time
+import zipfile
+from types import SimpleNamespace
+
+import pytest
+from torch.utils.data import ConcatDataset, Dataset, Subset
+
+from resilient_loader.resources.object_graph import ObjectGraph
+
+NAMED_LOCK = threading.Lock()
+UNNAMED_LOCK = threading.Lock()
+
+
+class Holder(Dataset):
+    def __init__(self, **attributes):
+        vars(self).update(attributes)
+
+    def __len__(self):
+        return 1
+
+
+class UsesGlobal(Holder):
+    def __getitem__(self, index):
+        return is_busy()
+
+
+def is_busy():
+    return NAMED_LOCK.locked()
+
+
+class Slotted:
+    __slots__ = ("held", "unset")
+
+    def __init__(self, held):
+        self.held = held
+
+
+def paths(dataset):
+    return [found.path for found in ObjectGraph({"dataset": dataset}).handles]
+
+
+PLACES = {
+    "dataset.reader.conn": lambda lock: Holder(reader=SimpleNamespace(conn=lock)),
+    "dataset.shards['a'][1]": lambda lock: Holder(shards={"a": (0, lock)}),
+    "dataset.held": Slotted,
+    "dataset.read.<lock>": lambda lock: Holder(read=lambda: lock),
+    "dataset.read.args[0]": lambda lock: Holder(read=functools.partial(print, lock)),
+    "dataset.dataset.datasets[0].lock": lambda lock: Subset(ConcatDataset([Holder(lock=lock)]), [0]),
+}
+
+
+@pytest.mark.parametrize("path", PLACES)
+def test_handle_is_found_under_the_name_that_the_user_would_give(path):
+    assert paths(PLACES[path](threading.Lock())) == [path]
+
+
+def test_only_globals_that_the_code_names_are_found():
+    assert paths(UsesGlobal()) == [f"{__name__}.NAMED_LOCK"]
+
+
+def test_bulky_data_hides_no_handle():
+    annotations = [[{"box": [0, 1]} for _ in range(128)] for _ in range(128)]
+    deep = SimpleNamespace(a=SimpleNamespace(b=SimpleNamespace(lock=threading.Lock())))
+    assert set(paths(UsesGlobal(annotations=annotations, deep=deep))) == {
+        "dataset.deep.a.b.lock",
+        f"{__name__}.NAMED_LOCK",
+    }
+
+
+def test_long_list_of_shards_is_read_whole():
+    assert len(paths(Holder(shards=[SimpleNamespace(lock=threading.Lock()) for _ in range(5000)]))) == 5000
+
+
+def test_long_chain_has_a_path():
+    chain = threading.Lock()
+    for _ in range(2000):
+        chain = [chain]
+    assert paths(chain) == ["dataset" + "[0]" * 2000]
+
+
+def test_cost_does_not_grow_with_the_data():
+    dataset = Holder(names=["a"] * 10_000_000, rows=[("a", [1])] * 10_000_000)
+    start = time.process_time()
+    ObjectGraph({"dataset": dataset})
+    assert time.process_time() - start < 0.25
+
+
+def test_no_code_of_the_users_runs():
+    calls = []
+
+    class Touchy(list):
+        lazy = property(calls.append)
+
+        def __getattr__(self, name):
+            calls.append(name)
+
+        def __iter__(self):
+            calls.append("iter")
+
+    assert paths(Touchy([threading.Lock()])) == ["dataset[0]"]
+    assert not calls
+
+
+def test_replacement_reaches_every_holder():
+    lock = threading.Lock()
+    dataset = Holder(lock=lock, items=[lock], slotted=Slotted(lock), read=lambda: lock)
+    ObjectGraph({"dataset": dataset}).handles[0].replace("new")
+    assert [dataset.lock, dataset.items[0], dataset.slotted.held, dataset.read()] == ["new"] * 4
+
+
+def test_hooks_and_generators_are_listed():
+    inner = Holder(reinit_resources=print, rng=random.Random())
+    object_graph = ObjectGraph({"dataset": Subset(inner, [0])})
+    assert [found.obj for found in object_graph.hooked] == [inner]
+    assert [found.path for found in object_graph.generators] == ["dataset.dataset.rng"]
+
+
+def thread_unsafe(dataset):
+    handles = [found for found in ObjectGraph({"dataset": dataset}).handles if not found.in_handle]
+    return [found.path for found in handles if found.adapter.thread_unsafe and found.adapter.thread_unsafe(found.obj)]
+
+
+def test_only_handles_that_threads_cannot_share_are_flagged(tmp_path):
+    zipfile.ZipFile(tmp_path / "a", "w").close()
+    local, pool = threading.local(), queue.Queue()
+    local.db = sqlite3.connect(":memory:")
+    pool.put(sqlite3.connect(":memory:"))
+    with (tmp_path / "a").open("rb") as file, (tmp_path / "log").open("w") as log:
+        safe = [zipfile.ZipFile(tmp_path / "a"), log, local, pool, sqlite3.connect(":memory:", check_same_thread=False)]
+        assert thread_unsafe(Holder(safe=safe, file=file, db=sqlite3.connect(":memory:"))) == [
+            "dataset.file",
+            "dataset.db",
+        ]
+
+
+def test_connection_in_a_thread_local_is_still_a_bare_connection():
+    local = threading.local()
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        local.sock = socket.create_connection(server.getsockname())
+        found = ObjectGraph({"dataset": local}).instances(socket.socket)[0]
+        assert not found.in_handle and found.adapter.connection(found.obj) == local.sock.fileno()
+
+
+def test_adapters_import_no_client_library():
+    script = """if True:
+        import sys
+        from resilient_loader.resources import pickled_objects
+        from resilient_loader.resources import object_graph
+
+        survey.Survey({"dataset": parcel.Parcel({"dataset": [print]}, main_by_value=True)})
+        loaded = {"boto3", "botocore", "fsspec", "h5py", "httpx", "lmdb", "redis", "sqlalchemy"} & sys.modules.keys()
+        assert not loaded, loaded
+    """
+    subprocess.run([sys.executable, "-c", script], check=True, timeout=60)

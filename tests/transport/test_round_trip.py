@@ -1,0 +1,114 @@
+"""Any batch and any exception come out of the transport as they went in."""
+
+import os
+import pickle
+import threading
+
+import numpy as np
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from hypothesis.extra import numpy as np_st
+
+from resilient_loader.transport import batches
+from resilient_loader.transport.buffers import SHARED_FROM, BufferMap, BufferPool
+from resilient_loader.transport.exceptions import pack_error, unpack_error
+
+seeded = settings(derandomize=True, deadline=None, database=None, max_examples=150)
+
+
+@st.composite
+def tensors(draw):
+    dtype = draw(st.sampled_from([torch.bool, torch.uint8, torch.int64, torch.bfloat16, torch.float32, torch.cfloat]))
+    shape = [*draw(st.lists(st.integers(0, 3), max_size=2)), draw(st.sampled_from([1, 5, SHARED_FROM // 2]))]
+    tensor = torch.randint(9, shape, generator=torch.Generator().manual_seed(draw(st.integers(0, 9)))).to(dtype)
+    tensor = tensor[..., draw(st.integers(0, 1)) :: draw(st.integers(1, 3))]
+    return tensor.permute(draw(st.permutations(range(len(shape)))))
+
+
+@st.composite
+def arrays(draw):
+    small = draw(np_st.arrays(np_st.integer_dtypes() | np_st.byte_string_dtypes(), np_st.array_shapes(min_side=0)))
+    array = np.repeat(small, draw(st.sampled_from([1, 1024])), axis=0)
+    return array.T if draw(st.booleans()) else array
+
+
+scalars = st.none() | st.integers() | st.text(max_size=5) | st.binary(max_size=5)
+nested_batches = st.recursive(
+    tensors() | arrays() | scalars,
+    lambda parts: st.lists(parts, max_size=3) | st.tuples(parts, parts) | st.dictionaries(st.text(max_size=2), parts),
+    max_leaves=5,
+)
+
+
+def same(left, right):
+    if type(left) is not type(right):
+        return False
+    if isinstance(left, torch.Tensor):
+        return left.dtype == right.dtype and torch.equal(left, right)
+    if isinstance(left, np.ndarray):
+        return left.dtype.kind == right.dtype.kind and np.array_equal(left, right)
+    if isinstance(left, dict):
+        return same(list(left.items()), list(right.items()))
+    if isinstance(left, list | tuple):
+        return len(left) == len(right) and all(map(same, left, right))
+    return left == right
+
+
+@seeded
+@given(st.lists(st.tuples(nested_batches, st.booleans()), min_size=1, max_size=5))
+def test_batches_survive_the_trip_and_kept_ones_survive_the_later_trips(plan):
+    borrower = BufferMap()
+    lender = BufferPool(lambda buffer, descriptors: borrower.add(buffer, os.dup(descriptors[0])))
+    kept = []
+    for batch, keep in plan:
+        packed = batches.seal(batches.draft(batch, lender), lender)
+        arrived = batches.unpack(packed, [borrower.borrow(*loan) for loan in packed.buffers])
+        borrower.drop(lender.trim(sum(size for _, size in packed.buffers)))
+        assert same(arrived, batch)
+        if keep:
+            kept.append((arrived, batch))
+        del arrived
+        if release := borrower.released():
+            lender.take_back(release)
+    assert all(same(*pair) for pair in kept)
+
+
+class NeedsKeywords(Exception):
+    def __init__(self, *args, code=None):
+        assert code is not None
+        super().__init__(*args)
+        self.code = code
+
+
+class Rewords(ValueError):
+    def __init__(self, *args):
+        super().__init__(f"bad: {args}")
+
+
+def local_class(*args):
+    class Local(KeyError):
+        pass
+
+    return Local(*args)
+
+
+@st.composite
+def errors(draw):
+    make = draw(st.sampled_from([KeyError, OSError, Rewords, local_class, lambda *args: NeedsKeywords(*args, code=7)]))
+    error = make(*draw(st.lists(scalars, max_size=3)))
+    vars(error).update(draw(st.dictionaries(st.sampled_from(["url", "status", "body"]), scalars)))
+    return error
+
+
+@seeded
+@given(errors(), st.none() | errors(), st.booleans())
+def test_an_error_keeps_its_type_message_fields_and_cause(error, cause, holds_a_lock):
+    fields = dict(vars(error))
+    error.__cause__ = cause
+    if holds_a_lock:
+        error.lock = threading.Lock()
+    arrived = unpack_error(pickle.loads(pickle.dumps(pack_error(error))))
+    assert (type(arrived), str(arrived), arrived.args) == (type(error), str(error), error.args)
+    assert {name: getattr(arrived, name) for name in fields} == fields
+    assert (type(arrived.__cause__.reason), str(arrived.__cause__.reason)) == (type(cause), str(cause))
