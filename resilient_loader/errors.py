@@ -14,7 +14,7 @@ class ReplayError(RuntimeError):
 
 
 def annotate(error: BaseException, note: str) -> None:
-    """`error.add_note(note)`, also on Python 3.10, for frozen classes, and once for an error that is raised again."""
+    """Like `error.add_note(note)`, but it works on Python 3.10 and on frozen classes, and adds no note twice."""
     notes = vars(error).setdefault("__notes__", [])
     if note not in notes:
         notes.append(note)
@@ -30,5 +30,6 @@ def describe(error: BaseException) -> str:
 
 
 def name_index(index: object) -> str:
+    """A sample's index as messages show it, shortened if it is long."""
     text = repr(index) if isinstance(index, str) else str(index)
     return f"index {text if len(text) <= 200 else text[:200] + '...'}"

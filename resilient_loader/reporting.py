@@ -69,16 +69,18 @@ class _Totals:
             )
 
 
-_PROCESS = _Totals()
+_PROCESS_TOTALS = _Totals()
 
 
 def total_stats() -> Stats:
     """The totals of every loader in this process, copies that frameworks made included."""
-    return _PROCESS.snapshot()
+    return _PROCESS_TOTALS.snapshot()
 
 
 @dataclass
-class _Repeats:
+class _SimilarEvents:
+    """The events of one kind and one type of error. After the first few, they are logged as a summary."""
+
     since: float
     seen: int = 0
     unlogged: int = 0
@@ -90,7 +92,7 @@ class Reporter:
 
     def __init__(self) -> None:
         self._totals = _Totals()
-        self._repeats: dict[tuple[str, type], _Repeats] = {}
+        self._similar: dict[tuple[str, type], _SimilarEvents] = {}
         self._advised: set[str] = set()
 
     def snapshot(self) -> Stats:
@@ -102,7 +104,7 @@ class Reporter:
 
     def count_batch(self, samples: int, waited: float) -> None:
         with _lock:
-            for totals in (self._totals, _PROCESS):
+            for totals in (self._totals, _PROCESS_TOTALS):
                 totals.samples += samples
                 totals.wait_seconds += waited
 
@@ -111,32 +113,33 @@ class Reporter:
         event = replace(event, message=scrub(event.message), rank=current_rank())
         now = time.monotonic()
         with _lock:
-            for totals in (self._totals, _PROCESS):
+            for totals in (self._totals, _PROCESS_TOTALS):
                 totals.events[event.kind] += 1
                 if event.kind == "lost":
                     totals.failures.append(event)
-            repeats = self._repeats.setdefault((event.kind, type(event.error)), _Repeats(now))
-            repeats.seen += 1
+            similar = self._similar.setdefault((event.kind, type(event.error)), _SimilarEvents(now))
+            similar.seen += 1
             # A stall is never summarised: each has its own stack, and they cannot come fast.
-            in_full = event.kind == "stall" or repeats.seen <= _LOGGED_IN_FULL
+            in_full = event.kind == "stall" or similar.seen <= _LOGGED_IN_FULL
             if not in_full:
-                repeats.unlogged, repeats.latest = repeats.unlogged + 1, event.message
+                similar.unlogged, similar.latest = similar.unlogged + 1, event.message
         if in_full:
             log(event.message)
-        elif now - repeats.since > _SUMMARY_SECONDS:
+        elif now - similar.since > _SUMMARY_SECONDS:
             self.summarise()
         return event
 
     def summarise(self) -> None:
+        """Log one line for each group of similar events that have not been logged yet."""
         with _lock:
-            due = [(repeats.unlogged, repeats.latest) for repeats in self._repeats.values() if repeats.unlogged]
-            for repeats in self._repeats.values():
-                repeats.unlogged, repeats.since = 0, time.monotonic()
+            due = [(similar.unlogged, similar.latest) for similar in self._similar.values() if similar.unlogged]
+            for similar in self._similar.values():
+                similar.unlogged, similar.since = 0, time.monotonic()
         for count, latest in due:
             log(latest if count == 1 else f"{count} more like this one: {latest}")
 
     def advise(self, topic: str, message: str, level: int = logging.WARNING) -> None:
-        """Log once in the loader's life."""
+        """Log a message, unless this loader has already logged one on the same topic."""
         with _lock:
             new = topic not in self._advised
             self._advised.add(topic)

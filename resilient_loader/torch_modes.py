@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
-_entered: list[object] = []
+_entered: list[object] = []  # an inference mode ends when its context manager is finalized, so each is kept
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class TorchModes:
         )
 
     def apply(self) -> None:
-        """For the rest of this thread's life."""
+        """Set these modes for the rest of this thread's life."""
         now = TorchModes.capture()
         if now == self:
             return

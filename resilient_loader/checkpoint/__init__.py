@@ -1,1 +1,9 @@
-"""Where an epoch stands, and how to go on from there in another process."""
+"""Save where an epoch stands, and resume from there in another process.
+
+`stateful.py` takes and loads the state. A resume is then decided in these steps:
+
+- `format` and `schema` turn the stored dict into a `records.Checkpoint`.
+- `validation.check_compatible` decides whether this loader may use it.
+- `tracker.EpochTracker` decides what is restored: the position, the seeds and the workers' states.
+- `sampler_replay.SamplerReplay` brings the sampler to the saved position. A stream is brought there in `fetch/`.
+"""

@@ -23,7 +23,7 @@ class LoaderSpec(NamedTuple):
 class EpochPosition(NamedTuple):
     """An epoch, as far as it has been handed to the training loop."""
 
-    epoch: int  # how many the same persistent workers served before
+    epoch: int  # how many epochs the same persistent workers have served before
     base_seed: int
     workers: tuple[WorkerState, ...]  # without workers, the main process is the only one
     next_worker: int = 0
@@ -34,14 +34,17 @@ class EpochPosition(NamedTuple):
 
 
 class Checkpoint(NamedTuple):
+    """One rank's state. `format` converts it to and from the dict that users store."""
+
     rank: int
     num_workers: int
     spec: LoaderSpec
-    rngs: RngStates  # when it was taken
+    rngs: RngStates  # the generator states when the checkpoint was taken
     trace: SamplerTrace
-    sampler: bytes | None  # its own state, between epochs
+    sampler: bytes | None  # the sampler's own state, between epochs
     position: EpochPosition | None = None  # None until the first `iter()`
-    ahead: RngStates | None = None  # without workers: the dice before a batch that a framework has read and not used
+    # Without workers: the generator states from before a batch that a framework has prefetched and not trained on.
+    ahead: RngStates | None = None
 
     @property
     def between_epochs(self) -> bool:

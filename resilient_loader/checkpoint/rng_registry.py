@@ -1,4 +1,4 @@
-"""Everything outside a sampler's own `state_dict` that its order may depend on, by name."""
+"""Read and set, by name, everything outside a sampler's own `state_dict` that its order may depend on."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from resilient_loader import random_state
 from resilient_loader.random_state import GlobalRngState
 from resilient_loader.resources.object_graph import ObjectGraph
 
-RngStates = dict[str, Any]  # the states of some of the dice
+RngStates = dict[str, Any]  # some of a registry's generator states and epochs, by name
 
 GLOBAL = ("torch", "random", "numpy.random")  # in the order of `GlobalRngState`
 
@@ -18,7 +18,11 @@ GLOBAL = ("torch", "random", "numpy.random")  # in the order of `GlobalRngState`
 class RngRegistry:
     """The global generators, those of the loader and its samplers, and the epochs given to `set_epoch`.
 
-    Apart from the global generators, each is named by its attribute path.
+    Apart from the global generators, each is named by its attribute path. Checkpoints store these names. It lives in
+    the main process, and is used by the thread that iterates:
+
+        states = registry.read()  # {"torch": ..., "sampler.generator": ..., "sampler.epoch": 3}
+        registry.set(states)
     """
 
     def __init__(self, samplers: Sequence[Any], generator: Any, dataset: Any) -> None:
@@ -40,6 +44,7 @@ class RngRegistry:
         return rng_states
 
     def set(self, rng_states: RngStates) -> None:
+        """Set those that differ. A name that is unknown here is ignored, and one that is left out keeps its state."""
         now = self.read()
         rng_states = {
             name: rng_state for name, rng_state in rng_states.items() if name in now and now[name] != rng_state
@@ -64,9 +69,10 @@ def global_states(state: GlobalRngState) -> RngStates:
 
 
 def epochs_in(rng_states: RngStates) -> RngStates:
+    """Only the values that were given to `set_epoch`."""
     return {name: rng_state for name, rng_state in rng_states.items() if type(rng_state) is int}
 
 
 def changed(before: RngStates, after: RngStates) -> RngStates:
-    """The part of `before` that is otherwise in `after`."""
+    """The entries of `before` that have another value in `after`."""
     return {name: rng_state for name, rng_state in before.items() if after.get(name) != rng_state}

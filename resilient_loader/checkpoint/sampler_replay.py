@@ -1,8 +1,8 @@
-"""Record what a sampler's order depends on, and bring a new sampler to the same place.
+"""Record what a sampler's order depends on, and bring a new sampler to the same position.
 
-A sampler runs ahead of the training loop, and draws random numbers whenever it likes: torch's draw their seed when the
-first index is asked for. So a `SamplerTrace` notes the generators wherever someone else had changed them. A new sampler
-is run along it, as far as the old one had been asked, and must give the same checksum.
+A sampler runs ahead of the training loop, and may use a generator at any time: torch's take their seed when the first
+index is asked for. So a `SamplerTrace` records the generator states wherever other code had changed them. A new sampler
+is replayed with those states, as far as the old one had been asked, and must give the same checksum.
 """
 
 from __future__ import annotations
@@ -21,16 +21,16 @@ from resilient_loader.reporting import log
 
 _END: Any = object()
 _MAX_LAYERS = 8
-_KEPT_RNG_ENTRIES = 4  # of those that are delivered, besides the first
+_KEPT_RNG_ENTRIES = 4  # how many entries of delivered items are kept, besides the first entry
 _UNREPEATABLE = (
     "the sampler does not give the indices that it gave before the checkpoint. If it is the same sampler, its order "
     "depends on something that is not saved: give it a generator of its own, or state_dict() and load_state_dict()"
 )
-_ON_TRUST = "the sampler does not repeat what it did before the checkpoint; going on from its state_dict() unchecked"
+_UNCHECKED = "the sampler does not repeat what it did before the checkpoint; going on from its state_dict() unchecked"
 
 
 class SamplerPosition(NamedTuple):
-    """The place after a sampler's `taken`th item."""
+    """Where a sampler stands after it has given `taken` items."""
 
     taken: int = 0
     checksum: int = 0  # of all items so far
@@ -40,12 +40,12 @@ class SamplerPosition(NamedTuple):
 
 
 class RngEntry(NamedTuple):
-    """The dice as the sampler found them after `taken` items."""
+    """The generator states that the sampler started from when it was asked for the item after `taken`."""
 
     taken: int
     checksum: int
     rng_states: RngStates
-    after_gap: bool = False  # earlier draws are forgotten, so a check begins again here
+    after_gap: bool = False  # earlier entries were dropped, so the checksum is taken on trust here
 
 
 class SamplerTrace(NamedTuple):
@@ -58,15 +58,22 @@ class SamplerTrace(NamedTuple):
     checksum: int = 0
 
 
-class _Retraced(NamedTuple):
-    iterator: Iterator[Any]  # at the end of the trail
-    passed: SamplerPosition  # the place that should be the goal
-    ahead: list[tuple[SamplerPosition, Any]]  # the items after it
-    head: SamplerPosition
+class _ReplayResult(NamedTuple):
+    iterator: Iterator[Any]  # it has been asked as often as the trace says
+    at_target: SamplerPosition  # equals the target, if the replay was faithful
+    prefetched: list[tuple[SamplerPosition, Any]]  # the items after the target
+    end: SamplerPosition  # after the last of those items
 
 
 class SamplerReplay:
-    """A loader's sampler (its batch sampler, if it has one) with everything that decides its order."""
+    """Iterates a loader's sampler (its batch sampler, if it has one), and records what is needed to repeat the pass.
+
+    It lives in the main process, and is used by the thread that iterates. `layers` has the sampler and those that it
+    wraps, outermost first.
+
+        items = replay.open()                   # (position, item) pairs; `replay.trace` grows with them
+        items = other.reopen(trace, position)   # in the resumed job: the items after `position`
+    """
 
     def __init__(self, sampler: Any, dataset: Any, generator: Any) -> None:
         self.sampler: Any = sampler
@@ -77,7 +84,7 @@ class SamplerReplay:
         self.trace = SamplerTrace(None, {})
         self._iterators: list[Any] = [None, None]
         self._is_stateful = False
-        self._left: RngStates = {}  # the dice that the sampler has used, as it left them
+        self._rngs_after_use: RngStates = {}  # the generators that the sampler has used, as it left them
 
     @property
     def is_adjustable(self) -> bool:
@@ -95,7 +102,7 @@ class SamplerReplay:
             return None  # `__iter__` may be what sets its state up
 
     def load(self, saved: bytes | None) -> None:
-        """Load what `save` gave. That may hold the place in an earlier pass, which `__iter__` would have reset."""
+        """Load what `save` gave. That may hold the position in an earlier pass, which `__iter__` would have reset."""
         if saved is None or content_of(saved) == content_of(self.save()):
             return
 
@@ -108,93 +115,99 @@ class SamplerReplay:
             with self.rngs.preserved():
                 self._load_layers(saved)
 
-    def with_current_state(self, place: SamplerPosition) -> SamplerPosition:
-        """The training loop may have changed the sampler since its last item."""
-        is_current = place.saved is not None and place.taken == self.trace.asked
-        return place._replace(saved=self._save(self._iterators)) if is_current else place
+    def with_current_state(self, position: SamplerPosition) -> SamplerPosition:
+        """`position` with the sampler's present state. The training loop may have changed it since its last item."""
+        is_current = position.saved is not None and position.taken == self.trace.asked
+        return position._replace(saved=self._save(self._iterators)) if is_current else position
 
     def open(self) -> Iterator[tuple[SamplerPosition, Any]]:
-        """`iter(sampler)`, recorded, with the place after each item."""
+        """`iter(sampler)`, recorded, with the position after each item."""
         saved, before = self.save(), self.rngs.read()
-        iterator, self._left = self._iter(None), {}
-        self.trace = SamplerTrace(saved, epochs_in(before) | self._note_use(before))
-        return self._follow(iterator, SamplerPosition())
+        iterator, self._rngs_after_use = self._iter(None), {}
+        self.trace = SamplerTrace(saved, epochs_in(before) | self._record_rng_use(before))
+        return self._record(iterator, SamplerPosition())
 
-    def reopen(self, trace: SamplerTrace, goal: SamplerPosition) -> Iterator[tuple[SamplerPosition, Any]]:
-        """The items after `goal`. The dice are left as they were."""
+    def reopen(self, trace: SamplerTrace, target: SamplerPosition) -> Iterator[tuple[SamplerPosition, Any]]:
+        """Replay the sampler along `trace`, and return the items after `target`. The generators are left as they were.
+
+        If no replay matches the trace, the sampler's own saved state is used unchecked. Without one, this raises.
+        """
         if not trace.asked:
             self.load(trace.saved)
-        ways: list[tuple[bytes | None, SamplerPosition]] = [(None, SamplerPosition())]  # a state to load, and its place
-        if trace.saved is not None:
-            ways.append((trace.saved, SamplerPosition()))
-        if goal.saved_before is not None:
-            ways.insert(
-                0, (goal.saved_before, SamplerPosition(goal.taken - 1, goal.checksum_before, goal.saved_before))
-            )
-        for saved, start in ways:
+        for saved, start in _replay_starts(trace, target):
             attributes = AttributeSnapshot(self.layers)
-            iterator, passed, ahead, head = self._retrace(trace, saved, start, goal)
-            if head.checksum == trace.checksum and content_of(passed.saved) == content_of(goal.saved):
+            iterator, at_target, prefetched, end = self._replay(trace, saved, start, target)
+            if end.checksum == trace.checksum and content_of(at_target.saved) == content_of(target.saved):
                 break
             attributes.restore()
         else:
-            if (saved := goal.saved if goal.taken else trace.saved) is None:
+            if (saved := target.saved if target.taken else trace.saved) is None:
                 raise ValueError(_UNREPEATABLE)
-            iterator, _, ahead, head = self._retrace(trace, saved, goal, goal)
-            if head.checksum != trace.checksum or not ahead:
-                log(_ON_TRUST)
-        self.trace = trace._replace(checksum=head.checksum)
-        return self._go_on(ahead, iterator, head)
+            iterator, _, prefetched, end = self._replay(trace, saved, target, target)
+            if end.checksum != trace.checksum or not prefetched:
+                log(_UNCHECKED)
+        self.trace = trace._replace(checksum=end.checksum)
+        return self._resume(prefetched, iterator, end)
 
     def forget_rng_entries(self, delivered: int) -> None:
-        """Keep the state small, for a sampler that draws in turns with the training loop."""
+        """Drop an old entry. A sampler that shares a generator with the training loop adds one for each item."""
         rng_entries = self.trace.rng_entries
         if len(rng_entries) > _KEPT_RNG_ENTRIES + 1 and rng_entries[_KEPT_RNG_ENTRIES + 1].taken < delivered:
-            # The items after the oldest draw may still stem from the one before it.
+            # The items after the oldest entry that is kept may still depend on the one that is dropped.
             first, _, oldest, second, *rest = rng_entries
             kept = (first, oldest, second._replace(after_gap=True), *rest)
             self.trace = self.trace._replace(rng_entries=kept)
 
-    def _retrace(
-        self, trace: SamplerTrace, saved: bytes | None, place: SamplerPosition, goal: SamplerPosition
-    ) -> _Retraced:
-        rng_entries, passed = {entry.taken: entry for entry in trace.rng_entries}, place
-        ahead: list[tuple[SamplerPosition, Any]] = []
+    def _replay(
+        self, trace: SamplerTrace, saved: bytes | None, position: SamplerPosition, target: SamplerPosition
+    ) -> _ReplayResult:
+        rng_entries, at_target = {entry.taken: entry for entry in trace.rng_entries}, position
+        prefetched: list[tuple[SamplerPosition, Any]] = []
         with self.rngs.preserved():
-            self.rngs.set(trace.at_iter | rng_entries[0].rng_states if place.taken else trace.at_iter)
-            iterator, self._left = self._iter(saved), {}
-            while place.taken < trace.asked:
-                if entry := rng_entries.get(place.taken):
+            # A sampler that is loaded in mid-pass may draw, already in `iter()`, what it drew for its first item.
+            at_first_item = rng_entries[0].rng_states if position.taken else {}
+            self.rngs.set(trace.at_iter | at_first_item)
+            iterator, self._rngs_after_use = self._iter(saved), {}
+            while position.taken < trace.asked:
+                if entry := rng_entries.get(position.taken):
                     self.rngs.set(entry.rng_states)
-                    place = place._replace(checksum=entry.checksum) if entry.after_gap else place
-                place, item = self._advance(iterator, place, save=place.taken + 1 >= goal.taken)
+                    position = position._replace(checksum=entry.checksum) if entry.after_gap else position
+                position, item = self._advance(iterator, position, save=position.taken + 1 >= target.taken)
                 if item is _END:
-                    return _Retraced(iter(()), passed, ahead, place)
-                if place.taken > goal.taken:
-                    ahead.append((place, item))
+                    return _ReplayResult(iter(()), at_target, prefetched, position)
+                if position.taken > target.taken:
+                    prefetched.append((position, item))
                 else:
-                    passed = place
-        return _Retraced(iterator, passed, ahead, place)
+                    at_target = position
+        return _ReplayResult(iterator, at_target, prefetched, position)
 
-    def _go_on(
-        self, ahead: list[tuple[SamplerPosition, Any]], iterator: Iterator[Any], head: SamplerPosition
+    def _resume(
+        self, prefetched: list[tuple[SamplerPosition, Any]], iterator: Iterator[Any], end: SamplerPosition
     ) -> Iterator[tuple[SamplerPosition, Any]]:
-        yield from ahead
-        yield from self._follow(iterator, head)
+        yield from prefetched
+        yield from self._record(iterator, end)
 
-    def _follow(self, iterator: Iterator[Any], place: SamplerPosition) -> Iterator[tuple[SamplerPosition, Any]]:
+    def _record(self, iterator: Iterator[Any], position: SamplerPosition) -> Iterator[tuple[SamplerPosition, Any]]:
+        """Yield the sampler's items, and add each call to the trace."""
         while True:
-            last, before, left, rng_entries = place, self.rngs.read(), self._left, self.trace.rng_entries
-            place, item = self._advance(iterator, last, save=True)
-            used = self._note_use(before)
+            last, before, after_last_use, rng_entries = (
+                position,
+                self.rngs.read(),
+                self._rngs_after_use,
+                self.trace.rng_entries,
+            )
+            position, item = self._advance(iterator, last, save=True)
+            used = self._record_rng_use(before)
             if not rng_entries:
                 rng_entries = (RngEntry(last.taken, last.checksum, epochs_in(before) | used),)
-            elif changed(used, left):
+            elif changed(used, after_last_use):  # other code has moved a generator since the sampler last used it
                 rng_entries = (*rng_entries, RngEntry(last.taken, last.checksum, used))
-            self.trace = SamplerTrace(self.trace.saved, self.trace.at_iter, rng_entries, last.taken + 1, place.checksum)
+            self.trace = SamplerTrace(
+                self.trace.saved, self.trace.at_iter, rng_entries, last.taken + 1, position.checksum
+            )
             if item is _END:
                 return
-            yield place, item
+            yield position, item
 
     def _advance(self, iterator: Iterator[Any], last: SamplerPosition, *, save: bool) -> tuple[SamplerPosition, Any]:
         item = next(iterator, _END)
@@ -203,12 +216,12 @@ class SamplerReplay:
         saved = self._save(self._iterators) if save and self._is_stateful else None
         return SamplerPosition(last.taken + 1, checksum_of(item, last.checksum), saved, last.checksum, last.saved), item
 
-    def _note_use(self, before: RngStates) -> RngStates:
-        """The dice that the sampler has just used, as it found them."""
+    def _record_rng_use(self, before: RngStates) -> RngStates:
+        """Returns the generators that the sampler has just used, in the states that they had `before`."""
         after = self.rngs.read()
         used = {} if after == before else changed(before, after)
         if used:
-            self._left = self._left | {name: after.get(name) for name in used}
+            self._rngs_after_use = self._rngs_after_use | {name: after.get(name) for name in used}
         return used
 
     def _iter(self, saved: bytes | None) -> Iterator[Any]:
@@ -217,7 +230,7 @@ class SamplerReplay:
             self._load_layers(saved)
             states = pickle.loads(saved)["iterators"]
 
-        def adopt(depth: int, iterator: Iterator[Any]) -> Iterator[Any]:
+        def track(depth: int, iterator: Iterator[Any]) -> Iterator[Any]:
             self._iterators[depth] = iterator
             self._is_stateful |= is_stateful(iterator)
             _load(iterator, states[depth])
@@ -227,8 +240,8 @@ class SamplerReplay:
         self._is_stateful = any(map(is_stateful, self.layers))
         if type(sampler) is BatchSampler:  # it hides its sampler's iterator, which may have a state too
             sampler = copy.copy(sampler)
-            sampler.sampler = _Iterable(lambda: adopt(1, iter(self.layers[1])))
-        return adopt(0, iter(sampler))
+            sampler.sampler = _Iterable(lambda: track(1, iter(self.layers[1])))
+        return track(0, iter(sampler))
 
     def _save(self, iterators: list[Any]) -> bytes:
         def states(owners: list[Any]) -> list[Any]:
@@ -247,6 +260,15 @@ class _Iterable:
 
     def __iter__(self) -> Iterator[Any]:
         return self._make()
+
+
+def _replay_starts(trace: SamplerTrace, target: SamplerPosition) -> Iterator[tuple[bytes | None, SamplerPosition]]:
+    """Where a replay may start, the cheapest first: a state to load into the sampler, and the position that it has."""
+    if target.saved_before is not None:
+        yield target.saved_before, SamplerPosition(target.taken - 1, target.checksum_before, target.saved_before)
+    yield None, SamplerPosition()
+    if trace.saved is not None:
+        yield trace.saved, SamplerPosition()
 
 
 def _inner_sampler(sampler: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Follow one iterator's position, and start it from a checkpoint's."""
+"""Track how far one iterator has come, and decide what a checkpoint restores when an epoch begins."""
 
 from __future__ import annotations
 
@@ -26,52 +26,56 @@ class TrackedSampler:
 
     def __init__(self, sampler_replay: SamplerReplay) -> None:
         self._sampler_replay = sampler_replay
-        self._held = False
+        self._open_deferred = False
         self._resumed: Iterator[tuple[SamplerPosition, Any]] = iter(())
         self._skipped: tuple[int, ...] = ()
-        self._places: dict[int, int] = {}  # each undelivered item's place in the sampler's order, by ordinal
-        self._positions: dict[int, SamplerPosition] = {}  # by place
+        self._taken_by_ordinal: dict[int, int] = {}  # each undelivered item's number in the sampler's order
+        self._positions: dict[int, SamplerPosition] = {}  # by that number
 
     def __len__(self) -> int:
         return len(self._sampler_replay.sampler)
 
     def __iter__(self) -> Iterator[Any]:
-        self._places, self._positions = {}, {}
-        return self._note_each(None if self._held else self._sampler_replay.open())
+        self._taken_by_ordinal, self._positions = {}, {}
+        return self._track(None if self._open_deferred else self._sampler_replay.open())
 
-    def hold(self) -> None:
-        """Leave the sampler alone in `iter()`, which a new iterator calls once or twice."""
-        self._held = True
+    def defer_open(self) -> None:
+        """Make `iter()` give the resumed items and not open the sampler. A new iterator calls it once or twice."""
+        self._open_deferred = True
 
-    def release(self) -> None:
-        self._held = False
+    def allow_open(self) -> None:
+        self._open_deferred = False
 
-    def go_on_with(self, items: Iterator[tuple[SamplerPosition, Any]], skipped: tuple[int, ...]) -> None:
+    def resume_with(self, items: Iterator[tuple[SamplerPosition, Any]], skipped: tuple[int, ...]) -> None:
         self._resumed, self._skipped = items, skipped
 
     def deliver(self, ordinal: int, last: EpochPosition) -> tuple[SamplerPosition, tuple[int, ...]]:
-        """The place up to which everything is now delivered, and the later places that are."""
-        place, beyond = last.place, {*last.beyond, self._places.pop(ordinal)}
+        """Returns the position up to which every item is now delivered, and the later items that are delivered too."""
+        place, beyond = last.place, {*last.beyond, self._taken_by_ordinal.pop(ordinal)}
         while place.taken + 1 in beyond and place.taken + 1 in self._positions:
             place = self._positions.pop(place.taken + 1)
             beyond.remove(place.taken)
         self._sampler_replay.forget_rng_entries(place.taken)
         return place, tuple(sorted(beyond))
 
-    def _note_each(self, items: Iterator[tuple[SamplerPosition, Any]] | None) -> Iterator[Any]:
+    def _track(self, items: Iterator[tuple[SamplerPosition, Any]] | None) -> Iterator[Any]:
         skipped, ordinals = self._skipped if items is None else (), itertools.count()
-        self.release()
+        self.allow_open()
         for place, item in items or self._resumed:
             self._positions[place.taken] = place
             if place.taken not in skipped:
-                self._places[next(ordinals)] = place.taken
+                self._taken_by_ordinal[next(ordinals)] = place.taken
                 yield item
 
 
 class EpochTracker:
-    """`resume` is applied to the first epoch, once the caller has set the dice.
+    """Keeps an iterator's latest positions for `state_dict`, and starts its first epoch from the checkpoint `resume`.
 
-    From another rank it gives only the position: the generators in it would make every rank draw the same numbers.
+    It lives in the main process. The iterator calls `begin`, `delivered` and `finished` on the thread that iterates.
+    The caller restores the generator states before it makes the tracker.
+
+    `own` says that this rank saved the checkpoint. Another rank's gives only the position, because its generator states
+    would make every rank draw the same numbers.
     """
 
     def __init__(
@@ -86,72 +90,75 @@ class EpochTracker:
         self.history: deque[EpochPosition] = deque(maxlen=_HISTORY)
         self._num_workers = loader.num_workers
         self._is_stream = isinstance(loader.dataset, IterableDataset)
-        self._indices = TrackedSampler(sampler_replay)
-        self.sampler: Any = sampler_replay.sampler if self._is_stream else self._indices
-        self._resume, self._own = resume, own
+        self._tracked_sampler = TrackedSampler(sampler_replay)
+        self.sampler: Any = sampler_replay.sampler if self._is_stream else self._tracked_sampler
+        self._resume, self._same_rank = resume, own
         self._same_workers = resume is not None and own and resume.num_workers == loader.num_workers
-        self._workers_live_on = self._same_workers and loader.persistent_workers
-        self._before_seed: RngStates = {}
-        self._after_first: RngStates = {}
+        self._continues_workers = self._same_workers and loader.persistent_workers
+        self._rngs_before_seed: RngStates = {}
+        self._rngs_after_first_batch: RngStates = {}
         if resume is None:
             return
         if own and not self._is_stream:
             self._restore_sampler(resume)
         # The saved run opened its sampler and drew its base seed long ago. torch's iterator is about to do both.
-        if resume.position and (self._workers_live_on or not resume.between_epochs):
-            self._indices.hold()
+        if resume.position and (self._continues_workers or not resume.between_epochs):
+            self._tracked_sampler.defer_open()
         if resume.position and (loader.persistent_workers or not resume.between_epochs):
-            self._before_seed = sampler_replay.rngs.read()
+            self._rngs_before_seed = sampler_replay.rngs.read()
 
     def _restore_sampler(self, resume: Checkpoint) -> None:
         position, trace = resume.position, resume.trace
         if position is not None and not position.finished:
-            self._indices.go_on_with(self.sampler_replay.reopen(trace, position.place), position.beyond)
+            self._tracked_sampler.resume_with(self.sampler_replay.reopen(trace, position.place), position.beyond)
             return
         if position is not None and position.place.saved is not None:
-            self.sampler_replay.reopen(
-                trace, position.place
-            )  # it may learn that a pass is over only by running into the end
+            # A sampler may learn that its pass is over only by running into the end.
+            self.sampler_replay.reopen(trace, position.place)
         with self.sampler_replay.rngs.preserved():
             self.sampler_replay.rngs.set(epochs_in(resume.rngs))
             self.sampler_replay.load(resume.sampler)
 
     def begin(self, start: EpochStart) -> EpochStart:
+        """Returns where the epoch really starts: at `start`, unless there is a checkpoint to resume."""
         resume, self._resume = self._resume, None
         position = EpochPosition(start.epoch, start.base_seed, tuple(start.states))
         if resume is not None and resume.position is not None:
-            self.sampler_replay.rngs.set(self._before_seed)
-            go_on = self._after_epoch if resume.between_epochs else self._in_epoch
-            position = go_on(resume, resume.position, position)
+            self.sampler_replay.rngs.set(self._rngs_before_seed)
+            resume_from = self._resume_between_epochs if resume.between_epochs else self._resume_mid_epoch
+            position = resume_from(resume, resume.position, position)
         self.history.clear()
         self.history.append(position)
         return EpochStart(position.base_seed, list(position.workers), position.epoch, position.next_worker)
 
-    def _after_epoch(self, resume: Checkpoint, saved: EpochPosition, fresh: EpochPosition) -> EpochPosition:
-        self._indices.release()
-        if self._workers_live_on:
+    def _resume_between_epochs(self, resume: Checkpoint, saved: EpochPosition, fresh: EpochPosition) -> EpochPosition:
+        self._tracked_sampler.allow_open()
+        if self._continues_workers:
             return EpochPosition(saved.epoch + 1, saved.base_seed, _for_next_epoch(saved.workers))
         if self._same_workers and not self._num_workers:
             return EpochPosition(saved.epoch + 1, fresh.base_seed, _for_next_epoch(saved.workers))
         return fresh
 
-    def _in_epoch(self, resume: Checkpoint, saved: EpochPosition, fresh: EpochPosition) -> EpochPosition:
+    def _resume_mid_epoch(self, resume: Checkpoint, saved: EpochPosition, fresh: EpochPosition) -> EpochPosition:
         if self._same_workers:
             if resume.ahead:
-                self._after_first = self._before_seed
+                self._rngs_after_first_batch = self._rngs_before_seed
                 self.sampler_replay.rngs.set(resume.ahead)
             return saved
         if any(state.saved for state in saved.workers):
-            whose = "another num_workers" if self._own else f"rank {resume.rank}"
+            whose = "another num_workers" if self._same_rank else f"rank {resume.rank}"
             log(f"the state is from {whose}, so the position is restored and the dataset's own state_dict() is not")
-        with random_state.preserved():  # as on the rank whose state it is, so that ranks which draw alike still do
-            place = saved.place if self._own else self._skip_as_far(resume, saved)
-        # The draw of the base seed has been undone, so the next epoch may draw the same.
-        seed = ((saved if self._own else fresh).base_seed + (saved.batches + 1) * _SEED_STEP) % 2**62
+        # The generators do not move on the rank that saved the state, and ranks that draw alike must still do so.
+        with random_state.preserved():
+            place = saved.place if self._same_rank else self._skip_like_other_rank(resume, saved)
+        # New workers need a seed that neither the saved epoch nor the next one uses. Drawing the base seed has been
+        # undone, so the next epoch may draw `fresh.base_seed` again.
+        base_seed = saved.base_seed if self._same_rank else fresh.base_seed
+        seed = (base_seed + (saved.batches + 1) * _SEED_STEP) % 2**62
         return fresh._replace(base_seed=seed, batches=saved.batches, place=place, beyond=saved.beyond)
 
-    def _skip_as_far(self, resume: Checkpoint, saved: EpochPosition) -> SamplerPosition:
-        """Follow another rank in this sampler's own order."""
+    def _skip_like_other_rank(self, resume: Checkpoint, saved: EpochPosition) -> SamplerPosition:
+        """Skip as many items of this rank's own order as the rank that saved the checkpoint had delivered."""
         epochs = epochs_in(resume.trace.rng_entries[0].rng_states if resume.trace.rng_entries else resume.rngs)
         self.sampler_replay.rngs.set(epochs)
         items, place = self.sampler_replay.open(), SamplerPosition()
@@ -159,13 +166,14 @@ class EpochTracker:
             self.sampler_replay.forget_rng_entries(place.taken)
         if place.taken < saved.place.taken:
             raise ValueError(f"the state is {saved.place.taken} batches into its epoch, and this sampler has fewer")
-        self._indices.go_on_with(items, saved.beyond)
+        self._tracked_sampler.resume_with(items, saved.beyond)
         trace = resume.trace
-        drew = any(
+        used_generator = any(
             rng_states.keys() - epochs.keys()
             for rng_states in (trace.at_iter, *(entry.rng_states for entry in trace.rng_entries))
         )
-        if saved.batches and (drew or saved.beyond or (saved.place.saved and not epochs)):
+        order_is_unknown = used_generator or saved.beyond or (saved.place.saved and not epochs)
+        if saved.batches and order_is_unknown:
             log(
                 f"the state is rank {resume.rank}'s and does not tell this rank's order, so in the rest of this epoch "
                 "some samples may come again and others not at all. Save each rank's state, or use DistributedSampler"
@@ -173,17 +181,18 @@ class EpochTracker:
         return place
 
     def delivered(self, ordinal: int | None, worker: int, state: WorkerState) -> None:
+        """Record a batch and its worker's state after it. `ordinal` is None if there was no batch, only a new state."""
         last = self.history[-1]
         workers = (*last.workers[:worker], state, *last.workers[worker + 1 :])
         next_worker = (worker + 1) % len(workers)
         if ordinal is None:
             self.history[-1] = last._replace(workers=workers, next_worker=next_worker)
             return
-        place = (last.place, ()) if self._is_stream else self._indices.deliver(ordinal, last)
+        place = (last.place, ()) if self._is_stream else self._tracked_sampler.deliver(ordinal, last)
         self.history.append(EpochPosition(last.epoch, last.base_seed, workers, next_worker, last.batches + 1, *place))
-        if self._after_first:
-            self.sampler_replay.rngs.set(self._after_first)
-            self._after_first = {}
+        if self._rngs_after_first_batch:
+            self.sampler_replay.rngs.set(self._rngs_after_first_batch)
+            self._rngs_after_first_batch = {}
 
     def finished(self) -> None:
         self.history[-1] = self.history[-1]._replace(finished=True)

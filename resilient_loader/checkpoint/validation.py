@@ -1,4 +1,4 @@
-"""Whether a checkpoint fits the loader that is given it."""
+"""Decide whether a loader may resume from a checkpoint."""
 
 from __future__ import annotations
 
@@ -13,14 +13,16 @@ from resilient_loader.checkpoint.sampler_replay import SamplerReplay
 from resilient_loader.reporting import current_rank
 
 STREAM = "iterable"
-_WORDS = LoaderSpec._make(
+_FIELD_LABELS = LoaderSpec._make(
     ("kind of dataset", "dataset length", "batch size", "drop_last", "world size", "sampler length")
 )
 
 
 def rank_of(sampler_replay: SamplerReplay) -> int:
     rank = current_rank()
-    return sampler_replay.attribute("rank") or 0 if rank is None else rank
+    if rank is not None:
+        return rank
+    return sampler_replay.attribute("rank") or 0
 
 
 def spec_of(loader: DataLoader[Any], sampler_replay: SamplerReplay) -> LoaderSpec:
@@ -40,14 +42,14 @@ def spec_of(loader: DataLoader[Any], sampler_replay: SamplerReplay) -> LoaderSpe
 
 
 def check_compatible(checkpoint: Checkpoint, loader: DataLoader[Any], sampler_replay: SamplerReplay) -> None:
-    for name, saved, here in zip(_WORDS, checkpoint.spec, spec_of(loader, sampler_replay), strict=True):
+    for name, saved, here in zip(_FIELD_LABELS, checkpoint.spec, spec_of(loader, sampler_replay), strict=True):
         if saved != here:
             raise ValueError(f"the state does not fit this loader: its {name} is {saved}, and here it is {here}")
     position, rank = checkpoint.position, rank_of(sampler_replay)
     if checkpoint.spec.kind != STREAM or position is None:
         return
     if position.finished and not any(state.latest for state in position.workers):
-        return  # it brings nothing of its own into the next epoch
+        return  # the stream has no state that the next epoch depends on
     if checkpoint.rank != rank:
         raise ValueError(
             f"the state is rank {checkpoint.rank}'s, and this is rank {rank}. "

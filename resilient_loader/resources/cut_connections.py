@@ -1,4 +1,4 @@
-"""Tell when a worker's trouble comes from a connection that isolation cut, and that does not reconnect."""
+"""Tell when a worker's error comes from a connection that isolation cut, and that does not reconnect."""
 
 from __future__ import annotations
 
@@ -17,8 +17,8 @@ from resilient_loader.resources.isolation import Isolation
 from resilient_loader.resources.object_graph import ObjectGraph
 from resilient_loader.retry.transient import causes
 
-_HTTP = ("http", "urllib", "urllib3")  # a new request of theirs reconnects
-_STORY = "was opened in the main process. Workers that shared it would read each other's answers, so it was cut"
+_HTTP_PACKAGES = ("http", "urllib", "urllib3")  # these connect anew for the next request
+_CAUSE = "was opened in the main process. Workers that shared it would read each other's answers, so it was cut"
 _REMEDY = (
     "Wrap it in resilient_loader.per_worker(lambda: connect(...)), so that each worker has its own; "
     "or, if sharing it is safe, list it in keep_shared"
@@ -26,6 +26,8 @@ _REMEDY = (
 
 
 class CutConnections:
+    """The connections that were cut in this worker. It notices a write to one by its SIGPIPE."""
+
     def __init__(self, isolation: Isolation | None = None) -> None:
         self._descriptors = isolation.cut if isolation else set()
         self._bare = isolation.bare_connections if isolation else []
@@ -35,15 +37,15 @@ class CutConnections:
             signal.signal(signal.SIGPIPE, lambda *_: setattr(self, "_written_to", True))
 
     def explain(self, error: BaseException) -> ResourceError | None:
-        """For an error that is permanent, or that came again after renewal."""
+        """The error to raise instead, if a cut connection caused `error`. Ask only once retrying has not helped."""
         for link in causes(error) if self._descriptors else ():
             frames = [frame for frame, _ in traceback.walk_tb(link.__traceback__)]
-            if frames and (culprit := self._culprit(link, frames)):
-                return ResourceError(f"{culprit} {_STORY}, and it does not reconnect ({describe(link)}). {_REMEDY}")
+            if frames and (culprit := self._connection_at_fault(link, frames)):
+                return ResourceError(f"{culprit} {_CAUSE}, and it does not reconnect ({describe(link)}). {_REMEDY}")
         return None
 
     def swallowed(self, roots: Mapping[str, Any]) -> str | None:
-        """After a batch that succeeded: a warning, if the dataset wrote to a cut connection and still holds it."""
+        """After a batch that succeeded, a warning if the dataset wrote to a cut connection and still holds it."""
         if not self._written_to:
             return None
         self._written_to = False
@@ -51,25 +53,26 @@ class CutConnections:
         for node in self._bare:
             if graph.path_of(node.obj):
                 signal.signal(signal.SIGPIPE, signal.SIG_IGN)
-                return f"{node.path} {_STORY}. The dataset seems to use it and hide the error. {_REMEDY}"
+                return f"{node.path} {_CAUSE}. The dataset seems to use it and hide the error. {_REMEDY}"
         return None
 
-    def _culprit(self, error: BaseException, frames: list[FrameType]) -> str | None:
+    def _connection_at_fault(self, error: BaseException, frames: list[FrameType]) -> str | None:
         # A FUSE mount that has lost its daemon gives ENOTCONN too, but with a file's name.
         on_a_socket = isinstance(error, OSError) and error.filename is None
         unconnected = on_a_socket and getattr(error, "errno", None) in (errno.EPIPE, errno.ENOTCONN)
-        if not (unconnected or isinstance(error, ssl.SSLError) or _package(type(error).__module__) in self._drivers):
+        from_driver = _package(type(error).__module__) in self._drivers
+        if not (unconnected or from_driver or isinstance(error, ssl.SSLError)):
             return None
         nearby = ObjectGraph({"frame": frames[-1]})
         if held := next((node.path for node in self._bare if nearby.path_of(node.obj)), None):
             return held
-        in_http = any(_package(frame.f_globals.get("__name__")) in _HTTP for frame in frames)
+        in_http = any(_package(frame.f_globals.get("__name__")) in _HTTP_PACKAGES for frame in frames)
         if not unconnected or (in_http and isinstance(error, BrokenPipeError)):
             return None
-        # Any other pipe or socket in sight may be the one that broke.
+        # If the failing frame can reach any other pipe or socket, that may be the one that broke.
         ends = [node.obj for node in nearby.instances((socket.socket, io.FileIO))]
-        in_sight = {-1 if getattr(end, "closed", False) else end.fileno() for end in ends}
-        return "a connection" if in_sight <= self._descriptors else None
+        nearby_fds = {-1 if getattr(end, "closed", False) else end.fileno() for end in ends}
+        return "a connection" if nearby_fds <= self._descriptors else None
 
 
 def _package(module: object) -> str:

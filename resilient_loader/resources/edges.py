@@ -34,7 +34,7 @@ GLANCE = 128  # items read from a container, unless they prove to hold handles
 SCALARS = frozenset({bool, bytes, complex, float, int, str, type(None)})
 _OPAQUE = (torch.Tensor, np.ndarray, np.generic, *GENERATORS)
 _OPAQUE_PACKAGES = frozenset({"logging", "pandas", "pyarrow", "typing"})
-SEQUENCES = (list, tuple, set, frozenset, deque)
+COLLECTIONS = (list, tuple, set, frozenset, deque)
 _CACHED_FUNCTION = type(functools.cache(int))
 _MAX_ATTRIBUTES = 10_000
 
@@ -51,7 +51,7 @@ def attributes_of(obj: object) -> dict[str, Any]:
 
 
 @functools.cache
-def is_users(module: object) -> bool:
+def is_user_module(module: object) -> bool:
     """Whether a module is the user's own, as opposed to Python's or an installed library's."""
     module = module or "__main__"
     if not isinstance(module, str):  # Cython's metaclasses have a descriptor there
@@ -63,18 +63,21 @@ def is_users(module: object) -> bool:
     return package == "__main__" or not any(folder in (file or "") for folder in ("site-packages", "dist-packages"))
 
 
-def users_modules() -> list[ModuleType]:
+def user_modules() -> list[ModuleType]:
     modules = list(sys.modules.items())
-    return [module for name, module in modules if type(module) is ModuleType and is_users(name) and module.__spec__]
+    return [
+        module for name, module in modules if type(module) is ModuleType and is_user_module(name) and module.__spec__
+    ]
 
 
 def edges_of(obj: Any) -> Iterator[Edge]:
+    """The objects that `obj` refers to directly."""
     cls = type(obj)
     if issubclass(cls, _OPAQUE) or str(cls.__module__).partition(".")[0] in _OPAQUE_PACKAGES:
         return
     if issubclass(cls, ModuleType):
-        if is_users(obj.__name__):
-            yield from _globals(vars(obj), [name for name in vars(obj) if name[:2] != "__"], code_too=False)
+        if is_user_module(obj.__name__):
+            yield from _globals(vars(obj), [name for name in vars(obj) if name[:2] != "__"], include_code=False)
     elif issubclass(cls, type):
         yield from _class_edges(obj)
     elif cls is FunctionType:
@@ -107,7 +110,7 @@ def _instance_edges(obj: Any) -> Iterator[Edge]:
     if issubclass(cls, dict):
         for key, value in dict.items(obj):
             yield f"[{key!r}]" if type(key) in SCALARS else "[...]", value, obj, key
-    for base in SEQUENCES:
+    for base in COLLECTIONS:
         if issubclass(cls, base):
             yield "", base.__len__(obj), None, None
             yield from ((f"[{index}]", item, obj, index) for index, item in enumerate(base.__iter__(obj)))
@@ -121,8 +124,8 @@ def _slots(cls: type) -> list[tuple[str, MemberDescriptorType]]:
 
 def _class_edges(cls: type) -> Iterator[Edge]:
     for base in cls.__mro__:
-        if is_users(base.__module__):
-            # Constructors ran long ago: what only they name is of no use to a worker.
+        if is_user_module(base.__module__):
+            # Constructors ran long ago: a worker does not use the globals that only they name.
             members = [(name, value) for name, value in vars(base).items() if name != "__init__"]
             yield from ((f".{name}", value, base, name) for name, value in members if name[:5] != "_abc_")
         elif issubclass(base, Dataset) and not base.__module__.startswith("torch.") and base.__module__ in sys.modules:
@@ -143,15 +146,19 @@ def _function_edges(function: FunctionType) -> Iterator[Edge]:
 
 def _code_edges(code: CodeType, namespace: dict[str, Any]) -> Iterator[Edge]:
     """The globals that the user's code names: in its own module, and in the user's modules that it names."""
-    if not is_users(namespace.get("__name__")):
+    if not is_user_module(namespace.get("__name__")):
         return
     names = _names(code)
-    modules = [namespace, *(vars(sys.modules[name]) for name in names if name in sys.modules and is_users(name))]
+    modules = [namespace, *(vars(sys.modules[name]) for name in names if name in sys.modules and is_user_module(name))]
     for module in modules:
         for edge in _globals(module, names):
             yield edge
             target = edge[1]
-            if type(target) is ModuleType and is_users(target.__name__) and all(m is not vars(target) for m in modules):
+            if (
+                type(target) is ModuleType
+                and is_user_module(target.__name__)
+                and all(m is not vars(target) for m in modules)
+            ):
                 modules.append(vars(target))
 
 
@@ -159,8 +166,8 @@ def _names(code: CodeType) -> list[str]:
     return [*code.co_names, *(name for inner in code.co_consts if inspect.iscode(inner) for name in _names(inner))]
 
 
-def _globals(namespace: dict[str, Any], names: Iterable[str], code_too: bool = True) -> Iterator[Edge]:
+def _globals(namespace: dict[str, Any], names: Iterable[str], include_code: bool = True) -> Iterator[Edge]:
     for name in names:
         value = namespace.get(name)
-        if value is not None and (code_too or not issubclass(type(value), FunctionType | ModuleType | type)):
+        if value is not None and (include_code or not issubclass(type(value), FunctionType | ModuleType | type)):
             yield f"{namespace.get('__name__', '__main__')}.{name}", value, namespace, name

@@ -7,6 +7,8 @@ that another one asked for. Working on descriptors covers every library, C code 
     writable or locked file that is held     shared until the worker first reads or seeks, then reopened
     TCP connection, or a held Unix one       replaced by a dead socket, so that pools connect anew
     everything else                          left shared: pipes, listeners, logs, the standard streams
+
+A handle is "held" if the dataset's object graph has it. To "cut" a connection is to put the dead socket in its place.
 """
 
 from __future__ import annotations
@@ -14,7 +16,6 @@ from __future__ import annotations
 import contextlib
 import errno
 import io
-import logging
 import os
 import signal
 import socket
@@ -22,7 +23,7 @@ import stat
 from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
-from resilient_loader.compat import linux, torch_internals
+from resilient_loader.compat import cpython, linux, torch_internals
 from resilient_loader.resources.object_graph import Node, ObjectGraph
 
 _Identity = tuple[int, int, int]  # descriptor, device and inode: another thread may close one and reuse its number
@@ -30,39 +31,48 @@ Warn = Callable[[str, str], None]
 
 
 class Isolation:
-    """Made in the main process just before it forks the template."""
+    """Plans and applies the isolation of descriptors, in three processes one after another.
+
+        isolation = Isolation(graph, keep_shared)  # main process, just before the fork: note the offsets
+        isolation.apply_to_template()              # the process that workers are forked from: cut connections
+        isolation.apply_to_worker(warn)            # each worker: reopen files
+
+    The descriptors of `keep_shared`, and those in `spared`, stay shared. `cut` has the descriptors that were cut.
+    """
 
     def __init__(self, graph: ObjectGraph, keep_shared: Collection[Any], spared: Collection[int] = ()) -> None:
         self.cut: set[int] = set()
-        self._kept = {0, 1, 2, *spared, *descriptors_of([*keep_shared, *_logging_sockets()])}
-        self._kept_peers = {peer for item in keep_shared if isinstance(item, tuple) for peer in _resolve(*item)}
-        self._kept_ports = _store_ports(graph)
+        self._shared_fds = {0, 1, 2, *spared, *descriptors_of([*keep_shared, *_logging_sockets()])}
+        self._shared_peers = {peer for item in keep_shared if isinstance(item, tuple) for peer in _resolve(*item)}
+        self._shared_ports = _store_ports(graph)
         self._held_files = {fd: node for node in graph.instances(io.FileIO) for fd in descriptors_of([node.obj])}
         self._held_connections = [(_connection_of(node), node) for node in graph.handles]
         self._offsets = {_identity(fd, info): _offset(fd) for fd, info in linux.open_descriptors() if _is_file(info)}
         self._locked = set(filter(linux.holds_lock, self._held_files))
-        self._files: dict[int, int] = {}
+        self._files_to_reopen: dict[int, int] = {}
 
     def apply_to_template(self) -> None:
         """Cut the connections, and list the files. No other thread runs here, so this sees all that was inherited."""
         for fd, info in linux.open_descriptors():
-            if fd in self._kept:
+            if fd in self._shared_fds:
                 continue
             if stat.S_ISSOCK(info.st_mode) and self._should_cut(fd):
                 self.cut.add(fd)
             elif _is_file(info) and (offset := self._offsets.get(_identity(fd, info), _offset(fd))) is not None:
-                self._files[fd] = offset
+                self._files_to_reopen[fd] = offset
         if not self.cut:
             return
-        # Never connected, so reading it fails too. A closed peer would look like the end of the data.
+        # This socket was never connected, so reading it fails. One with a closed peer would look like the end of the
+        # data.
         with socket.socket() as dead:
             for fd in self.cut:
-                _put_in_place(dead.fileno(), fd)
+                _replace_descriptor(dead.fileno(), fd)
         if signal.getsignal(signal.SIGPIPE) == signal.SIG_DFL:
             signal.signal(signal.SIGPIPE, lambda *_: None)  # unlike SIG_IGN, not inherited by programs that we start
 
     def apply_to_worker(self, warn: Warn) -> None:
-        for fd, offset in self._files.items():
+        """Reopen the read-only files now, and a writable or locked one when this worker first reads it."""
+        for fd, offset in self._files_to_reopen.items():
             if linux.is_read_only(fd) and not linux.holds_lock(fd):
                 _reopen(fd, offset, warn)
             elif fd in self._held_files and self._held_files[fd].obj.readable():
@@ -70,7 +80,7 @@ class Isolation:
 
     @property
     def bare_connections(self) -> list[Node]:
-        """Those that were cut, and that no pool will replace."""
+        """The connections that were cut, and that belong to no pool which would replace them."""
         return [node for fd, node in self._held_connections if fd in self.cut and not node.in_handle]
 
     def _should_cut(self, fd: int) -> bool:
@@ -85,7 +95,7 @@ class Isolation:
             # A socket pair has no name, and is meant to be shared.
             return bool(peer) and any(fd == held for held, _ in self._held_connections)
         internet = family in (socket.AF_INET, socket.AF_INET6)
-        return internet and peer[:2] not in self._kept_peers and peer[1] not in self._kept_ports
+        return internet and peer[:2] not in self._shared_peers and peer[1] not in self._shared_ports
 
 
 def _connection_of(node: Node) -> int:
@@ -98,12 +108,12 @@ def _connection_of(node: Node) -> int:
 
 def _reopen(fd: int, offset: int, warn: Warn) -> None:
     try:
-        own = linux.reopen(fd)
+        new_fd = linux.reopen(fd)
         try:
-            os.lseek(own, offset, os.SEEK_SET)
-            _put_in_place(own, fd)
+            os.lseek(new_fd, offset, os.SEEK_SET)
+            _replace_descriptor(new_fd, fd)
         finally:
-            os.close(own)
+            os.close(new_fd)
     except OSError as error:
         if error.errno in (errno.EMFILE, errno.ENFILE):
             raise
@@ -113,7 +123,10 @@ def _reopen(fd: int, offset: int, warn: Warn) -> None:
 
 
 def _reopen_when_read(node: Node, offset: int, parent_locked: bool, warn: Warn) -> None:
-    """Only its use tells a log or a lock file, which must stay shared, from data, which must not."""
+    """Reopen a file at its first read or seek.
+
+    A log or a lock file must stay shared, and a data file must not. Only how the worker uses it tells them apart.
+    """
     file = node.obj
     readers = ("read", "readall", "readinto", "seek")
 
@@ -125,8 +138,9 @@ def _reopen_when_read(node: Node, offset: int, parent_locked: bool, warn: Warn) 
 
     def hook(name: str) -> Callable[..., Any]:
         def first_call(*args: Any) -> Any:
-            moves = name in vars(file) and (name, args) != ("seek", (0, os.SEEK_CUR))  # which every flush does
-            if moves and not linux.excludes_others(file.fileno()):
+            still_hooked = name in vars(file)
+            is_tell = (name, args) == ("seek", (0, os.SEEK_CUR))  # every flush does this, and it moves nothing
+            if still_hooked and not is_tell and not linux.excludes_others(file.fileno()):
                 if not parent_locked:
                     linux.unlock(file.fileno())  # a worker's flock on the shared file would never be released
                 for reader in readers:
@@ -140,7 +154,7 @@ def _reopen_when_read(node: Node, offset: int, parent_locked: bool, warn: Warn) 
     vars(file).update({name: hook(name) for name in readers})
 
 
-def _put_in_place(new: int, fd: int) -> None:
+def _replace_descriptor(new: int, fd: int) -> None:
     os.dup2(new, fd, inheritable=os.get_inheritable(fd))  # close() would free a number that its owner still uses
 
 
@@ -173,12 +187,11 @@ def _resolve(host: str, port: int) -> set[tuple[Any, ...]]:
 
 
 def _logging_sockets() -> list[socket.socket]:
-    """A handler would lose the record that found its connection cut."""
-    handlers = [reference() for reference in list(logging._handlerList)]  # type: ignore[attr-defined]
-    held = [value for handler in handlers if handler is not None for value in list(vars(handler).values())]
+    """The sockets of logging handlers. They stay shared: a handler loses a record when its connection is cut."""
+    held = [value for handler in cpython.logging_handlers() for value in list(vars(handler).values())]
     return [value for value in held if isinstance(value, socket.socket)]
 
 
 def _store_ports(graph: ObjectGraph) -> set[int | None]:
-    """A torch.distributed store cannot reconnect."""
+    """The ports of torch.distributed's stores. Connections to them stay shared, because a store cannot reconnect."""
     return {torch_internals.store_port(), *(node.obj.port for node in graph.instances(torch_internals.TCP_STORE))}

@@ -1,4 +1,4 @@
-"""What the loader does with the handles that a survey finds: mend them after a fork, and renew them."""
+"""Reset the handles that a dataset holds after a fork, and renew them before a retry."""
 
 from __future__ import annotations
 
@@ -15,13 +15,19 @@ from resilient_loader.retry.transient import causes
 
 
 class ResourceManager:
-    """One process's view of what the dataset and the user's functions hold."""
+    """Looks after the handles that the dataset and the user's functions hold in one process.
+
+    Each worker has one, and so has the main process with `num_workers=0`. A forked worker calls `after_fork` once,
+    before it fetches. Before a retry, the thread that failed takes a new `graph`, and passes it to `renew_pools`,
+    `rebuild_per_worker_clients` and `hooks`.
+    """
 
     def __init__(self, roots: Mapping[str, Any], warn: Warn, *, in_worker: bool) -> None:
         self.roots, self.warn, self._in_worker = roots, warn, in_worker
         self.cut = CutConnections()
 
     def after_fork(self, graph: ObjectGraph, isolation: Isolation | None) -> None:
+        """Make the inherited files, locks and clients safe to use in this worker."""
         if isolation is not None:
             isolation.apply_to_worker(self.warn)
             self.cut = CutConnections(isolation)
@@ -34,13 +40,20 @@ class ResourceManager:
                 node.replace(replacement)
 
     def graph(self, error: BaseException | None = None) -> ObjectGraph:
-        """Clients may be built at any time, and the frames of an error show some that nothing else leads to."""
+        """Walk the objects anew, because clients may be built at any time.
+
+        The frames of `error` add the clients that nothing else leads to.
+        """
         frames = [frame for link in causes(error) for frame in _frames(link)] if error else []
-        clients = {f"self{depth}": frame.f_locals.get("self") for depth, frame in enumerate(frames) if _foreign(frame)}
+        clients = {
+            f"self{depth}": frame.f_locals.get("self")
+            for depth, frame in enumerate(frames)
+            if _is_outside_loader(frame)
+        }
         return ObjectGraph({**self.roots, **clients})
 
     def hooks(self, graph: ObjectGraph) -> list[Callable[[], object]]:
-        """Inner datasets come before their wrappers, and `reinit_fn` last."""
+        """The user's hooks, in the order to run them: inner datasets, then their wrappers, and `reinit_fn` last."""
         hooks = [node.obj.reinit_resources for node in reversed(graph.hooked)]
         reinit_fn = self.roots["reinit_fn"]
         return hooks if reinit_fn is None else [*hooks, lambda: reinit_fn(self.roots["dataset"])]
@@ -50,28 +63,30 @@ class ResourceManager:
             call_adapter(node, "renew", self.warn)
 
     def rebuild_per_worker_clients(self, graph: ObjectGraph, *, shared: bool) -> None:
-        # In the main process, the others may belong to the training loop.
-        ours = None if self._in_worker else [node.obj for node in graph.instances(per_worker.PerWorker)]
-        per_worker.rebuild(ours, shared=shared)
+        # A worker rebuilds all clients. In the main process, one outside the graph may belong to the training loop.
+        proxies = None if self._in_worker else [node.obj for node in graph.instances(per_worker.PerWorker)]
+        per_worker.rebuild(proxies, shared=shared)
 
 
 def call_adapter(node: Node, action: str, warn: Warn, *args: object) -> Any:
+    """Call the adapter's field `action` on the node's object, if it has one. A failure gives a warning and None."""
     function = getattr(node.adapter, action)
     try:
         return function(node.obj, *args) if function else None
     except Exception as error:
-        kind = type(node.obj).__name__
-        message = f"{node.path} is left as it is: this version of {kind} is not known here ({describe(error)})"
-        warn(f"{kind}.{action}", message)
+        type_name = type(node.obj).__name__
+        message = f"{node.path} is left as it is: this version of {type_name} is not known here ({describe(error)})"
+        warn(f"{type_name}.{action}", message)
         return None
 
 
 def held_locks(graph: ObjectGraph, warn: Warn) -> list[Node]:
-    """The user's own: a client's adapter answers for those inside it."""
+    """The user's own locks that another thread holds. Locks inside a client are left to the client's adapter."""
     return [node for node in graph.handles if call_adapter(node, "held", warn) and not node.in_handle]
 
 
 def waits_on_processes(handles: Iterable[Node]) -> bool:
+    """Whether there is a queue, pipe or lock among them that is shared with other processes."""
     return any(node.adapter and node.adapter.between_processes and not node.in_handle for node in handles)
 
 
@@ -79,5 +94,5 @@ def _frames(error: BaseException) -> list[Any]:
     return [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
 
 
-def _foreign(frame: Any) -> bool:
+def _is_outside_loader(frame: Any) -> bool:
     return str(frame.f_globals.get("__name__")).partition(".")[0] not in ("resilient_loader", "tenacity")

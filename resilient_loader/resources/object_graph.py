@@ -18,60 +18,62 @@ from torch.utils.data import Dataset
 
 from resilient_loader.resources.adapters import Adapter, loaded_adapters
 from resilient_loader.resources.edges import (
+    COLLECTIONS,
     GENERATORS,
     GLANCE,
     SCALARS,
-    SEQUENCES,
     Edge,
     attributes_of,
     edges_of,
-    is_users,
+    is_user_module,
 )
 
-_BUDGET = 10_000  # objects visited; each find buys a few more
-_BULK = 32  # a container with more items is probably data, and waits until all else has been seen
+# The walk stops after this many objects. Each handle, hook or dataset that it meets allows a few more.
+_MAX_VISITS = 10_000
+# A container with more items than this is probably data, so its items are visited after everything else.
+_LARGE_CONTAINER = 32
 
 
 @dataclass(eq=False, slots=True)
 class Node:
-    """An object, and the shortest way to it."""
+    """An object in the graph, and the shortest path to it."""
 
     obj: Any
-    step: str
+    step: str  # how the parent leads to it, such as ".conn" or "[3]"
     parent: Node | None
     adapter: Adapter | None = None
-    holders: list[tuple[Any, Any]] = field(default_factory=list)
-    unread: Iterator[Edge] | None = None
-    finds: int = 0
-    in_bulk: bool = False
+    holders: list[tuple[Any, Any]] = field(default_factory=list)  # each container that has it, with its key
+    unread_edges: Iterator[Edge] | None = None  # the rest of a container whose first items were read
+    matches_below: int = 0  # handles, hooks and datasets that were reached through it
+    deferred: bool = False  # it lies in a large container
 
     @property
     def path(self) -> str:
         """How the user would name it: `dataset.reader.conn`, or `module.name` for a global."""
-        path, outer = self.step, self.parent
-        while outer is not None and not path[:1].isidentifier():
-            path, outer = outer.step + path, outer.parent
+        path, ancestor = self.step, self.parent
+        while ancestor is not None and not path[:1].isidentifier():
+            path, ancestor = ancestor.step + path, ancestor.parent
         return path
 
     @property
     def in_handle(self) -> bool:
-        """Whether it is a part of another handle, which then answers for it."""
-        return any(not adapter.lends_parts for adapter in self._outer_adapters())
+        """Whether it is a part of another handle, whose adapter is then responsible for it."""
+        return any(not adapter.one_thread_per_part for adapter in self._ancestor_adapters())
 
     @property
     def lent(self) -> bool:
         """Whether it lies in a `threading.local` or a queue, so that only one thread has it at a time."""
-        return any(adapter.lends_parts for adapter in self._outer_adapters())
+        return any(adapter.one_thread_per_part for adapter in self._ancestor_adapters())
 
-    def _outer_adapters(self) -> Iterator[Adapter]:
-        outer = self.parent
-        while outer is not None:
-            if outer.adapter is not None:
-                yield outer.adapter
-            outer = outer.parent
+    def _ancestor_adapters(self) -> Iterator[Adapter]:
+        ancestor = self.parent
+        while ancestor is not None:
+            if ancestor.adapter is not None:
+                yield ancestor.adapter
+            ancestor = ancestor.parent
 
     def replace(self, new: object) -> None:
-        """Put `new` wherever the survey saw this object, tuples and sets aside."""
+        """Put `new` wherever the graph has this object, except in tuples and sets."""
         for holder, key in self.holders:
             if isinstance(holder, dict | list):
                 holder[key] = new
@@ -83,7 +85,14 @@ class Node:
 
 
 class ObjectGraph:
-    """Everything within reach of some named roots."""
+    """The objects that can be reached from some named roots, as they are when the graph is made.
+
+    `handles` has those with an adapter, `hooked` those with a `reinit_resources` method, and `generators` the random
+    number generators. Any process or thread may make one. The objects in `stop_at` are not entered.
+
+        graph = ObjectGraph({"dataset": dataset})
+        [node.path for node in graph.handles]  # ["dataset.session", "dataset.index.file"]
+    """
 
     def __init__(self, roots: Mapping[str, object], stop_at: Iterable[object] = ()) -> None:
         self.handles: list[Node] = []
@@ -92,14 +101,14 @@ class ObjectGraph:
         self._adapters = loaded_adapters()
         self._seen = {id(obj): Node(obj, "", None) for obj in stop_at}
         self._queue: deque[Node] = deque()
-        self._bulk: deque[Node] = deque()
-        self._budget = _BUDGET
-        self._follow(None, [(name, obj, None, None) for name, obj in roots.items()])
-        while (self._queue or self._bulk) and self._budget > 0:
-            self._budget -= 1
+        self._deferred: deque[Node] = deque()
+        self._visits_left = _MAX_VISITS
+        self._enqueue(None, [(name, obj, None, None) for name, obj in roots.items()])
+        while (self._queue or self._deferred) and self._visits_left > 0:
+            self._visits_left -= 1
             # Another thread may be editing a container, and a handle may be closed or of an unknown version.
             with contextlib.suppress(Exception):
-                self._visit((self._queue or self._bulk).popleft())
+                self._visit((self._queue or self._deferred).popleft())
 
     def instances(self, cls: type | tuple[type, ...]) -> list[Node]:
         return [node for node in self._seen.values() if issubclass(type(node.obj), cls)]
@@ -108,15 +117,15 @@ class ObjectGraph:
         node = self._seen.get(id(obj))
         return node.path if node else None
 
-    def _follow(self, parent: Node | None, edges: Iterable[Edge], in_bulk: bool = False) -> None:
-        in_bulk = in_bulk or (parent is not None and parent.in_bulk)
+    def _enqueue(self, parent: Node | None, edges: Iterable[Edge], deferred: bool = False) -> None:
+        deferred = deferred or (parent is not None and parent.deferred)
         for step, obj, holder, key in edges:
             if type(obj) in SCALARS:
                 continue
             node = self._seen.get(id(obj))
             if node is None:
-                node = self._seen[id(obj)] = Node(obj, step, parent, in_bulk=in_bulk)
-                (self._bulk if in_bulk else self._queue).append(node)
+                node = self._seen[id(obj)] = Node(obj, step, parent, deferred=deferred)
+                (self._deferred if deferred else self._queue).append(node)
             node.holders.append((holder, key))
 
     def _visit(self, node: Node) -> None:
@@ -128,33 +137,37 @@ class ObjectGraph:
         if issubclass(cls, GENERATORS):
             self.generators.append(node)
         if node.adapter or hooked or issubclass(cls, Dataset):
-            self._read_on_around(node)
+            self._extend_search(node)
         if node.adapter:
             if node.adapter.thread_unsafe and node.lent:
                 node.adapter = replace(node.adapter, thread_unsafe=None)
             self.handles.append(node)
             parts = node.adapter.parts(obj) if node.adapter.parts else ()
-            self._follow(node, [("", part, None, None) for part in parts])
-            if not is_users(cls.__module__):
+            self._enqueue(node, [("", part, None, None) for part in parts])
+            # Only a user's subclass can hold something that the adapter has not listed.
+            if not is_user_module(cls.__module__):
                 return
         edges = edges_of(obj)
-        if issubclass(cls, (dict, *SEQUENCES)):
-            head, node.unread = list(islice(edges, GLANCE)), edges
-            self._follow(node, head, in_bulk=len(head) > _BULK)
+        if issubclass(cls, (dict, *COLLECTIONS)):
+            head, node.unread_edges = list(islice(edges, GLANCE)), edges
+            self._enqueue(node, head, deferred=len(head) > _LARGE_CONTAINER)
         else:
-            self._follow(node, edges)
+            self._enqueue(node, edges)
 
-    def _read_on_around(self, node: Node) -> None:
-        """Two finds in the head of a container suggest a list of shards or datasets, which is worth reading whole."""
-        self._budget += 32
-        outer = node.parent
-        while outer is not None:
-            outer.finds += 1
-            if outer.finds > 1 and outer.unread is not None:
-                rest, outer.unread = list(islice(outer.unread, 10 * _BUDGET)), None
-                self._budget += len(rest)
-                self._follow(outer, rest, in_bulk=True)
-            outer = outer.parent
+    def _extend_search(self, node: Node) -> None:
+        """After a match, search further around it.
+
+        Two matches among a container's first items suggest a list of shards or datasets, which is worth reading whole.
+        """
+        self._visits_left += 32
+        ancestor = node.parent
+        while ancestor is not None:
+            ancestor.matches_below += 1
+            if ancestor.matches_below > 1 and ancestor.unread_edges is not None:
+                rest, ancestor.unread_edges = list(islice(ancestor.unread_edges, 10 * _MAX_VISITS)), None
+                self._visits_left += len(rest)
+                self._enqueue(ancestor, rest, deferred=True)
+            ancestor = ancestor.parent
 
 
 def _has_hook(obj: object) -> bool:

@@ -1,4 +1,4 @@
-"""A stand-in for a client that must not be shared: each process builds its own."""
+"""A proxy for a client that must not be shared: each process builds its own."""
 
 from __future__ import annotations
 
@@ -20,10 +20,10 @@ _keys = itertools.count()
 
 
 class _Clients:
-    """Kept apart from the stand-ins, where a survey would take them for handles that workers share."""
+    """This process's clients. In the proxies, `ObjectGraph` would take them for handles that workers share."""
 
     def __init__(self) -> None:
-        self.built: dict[int, dict[int | None, Any]] = {}  # by stand-in, then by thread
+        self.built: dict[int, dict[int | None, Any]] = {}  # by proxy, then by thread
         self.locks: dict[int, threading.RLock] = {}
         self.thread = threading.local()
 
@@ -42,18 +42,18 @@ class _Clients:
 _clients = _Clients()
 
 
-def _start_afresh() -> None:
+def _reset_after_fork() -> None:
     global _clients
     keep(_clients)  # finalizing the parent's client could end the parent's session
     _clients = _Clients()
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_start_afresh)
+    os.register_at_fork(after_in_child=_reset_after_fork)
 
 
 def per_worker(factory: Callable[[], T], *, per_thread: bool = False) -> T:
-    """A stand-in for `factory()`, which is built on first use in each process, and built again before a retry.
+    """A proxy for `factory()`, which is built on first use in each process, and built again before a retry.
 
         self.db = per_worker(lambda: psycopg.connect(dsn))
 
@@ -139,7 +139,7 @@ def _discard(key: int) -> None:
 
 
 def rebuild(proxies: list[PerWorker] | None, *, shared: bool) -> None:
-    """Drop this thread's clients, and the `shared` ones if asked; of every stand-in if none are listed.
+    """Drop this thread's clients, and the `shared` ones if asked; for every proxy if `proxies` is None.
 
     They are not closed: another thread may be using one, and a factory may return an object that others hold too.
     """
@@ -157,5 +157,5 @@ def shared_client(proxy: PerWorker) -> Any:
 
 
 def join_threads(admit: Callable[[Any, bool], None]) -> None:
-    """This thread fetches beside others, and `admit(client, per_thread)` must see each client that it builds."""
+    """Declare that this thread fetches beside others. `admit(client, per_thread)` checks each client that it builds."""
     _clients.thread.admit = admit

@@ -1,15 +1,14 @@
-"""Carry objects to another interpreter: pickled once, together with the descriptors that they need."""
+"""Send objects to another interpreter: pickled once, together with the descriptors that they need."""
 
-import contextlib
 import functools
 import os
 import sys
 import weakref
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass
-from multiprocessing import context
 
+from resilient_loader.compat import cpython
 from resilient_loader.errors import ResourceError
 from resilient_loader.resources import pickler
 from resilient_loader.resources.adapters import shared_memory
@@ -21,11 +20,11 @@ class PickledObjects:
     """Some named objects as they are now, for any number of workers.
 
     With `main_by_value`, what `__main__` defines is sent whole, for a worker that will not run `__main__`. Raises
-    `ResourceError`, with the attribute path, for anything that cannot travel. That includes a connected socket,
+    `ResourceError`, with the attribute path, for anything that cannot be sent. That includes a connected socket,
     unless `keep_shared` has it or its `(host, port)`. With `private_arrays`, a worker's edits to an array do not reach
     the file that it maps.
 
-    On Windows a handle is duplicated for one particular child, so multiprocessing's locks and queues cannot be packed
+    On Windows a handle is duplicated for one particular child, so multiprocessing's locks and queues cannot be pickled
     ahead of time. There, pass `PickledPerProcess(roots, ...)` among the arguments of each new process instead.
     """
 
@@ -38,12 +37,15 @@ class PickledObjects:
         private_arrays: bool = False,
     ) -> None:
         self.descriptors: list[int] = []
-        self._alive: list[object] = [dict(roots)]  # a named semaphore is unlinked when its object goes
+        self._keep_alive: list[object] = [dict(roots)]  # a named semaphore is unlinked when its object goes
         self._close = weakref.finalize(self, _close_all, self.descriptors)
         try:
-            with _spawning(_Collector(self.descriptors)), shared_memory.arrays_made_private(private_arrays):
+            with (
+                cpython.spawning(_DescriptorCollector(self.descriptors)),
+                shared_memory.arrays_made_private(private_arrays),
+            ):
                 self.payload = pickler.dumps(
-                    roots, main_by_value=main_by_value, keep_shared=keep_shared, alive=self._alive
+                    roots, main_by_value=main_by_value, keep_shared=keep_shared, alive=self._keep_alive
                 )
         except BaseException:
             self.close()
@@ -51,11 +53,11 @@ class PickledObjects:
 
     def close(self) -> None:
         self._close()
-        self._alive.clear()
+        self._keep_alive.clear()
 
 
 def unpack(payload: bytes, descriptors: list[int]) -> dict[str, object]:
-    """In a worker: the parcel's objects. `descriptors` are this process's copies of the parcel's; it closes them."""
+    """In a worker: load a `PickledObjects.payload`. `descriptors` are this process's copies, and are closed here."""
     token = _received.set(descriptors)
     try:
         return pickler.loads(payload)
@@ -65,7 +67,7 @@ def unpack(payload: bytes, descriptors: list[int]) -> dict[str, object]:
 
 
 class PickledPerProcess:
-    """Is packed whenever multiprocessing pickles it for a new process, and arrives there as the dict of objects."""
+    """Pickles the objects anew for each process that multiprocessing starts, and arrives there as their dict."""
 
     def __init__(
         self, roots: Mapping[str, object], *, main_by_value: bool, keep_shared: Collection[object] = ()
@@ -87,8 +89,8 @@ class _Descriptor:
         return os.dup(_received.get()[self.index])
 
 
-class _Collector:
-    """Stands in for the process that multiprocessing's reducers take to be starting."""
+class _DescriptorCollector:
+    """Plays the new process for multiprocessing's reducers, and collects the descriptors that they pass to it."""
 
     DupFd = _Descriptor
 
@@ -100,16 +102,6 @@ class _Collector:
             raise ResourceError("on Windows, a handle can be sent only to a process that is starting")
         self._descriptors.append(os.dup(fd))
         return len(self._descriptors) - 1
-
-
-@contextlib.contextmanager
-def _spawning(collector: _Collector) -> Iterator[None]:
-    previous = context.get_spawning_popen()
-    context.set_spawning_popen(collector)  # type: ignore[arg-type]
-    try:
-        yield
-    finally:
-        context.set_spawning_popen(previous)
 
 
 def _close_all(descriptors: list[int]) -> None:

@@ -19,13 +19,13 @@ from typing import IO, Any
 import cloudpickle
 import numpy as np
 import torch
-from torch.multiprocessing import reductions
 
+from resilient_loader.compat import cpython, torch_storage
 from resilient_loader.errors import ResourceError
 from resilient_loader.resources.adapters import loaded_adapters
-from resilient_loader.resources.adapters.base import OnlyACopy, Reduction, keep, with_state
+from resilient_loader.resources.adapters.base import CannotShare, Reduction, keep, with_state
 from resilient_loader.resources.adapters.shared_memory import reduce_array
-from resilient_loader.resources.edges import SCALARS, is_users
+from resilient_loader.resources.edges import SCALARS, is_user_module
 from resilient_loader.resources.object_graph import ObjectGraph
 from resilient_loader.transport import class_refs
 
@@ -58,12 +58,14 @@ def dumps(
 def loads(payload: bytes) -> dict[str, object]:
     unpickler = pickle.Unpickler(io.BytesIO(payload))
     roots: dict[str, object] = unpickler.load()
-    class_refs.adopt(unpickler.load())
+    class_refs.register_copies(unpickler.load())
     return roots
 
 
 @dataclass
 class _Globals:
+    """Unpickles as the real globals of a module, where cloudpickle would make a copy of them."""
+
     module: str
 
     def __reduce__(self) -> Reduction:
@@ -74,16 +76,17 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def __init__(
         self, file: IO[bytes], main_by_value: bool, keep_shared: Collection[object], alive: list[object]
     ) -> None:
-        self._forking: dict[type, Any] = ForkingPickler(file).dispatch_table
-        self.dispatch_table = {**cloudpickle.Pickler.dispatch_table, **self._forking}
+        self._mp_reducers: dict[type, Any] = ForkingPickler(file).dispatch_table
+        self.dispatch_table = {**cloudpickle.Pickler.dispatch_table, **self._mp_reducers}
         super().__init__(file, pickle.DEFAULT_PROTOCOL)
         self.classes_by_value: list[type] = []
         self.modules_by_value: set[str] = set()
         self.modules_by_name: set[str] = set()
         self._main_by_value = main_by_value
-        self._beyond_torch = main_by_value  # torch's loader could not have sent this, so there is nothing to equal
+        # Once this is true, torch's loader could not have sent these objects, so its behaviour need not be matched.
+        self._needs_cloudpickle = main_by_value
         self._keep_shared = keep_shared
-        self._alive = alive
+        self._keep_alive = alive
         self._adapters = loaded_adapters()
         self._reducers: dict[type, _Reducer | None] = {
             object: self._reduce_singleton,
@@ -95,8 +98,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             torch.Generator: self._reduce_generator,
             torch.UntypedStorage: self._reduce_storage,
             type(functools.cache(int)): self._reduce_cached_function,
-            weakref.ref: lambda reference: (_weak, (weakref.ref, reference())),
-            weakref.ProxyType: lambda proxy: (_weak, (weakref.proxy, proxy.__repr__.__self__)),
+            weakref.ref: lambda reference: (_rebuild_weak_reference, (weakref.ref, reference())),
+            weakref.ProxyType: lambda proxy: (_rebuild_weak_reference, (weakref.proxy, proxy.__repr__.__self__)),
         }
 
     def reducer_override(self, obj: Any) -> Any:
@@ -107,7 +110,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             reducer = self._reducers[cls]
         except KeyError:
             reducer = self._reducers[cls] = self._find_reducer(cls)
-        if reducer is None or (issubclass(cls, socket.socket) and self._is_kept(obj)):
+        if reducer is None or (issubclass(cls, socket.socket) and self._is_kept_shared(obj)):
             return NotImplemented
         if issubclass(cls, io.IOBase) and any(obj is kept for kept in self._keep_shared):
             raise ResourceError("it is in keep_shared, but only forks can share a file's offset")
@@ -116,12 +119,12 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
                 return getattr, (sys, name)
         try:
             return reducer(obj) or NotImplemented
-        except OnlyACopy:
+        except CannotShare:
             if self._main_by_value or not isinstance(obj, np.ndarray):
                 raise
             return NotImplemented
 
-    def _is_kept(self, connection: socket.socket) -> bool:
+    def _is_kept_shared(self, connection: socket.socket) -> bool:
         with contextlib.suppress(OSError):
             addresses = [item for item in self._keep_shared if isinstance(item, tuple)]
             peers = [entry[4] for host, port in addresses for entry in socket.getaddrinfo(host, port)]
@@ -145,15 +148,15 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if reduction is NotImplemented:
             self.modules_by_name.add(code.__module__)
         elif code.__module__ != "builtins":
-            self._beyond_torch = True
+            self._needs_cloudpickle = True
             if isinstance(code, type):
                 self.classes_by_value.append(code)
-            elif is_users(home := code.__globals__.get("__name__")):
-                self.modules_by_value.add(home)
+            elif is_user_module(module := code.__globals__.get("__name__")):
+                self.modules_by_value.add(module)
         return reduction
 
     def _reduce_method(self, method: MethodType) -> Reduction | None:
-        """multiprocessing looks it up by name, which fails for a private method or a class that is still arriving."""
+        """multiprocessing looks a method up by name, which fails if it is private or its class is half unpickled."""
         if self._main_by_value or getattr(method.__self__, getattr(method, "__name__", ""), None) != method:
             return MethodType, (method.__func__, method.__self__)
         return None
@@ -161,39 +164,41 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def _reduce_cached_function(self, cached: Any) -> Reduction | None:
         if _is_importable(cached) and not (self._main_by_value and cached.__module__ == "__main__"):
             return None
-        return with_state(_cache, (cached.__wrapped__, cached.cache_parameters()), {})
+        return with_state(_rebuild_cached_function, (cached.__wrapped__, cached.cache_parameters()), {})
 
     @functools.cached_property
     def _singletons(self) -> dict[int, tuple[ModuleType, str]]:
         return {
             id(value): (module, name)
-            for title, module in reversed(list(sys.modules.items()))
-            if type(module) is ModuleType and module.__name__ == title and title not in ("__main__", "__mp_main__")
+            for module_name, module in reversed(list(sys.modules.items()))
+            if type(module) is ModuleType
+            and module.__name__ == module_name
+            and module_name not in ("__main__", "__mp_main__")
             for name, value in list(vars(module).items())
             if type(value) is object or type(value).__name__ == name
         } | {id(os.environ): (os, "environ")}
 
     def _reduce_singleton(self, obj: object) -> Reduction | None:
-        """A library's sentinel means nothing once it is copied."""
-        home = self._singletons.get(id(obj))
-        return None if home is None else (getattr, (*home, object()) if type(obj) is object else home)
+        """Send a library's sentinel by its name. It is compared by identity, so a copy would match nothing."""
+        location = self._singletons.get(id(obj))
+        return None if location is None else (getattr, (*location, object()) if type(obj) is object else location)
 
     def _reduce_generator(self, generator: object) -> Reduction | None:
         """`from random import randint` binds the global generator. A copy would draw alike in every worker."""
-        for module, name in ((random, "_inst"), (np.random.mtrand, "_rand"), (torch, "default_generator")):
-            if self._beyond_torch and generator is getattr(module, name):
+        for module, name in (cpython.RANDOM_GENERATOR, cpython.NUMPY_GENERATOR, (torch, "default_generator")):
+            if self._needs_cloudpickle and generator is getattr(module, name):
                 return getattr, (module, name)
         return None
 
     def _reduce_storage(self, storage: Any) -> Reduction:
         if self._main_by_value and not storage.is_shared() and not storage.resizable():
             storage = storage.clone()  # sharing moves the bytes, and numpy has a view of these
-        rebuild, args = self._forking[torch.UntypedStorage](storage)
-        if rebuild is not reductions.rebuild_storage_filename:
-            return rebuild, args
-        storage._shared_decref()  # torch counts on exactly one reader for each pickle
-        self._alive.append(storage)
-        return _open_named_storage, args
+        reduction: Reduction = self._mp_reducers[torch.UntypedStorage](storage)
+        reusable = torch_storage.allow_many_readers(storage, reduction)
+        if reusable is None:
+            return reduction
+        self._keep_alive.append(storage)
+        return reusable
 
 
 def _look_up(module: str, qualname: str) -> object:
@@ -206,46 +211,26 @@ def _is_importable(code: Any) -> bool:
     return _look_up(code.__module__, getattr(code, "__qualname__", "")) is code
 
 
-def _cache(function: Callable[..., object], parameters: dict[str, Any]) -> object:
+def _rebuild_cached_function(function: Callable[..., object], parameters: dict[str, Any]) -> object:
     return functools.lru_cache(**parameters)(function)
 
 
-def _weak(refer: Callable[[object], object], target: object) -> object:
+def _rebuild_weak_reference(refer: Callable[[object], object], target: object) -> object:
     keep(target)  # whatever owns it in the parent may not have come along
     return refer(set() if target is None else target)
 
 
-def _open_named_storage(*args: Any) -> object:
-    storage = reductions.rebuild_storage_filename(*args)
-    storage._shared_incref()
-    return storage
-
-
-class _Tracer(pickle._Pickler):
-    """The slow pickler, run after a failure because it can show what it was inside of."""
-
-    def __init__(self, model: _Pickler) -> None:
-        super().__init__(io.BytesIO(), pickle.DEFAULT_PROTOCOL)
-        vars(self).update(reducer_override=model.reducer_override, dispatch_table=model.dispatch_table)
-        self.trail: list[object] = []
-
-    def save(self, obj: object, save_persistent_id: bool = True) -> None:
-        if type(obj) not in SCALARS:
-            self.trail.append(obj)
-            super().save(obj, save_persistent_id)  # type: ignore[misc]
-            self.trail.pop()
-
-
 def _explain(roots: Mapping[str, object], model: _Pickler, error: Exception) -> ResourceError:
-    tracer, graph = _Tracer(model), ObjectGraph(roots)
+    """An error that names the object which could not be pickled. It pickles again, slowly, to find that object."""
+    tracer, graph = cpython.TracingPickler(model, ignored=SCALARS), ObjectGraph(roots)
     try:
         tracer.dump(dict(roots))
     except Exception:
-        tracer.trail.reverse()
-    known = [(path, obj) for obj in tracer.trail if (path := graph.path_of(obj))]
+        tracer.stack.reverse()
+    known = [(path, obj) for obj in tracer.stack if (path := graph.path_of(obj))]
     if known:
         path = known[0][0]
-        culprit = type([obj for other, obj in known if other == path][-1])  # parts go by their handle's path
+        culprit = type([obj for other, obj in known if other == path][-1])  # a handle's parts have its path
         label = f"{path} ({culprit.__module__}.{culprit.__qualname__})".replace("(builtins.", "(")
     else:
         label = f"Something in {' or '.join(roots)}"

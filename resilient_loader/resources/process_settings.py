@@ -17,12 +17,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from resilient_loader.resources.edges import attributes_of, is_users, users_modules
+from resilient_loader.resources.edges import attributes_of, is_user_module, user_modules
 from resilient_loader.torch_modes import TorchModes
 
 _SIMPLE = (bool, bytes, complex, float, int, str, type(None), pathlib.PurePath, torch.dtype)
 _NAMESPACES = (SimpleNamespace, argparse.Namespace)
-_MAX_ITEMS, _DEPTH = 256, 4
+_MAX_ITEMS, _MAX_DEPTH = 256, 4
 _NO_MEMBERS: Mapping[str, Any] = {}
 
 _Path = tuple[str, ...]  # a module, and the attributes or keys that lead to a value
@@ -30,6 +30,8 @@ _Path = tuple[str, ...]  # a module, and the attributes or keys that lead to a v
 
 @dataclass(frozen=True)
 class ProcessSettings:
+    """Captured in the main process, and applied in a worker that is not forked."""
+
     modes: TorchModes
     argv: list[str]
     authkey: bytes
@@ -37,7 +39,7 @@ class ProcessSettings:
 
     @classmethod
     def capture(cls, modes: TorchModes) -> ProcessSettings:
-        modules = [module for module in users_modules() if module.__name__ != "__main__"]
+        modules = [module for module in user_modules() if module.__name__ != "__main__"]
         plain = dict(entry for module in modules for entry in _settings_in(module, (module.__name__,)))
         return cls(modes, list(sys.argv), bytes(multiprocessing.current_process().authkey), plain)
 
@@ -47,24 +49,26 @@ class ProcessSettings:
         self.modes.apply()
 
     def apply_to_modules(self) -> None:
-        """`config.SCALE = 255` and the like, in those of the user's modules that the dataset has imported."""
+        """Repeat assignments such as `config.SCALE = 255`, in those of the user's modules that are imported here."""
         for (module, *steps, name), data in self.values.items():
             holder: Any = sys.modules.get(module)
             for step in steps:
                 holder = _members(holder).get(step)
             members = _members(holder)
-            if members is _NO_MEMBERS or not _is_plain(members.get(name), _DEPTH):
+            if members is _NO_MEMBERS or not _is_plain(members.get(name), _MAX_DEPTH):
                 continue  # not imported here, or a client or a lock that the module has built by now
             if name not in members or pickle.dumps(members[name]) != data:
                 _assign(holder, name, pickle.loads(data))
 
 
 def _members(holder: object) -> Mapping[str, Any]:
-    """What settings may be kept in: a module, a dict, and the user's classes and their instances."""
+    """The names and values in a module, a dict, a namespace, or one of the user's classes or their instances."""
     if isinstance(holder, dict):
         return holder
     cls = holder if isinstance(holder, type) else type(holder)
-    if type(holder) in (ModuleType, *_NAMESPACES) or (is_users(cls.__module__) and not issubclass(cls, enum.Enum)):
+    if type(holder) in (ModuleType, *_NAMESPACES) or (
+        is_user_module(cls.__module__) and not issubclass(cls, enum.Enum)
+    ):
         return vars(holder) if holder is cls else attributes_of(holder)
     return _NO_MEMBERS
 
@@ -73,20 +77,17 @@ def _settings_in(holder: object, path: _Path) -> Iterator[tuple[_Path, bytes]]:
     for name, value in list(_members(holder).items()):
         if type(name) is not str or name.startswith("__"):
             continue
-        if _is_plain(value, _DEPTH):
+        if _is_plain(value, _MAX_DEPTH):
             with contextlib.suppress(Exception):
                 yield (*path, name), pickle.dumps(value)
-        elif len(path) < _DEPTH and type(value) is not ModuleType and len(_members(value)) <= _MAX_ITEMS:
+        elif len(path) < _MAX_DEPTH and type(value) is not ModuleType and len(_members(value)) <= _MAX_ITEMS:
             yield from _settings_in(value, (*path, name))
 
 
 def _is_plain(value: Any, depth: int) -> bool:
     if isinstance(value, _SIMPLE):
-        return not isinstance(value, enum.Enum) and type(value).__module__ in (
-            "builtins",
-            "torch",
-            pathlib.Path.__module__,
-        )
+        is_standard_type = type(value).__module__ in ("builtins", "torch", pathlib.Path.__module__)
+        return is_standard_type and not isinstance(value, enum.Enum)
     if isinstance(value, np.ndarray | np.generic):
         return value.size <= _MAX_ITEMS and not value.dtype.hasobject and value.base is None
     if type(value) in _NAMESPACES:
@@ -97,7 +98,7 @@ def _is_plain(value: Any, depth: int) -> bool:
 
 
 def _assign(holder: Any, name: str, value: Any) -> None:
-    """In place where possible: other modules may have imported the same object by name."""
+    """Set a value, in place where possible, because other modules may have imported the same object by name."""
     members: Any = _members(holder)
     old = members.get(name)
     if type(old) is type(value) and type(value) in _NAMESPACES:

@@ -1,4 +1,4 @@
-"""Keep what a dataset holds fit for the threads of `concurrency`: widen its pools, and refuse what is unsafe."""
+"""Prepare a dataset's handles for the threads of `concurrency`: enlarge its pools, and refuse what is unsafe."""
 
 from __future__ import annotations
 
@@ -14,7 +14,11 @@ from resilient_loader.resources.object_graph import Node, ObjectGraph
 
 
 class ThreadSafety:
-    """A handle may appear at any time: in a hook, on first use, or from a `per_worker` factory."""
+    """Checks the handles of the process that fetches.
+
+    It checks again and again, because a handle may appear at any time: in a hook, on first use, or from a `per_worker`
+    factory.
+    """
 
     def __init__(self, roots: Mapping[str, Any], threads: int, warn: Warn) -> None:
         self._roots, self._threads, self._warn = roots, threads, warn
@@ -22,6 +26,7 @@ class ThreadSafety:
         self._positions: dict[str, int] = {}
 
     def review(self) -> None:
+        """Enlarge every pool to the number of threads. Raises ValueError for a handle that threads cannot share."""
         self._widen(ObjectGraph(self._roots))
         graph = ObjectGraph({"dataset": self._roots["dataset"]})
         refuse_thread_unsafe(graph, self._warn)
@@ -30,18 +35,23 @@ class ThreadSafety:
             self.admit(per_worker.shared_client(node.obj), per_thread=False)
 
     def review_now_and_then(self) -> None:
-        """Before batches 1, 2, 4, 8 and so on are delivered, because a survey is dear. A refusal is repeated."""
-        if self._batches & (self._batches + 1) == 0:
+        """Review before batches 1, 2, 4, 8 and so on, because the walk is slow. After a refusal, review every time."""
+        next_is_power_of_two = self._batches & (self._batches + 1) == 0
+        if next_is_power_of_two:
             self.review()
         self._batches += 1
 
     def admit(self, client: object, per_thread: bool) -> None:
+        """Check a client that a `per_worker` factory has just built."""
         if not per_thread:
             self._widen(graph := ObjectGraph({"per_worker(...)": client}))
             refuse_thread_unsafe(graph, self._warn)
 
     def _refuse_moving_buffers(self, graph: ObjectGraph) -> None:
-        """Slicing one is safe, and `seek` with `read` is not. One in a container may serve a single sample."""
+        """Refuse an in-memory file whose position has moved: threads may slice one, but not `seek` and `read` it.
+
+        One that lies in a container is allowed, because it may serve a single sample.
+        """
         for node in graph.instances((io.BytesIO, mmap.mmap)):
             if not (node.in_handle or node.lent or node.obj.closed or "[" in node.path):
                 position = node.obj.tell()

@@ -25,7 +25,7 @@ def is_transient(error: BaseException) -> bool:
     """
     if not isinstance(error, Exception):
         return False
-    verdicts = {_judge(link) for link in causes(error)}
+    verdicts = {_verdict_of(link) for link in causes(error)}
     return _TRANSIENT in verdicts and _PERMANENT not in verdicts
 
 
@@ -35,7 +35,7 @@ def ended_its_connection(error: BaseException) -> bool:
 
 
 def is_expired_token(error: BaseException) -> bool:
-    """Whether the server turned down credentials that a refresh could mend."""
+    """Whether the server turned down credentials that a refresh could make valid."""
     return any(_aws_code(link) in _EXPIRED_TOKEN_CODES for link in causes(error))
 
 
@@ -44,7 +44,7 @@ def retry_after(error: BaseException) -> float | None:
     for link in causes(error):
         for path in _HEADER_PATHS:
             with contextlib.suppress(Exception):
-                headers = _dig(link, *path)
+                headers = _get_path(link, *path)
                 return _seconds(next(value for name, value in headers.items() if name.lower() == "retry-after"))
     return None
 
@@ -52,13 +52,13 @@ def retry_after(error: BaseException) -> float | None:
 def causes(error: BaseException) -> Iterator[BaseException]:
     """The error and all that it wraps, outermost first.
 
-    `__context__` is no link: a bug in an `except` block has a transient context.
+    `__context__` is not followed: a bug in an `except` block would look transient because of the error being handled.
     """
     chain = [error]
     for link in chain:
         yield link
-        args = _dig(link, "args")
-        for cause in (*(_dig(link, *path) for path in _CAUSE_PATHS), *(args if type(args) is tuple else ())):
+        args = _get_path(link, "args")
+        for cause in (*(_get_path(link, *path) for path in _CAUSE_PATHS), *(args if type(args) is tuple else ())):
             is_new = issubclass(type(cause), BaseException) and not any(cause is seen for seen in chain)
             if is_new and len(chain) < _MAX_LINKS:
                 chain.append(cause)
@@ -122,7 +122,7 @@ _CURL_FAILED = re.compile(r"\bcurl\b.*: exit (\d+) \(read\)", re.DOTALL)
 _STATUS_IN_TEXT = re.compile(r"(?:^|too many |Tunnel connection failed: )(\d{3})\b")
 
 
-def _dig(value: object, *path: str) -> Any:
+def _get_path(value: object, *path: str) -> Any:
     """Follow attributes and dict keys, or give None. An error's properties can raise anything."""
     try:
         for name in path:
@@ -144,7 +144,7 @@ def _seconds(header: str) -> float:
 
 
 def _aws_code(error: BaseException) -> str | None:
-    code = _dig(error, "response", "Error", "Code")
+    code = _get_path(error, "response", "Error", "Code")
     return code if type(code) is str else None
 
 
@@ -152,25 +152,28 @@ def _transient_if(condition: object) -> _Verdict:
     return _TRANSIENT if condition else _UNKNOWN
 
 
-def _names(pattern: re.Pattern[str], error: BaseException, numbers: set[int]) -> bool:
+def _mentions_code(pattern: re.Pattern[str], error: BaseException, numbers: set[int]) -> bool:
+    """Whether the number that `pattern` captures in the error's message is one of `numbers`."""
     match = pattern.search(str(error))
     return match is not None and int(match[1]) in numbers
 
 
 def _by_response(error: BaseException) -> _Verdict:
     return _transient_if(
-        _aws_code(error) in _AWS_CODES or any(_dig(error, *path) in _STATUSES for path in _STATUS_PATHS)
+        _aws_code(error) in _AWS_CODES or any(_get_path(error, *path) in _STATUSES for path in _STATUS_PATHS)
     )
 
 
 def _by_status_in_text(error: BaseException) -> _Verdict:
-    return _transient_if(_names(_STATUS_IN_TEXT, error, _STATUSES))
+    return _transient_if(_mentions_code(_STATUS_IN_TEXT, error, _STATUSES))
 
 
 def _os_error(error: OSError) -> _Verdict:
     # smart_open and webdataset raise bare OSErrors, with no errno and no chain.
     return _transient_if(
-        error.errno in _ERRNOS or _SMART_OPEN_GAVE_UP.search(str(error)) or _names(_CURL_FAILED, error, _CURL_EXITS)
+        error.errno in _ERRNOS
+        or _SMART_OPEN_GAVE_UP.search(str(error))
+        or _mentions_code(_CURL_FAILED, error, _CURL_EXITS)
     )
 
 
@@ -185,13 +188,13 @@ def _unless_bad_certificate(error: BaseException) -> _Verdict:
 def _tar_error(error: BaseException) -> _Verdict:
     """webdataset may meet the end of a cut shard just before curl exits. It appends its pipe to `args`."""
     for arg in error.args:
-        if "curl" in str(_dig(arg, "proc", "args")):
+        if "curl" in str(_get_path(arg, "proc", "args")):
             return _transient_if(arg.proc.wait(timeout=1) in _CURL_EXITS)
     return _UNKNOWN
 
 
 def _postgres_error(error: BaseException) -> _Verdict:
-    if sqlstate := _dig(error, "sqlstate") or _dig(error, "pgcode"):
+    if sqlstate := _get_path(error, "sqlstate") or _get_path(error, "pgcode"):
         return _transient_if(_SQLSTATES.fullmatch(sqlstate))
     # libpq gives no code while it connects, and one message lists the failure at each of the host's addresses.
     text = str(error)
@@ -285,7 +288,7 @@ _RULES: dict[str, dict[str, _Rule]] = {
 }
 
 
-def _judge(link: BaseException) -> _Verdict:
+def _verdict_of(link: BaseException) -> _Verdict:
     with contextlib.suppress(Exception):
         for cls in type(link).__mro__:
             rule = _RULES.get(cls.__module__.partition(".")[0], {}).get(cls.__name__)

@@ -1,1 +1,1 @@
-"""What travels between the main process and a worker, and how."""
+"""The messages between the main process and a worker, the socket that they use, and shared memory for tensors."""

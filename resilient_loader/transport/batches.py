@@ -9,13 +9,12 @@ import operator
 import pickle
 import threading
 from collections.abc import Sequence
-from multiprocessing.reduction import ForkingPickler
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from resilient_loader.compat import torch_internals
+from resilient_loader.compat import cpython, torch_internals
 from resilient_loader.transport.buffers import SHARED_FROM, Buffer, BufferPool, view_of
 from resilient_loader.transport.class_refs import class_reference
 from resilient_loader.transport.messages import Payload
@@ -26,7 +25,7 @@ _unpacking = threading.local()
 
 
 class PickledBatch(NamedTuple):
-    """A pickled batch whose buffers are not lent yet. Drop the batch, then `seal` this."""
+    """A pickled batch whose buffers still belong to the worker. Drop the batch itself, and then call `seal`."""
 
     data: bytes
     buffers: list[tuple[Buffer, int]]
@@ -34,29 +33,33 @@ class PickledBatch(NamedTuple):
 
 
 def draft(batch: object, buffer_pool: BufferPool | None) -> PickledBatch:
+    """Pickle a batch. Its large tensors and arrays are put into the pool's buffers, if they are not there yet."""
     file = io.BytesIO()
     pickler = _BatchPickler(file, buffer_pool)
     pickler.dump(batch)
     return PickledBatch(file.getvalue(), pickler.buffers, pickler.reserved)
 
 
-def seal(drafted: PickledBatch, buffer_pool: BufferPool | None) -> Payload:
+def seal(pickled: PickledBatch, buffer_pool: BufferPool | None) -> Payload:
+    """Export the batch's buffers to the main process. One that the worker still has a view of is copied first."""
     if buffer_pool is None:
-        return Payload(drafted.data)
-    drafted.reserved.clear()
-    # Unviewed buffers look free, so they are lent before the others, whose copies need room.
-    claims = {buffer: buffer.viewed() for buffer, _ in drafted.buffers}  # held, or the collector might free one
-    in_turn = sorted(drafted.buffers, key=lambda entry: claims[entry[0]] is not None)
-    loans = {buffer: buffer_pool.lend(buffer, size) for buffer, size in in_turn}
-    return Payload(drafted.data, tuple(loans[buffer] for buffer, _ in drafted.buffers))
+        return Payload(pickled.data)
+    pickled.reserved.clear()
+    # Holding the reservations keeps the garbage collector from freeing a buffer in the middle of this.
+    reservations = {buffer: buffer.reservation_ref() for buffer, _ in pickled.buffers}
+    # A buffer that is still reserved is copied, and the copy could overwrite one that is not. So those go first.
+    unreserved_first = sorted(pickled.buffers, key=lambda entry: reservations[entry[0]] is not None)
+    entries = {buffer: buffer_pool.export(buffer, size) for buffer, size in unreserved_first}
+    return Payload(pickled.data, tuple(entries[buffer] for buffer, _ in pickled.buffers))
 
 
 def pack(value: object) -> Payload:
-    """Without shared buffers."""
+    """Pickle a value without shared buffers, so that all its bytes are inside the message."""
     return Payload(draft(value, None).data)
 
 
 def unpack(packed: Payload, storages: Sequence[torch.UntypedStorage] = ()) -> Any:
+    """Load a payload. `storages` has one storage for each of its `buffers`."""
     _unpacking.storages = storages
     try:
         return pickle.loads(packed.data)
@@ -65,7 +68,7 @@ def unpack(packed: Payload, storages: Sequence[torch.UntypedStorage] = ()) -> An
 
 
 class DirectCollation:
-    """While it is entered, `default_collate` stacks large tensors straight into the lender's buffers.
+    """While it is entered, `default_collate` stacks large tensors straight into the pool's buffers.
 
     It takes the place of torch's rule for tensors, for a worker's whole life: that rule makes a file for every tensor.
     """
@@ -100,15 +103,15 @@ def _is_dense(tensor: torch.Tensor) -> bool:
     return tensor.is_cpu and tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_quantized)
 
 
-def _is_a_sliver(tensor: torch.Tensor) -> bool:
-    """A row of a huge tensor must not take the whole of it along."""
+def _is_small_view(tensor: torch.Tensor) -> bool:
+    """Whether its storage is far larger than it is. A row of a huge tensor must not take the whole of it along."""
     return tensor.untyped_storage().nbytes() > 2 * tensor.nbytes + 1024
 
 
 def _reduce_special_tensor(tensor: torch.Tensor) -> Any:
-    """A subclass, or a tensor that requires grad, is left to its own rule."""
+    """A subclass, or a tensor that requires grad, is pickled by its own rule. A small view is cloned first."""
     has_data = type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
-    if not (has_data and tensor.is_leaf and _is_dense(tensor) and _is_a_sliver(tensor)):
+    if not (has_data and tensor.is_leaf and _is_dense(tensor) and _is_small_view(tensor)):
         return NotImplemented
     copy = tensor.as_subclass(torch.Tensor).detach().clone().as_subclass(type(tensor))
     vars(copy.requires_grad_(tensor.requires_grad)).update(vars(tensor))
@@ -117,7 +120,7 @@ def _reduce_special_tensor(tensor: torch.Tensor) -> Any:
 
 class _BatchPickler(pickle.Pickler):
     def __init__(self, file: io.BytesIO, buffer_pool: BufferPool | None) -> None:
-        self.dispatch_table = copyreg.dispatch_table | ForkingPickler._extra_reducers  # type: ignore[attr-defined]
+        self.dispatch_table = copyreg.dispatch_table | cpython.multiprocessing_reducers()
         super().__init__(file, _PROTOCOL)
         self._buffer_pool = buffer_pool
         self.buffers: list[tuple[Buffer, int]] = []
@@ -143,10 +146,10 @@ class _BatchPickler(pickle.Pickler):
             return tensor.__reduce_ex__(_PROTOCOL)
         if not _is_dense(tensor):
             return NotImplemented
-        if _is_a_sliver(tensor) or tensor.is_conj() or tensor.is_neg():
+        if _is_small_view(tensor) or tensor.is_conj() or tensor.is_neg():
             tensor = tensor.clone()
         layout = tensor.dtype, tensor.storage_offset(), tuple(tensor.shape), tensor.stride()
-        return _tensor, (tensor.untyped_storage(), *layout)
+        return _rebuild_tensor, (tensor.untyped_storage(), *layout)
 
     def _reduce_storage(self, storage: torch.UntypedStorage) -> Any:
         size = storage.nbytes()
@@ -163,23 +166,27 @@ class _BatchPickler(pickle.Pickler):
         layout = array.shape, array.dtype, "F" if array.flags.fnc else "C"
         storage = buffer_pool.allocate(array.nbytes)
         self.reserved.append(storage)
-        _array(storage, *layout)[...] = array
+        _rebuild_array(storage, *layout)[...] = array
         return _private_array, (storage, *layout)
 
 
-def _tensor(
+def _rebuild_tensor(
     storage: torch.UntypedStorage, dtype: torch.dtype, offset: int, shape: tuple[int, ...], stride: tuple[int, ...]
 ) -> torch.Tensor:
     return torch.empty(0, dtype=dtype, device="cpu").set_(storage, offset, shape, stride)
 
 
-def _array(storage: torch.UntypedStorage, shape: tuple[int, ...], dtype: Any, order: Any) -> np.ndarray[Any, Any]:
-    return np.ndarray(shape, dtype, _tensor(storage, torch.uint8, 0, (storage.nbytes(),), (1,)).numpy(), order=order)
+def _rebuild_array(
+    storage: torch.UntypedStorage, shape: tuple[int, ...], dtype: Any, order: Any
+) -> np.ndarray[Any, Any]:
+    return np.ndarray(
+        shape, dtype, _rebuild_tensor(storage, torch.uint8, 0, (storage.nbytes(),), (1,)).numpy(), order=order
+    )
 
 
 def _private_array(storage: torch.UntypedStorage, *layout: Any) -> np.ndarray[Any, Any]:
     """An array from torch's loader is private memory, which a later fork cannot change."""
-    return _array(storage, *layout).copy(order="K")
+    return _rebuild_array(storage, *layout).copy(order="K")
 
 
 def _inline_storage(data: bytes) -> torch.UntypedStorage:

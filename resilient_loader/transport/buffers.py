@@ -1,7 +1,7 @@
 """Shared buffers for large tensors, used again and again.
 
 A new shared-memory file for each tensor, as torch makes, costs a page fault for every 4 KB on both sides. Here a worker
-lends a buffer to the main process, and fills it again only after the last view of it is gone, on both sides.
+sends a buffer to the main process, and fills it again only after the last view of it is gone, on both sides.
 """
 
 from __future__ import annotations
@@ -23,16 +23,16 @@ from resilient_loader.transport.messages import NewBuffer, ReleaseBuffers
 
 SHARED_FROM = 32 << 10  # bytes; anything smaller is cheaper inside the message
 
-_REMEMBERED_BATCHES = 16
-_MAX_LOANS = 4096  # Linux allows a process 65,530 mappings: past this, kept batches are copied out
+_RECENT_BATCHES = 16
+_MAX_LIVE_VIEWS = 4096  # Linux allows a process 65,530 mappings: past this, kept batches are copied out
 
-_forks = 0
-_loans: set[weakref.ref[_Token]] = set()
+_fork_count = 0
+_live_views: set[weakref.ref[_ViewToken]] = set()
 
 
 def _count_fork() -> None:
-    global _forks
-    _forks += 1
+    global _fork_count
+    _fork_count += 1
 
 
 if hasattr(os, "register_at_fork"):
@@ -59,55 +59,68 @@ class Buffer:
     id: int
     size: int
     storage: torch.UntypedStorage
-    viewed: Callable[[], object] = lambda: None  # a weak reference to the worker's own claim on it
+    # Gives the worker's `_Reservation`, or None once the worker has no view of the buffer.
+    reservation_ref: Callable[[], object] = lambda: None
     last_used: int = 0
-    shared: bool = True  # or else its bytes travel inside the message
+    shared: bool = True  # False if no shared memory could be had, so that its bytes go inside the message
 
 
 @dataclass(eq=False)
-class _Claim:
+class _Reservation:
+    """Lives as long as any of the worker's own views of `buffer`, and keeps it from being allocated again."""
+
     buffer: Buffer
 
 
 class BufferPool:
-    """The worker's side."""
+    """A worker's shared buffers. The worker's main thread allocates and exports them.
+
+    A buffer goes round: `allocate` gives a storage to fill, `export` hands it to the main process with a batch, and
+    `take_back` frees it when the main process's `BufferMap` has released it. `announce` sends each new buffer's
+    descriptor to the main process, once.
+    """
 
     def __init__(self, announce: Callable[[NewBuffer, list[int]], None]) -> None:
         self._announce = announce
         self._ids = itertools.count()
-        self._at_home: dict[int, Buffer] = {}
-        self._away: dict[int, Buffer] = {}
-        self._spare: dict[int, dict[int, None]] = {}  # by size: the ids of free buffers, the latest last
+        self._local: dict[int, Buffer] = {}  # free, or in use by this worker
+        self._sent: dict[int, Buffer] = {}  # in use by the main process
+        self._free: dict[int, dict[int, None]] = {}  # by size: the ids of free buffers, the latest last
         self._batches = 0
-        self._recent_sizes: deque[int] = deque(maxlen=_REMEMBERED_BATCHES)
+        self._recent_sizes: deque[int] = deque(maxlen=_RECENT_BATCHES)
 
     def allocate(self, size: int) -> torch.UntypedStorage:
-        buffer = self._take_spare(size) or self._create(size)
-        claim, key, spare = _Claim(buffer), buffer.id, self._spare.setdefault(buffer.size, {})
-        buffer.viewed, buffer.last_used = weakref.ref(claim, lambda _: spare.setdefault(key)), self._batches
-        return view_of(buffer.storage, size, claim)
+        buffer = self._take_free(size) or self._create(size)
+        reservation = _Reservation(buffer)
+        buffer_id, free = buffer.id, self._free.setdefault(buffer.size, {})
+        # The buffer becomes free again when the last view of it, and so the reservation, is gone.
+        buffer.reservation_ref = weakref.ref(reservation, lambda _: free.setdefault(buffer_id))
+        buffer.last_used = self._batches
+        return view_of(buffer.storage, size, reservation)
 
-    def _take_spare(self, needed: int) -> Buffer | None:
-        for size in sorted(size for size in self._spare if needed <= size <= 2 * needed):
-            while self._spare[size]:
-                if buffer := self._at_home.get(self._spare[size].popitem()[0]):
+    def _take_free(self, needed: int) -> Buffer | None:
+        for size in sorted(size for size in self._free if needed <= size <= 2 * needed):
+            while self._free[size]:
+                if buffer := self._local.get(self._free[size].popitem()[0]):
                     return buffer
         return None
 
     def buffer_of(self, storage: torch.UntypedStorage) -> Buffer | None:
-        claim = vars(storage).get("keeps", (None, None))[1]
-        ours = isinstance(claim, _Claim) and self._at_home.get(claim.buffer.id) is claim.buffer
-        return claim.buffer if ours and claim.buffer.storage.data_ptr() == storage.data_ptr() else None
+        """The buffer that `storage` is a view of, if `allocate` gave it and it has not been exported since."""
+        reservation = vars(storage).get("keeps", (None, None))[1]
+        ours = isinstance(reservation, _Reservation) and self._local.get(reservation.buffer.id) is reservation.buffer
+        return reservation.buffer if ours and reservation.buffer.storage.data_ptr() == storage.data_ptr() else None
 
-    def lend(self, buffer: Buffer, size: int) -> tuple[int | bytes, int]:
-        if buffer.shared and buffer.viewed() is not None:
+    def export(self, buffer: Buffer, size: int) -> tuple[int | bytes, int]:
+        """Hand a buffer over to the main process. Returns its entry for `Payload.buffers`."""
+        if buffer.shared and buffer.reservation_ref() is not None:
             # The dataset or the collate function has kept the tensor, and may write to it again.
             buffer = self.copy_in(buffer.storage[0:size])[0]
-        self._spare[buffer.size].pop(buffer.id, None)
+        self._free[buffer.size].pop(buffer.id, None)
         if not buffer.shared:
-            del self._at_home[buffer.id]
+            del self._local[buffer.id]
             return bytes((ctypes.c_char * size).from_address(buffer.storage.data_ptr())), size
-        self._away[buffer.id] = self._at_home.pop(buffer.id)
+        self._sent[buffer.id] = self._local.pop(buffer.id)
         return buffer.id, size
 
     def copy_in(self, source: torch.UntypedStorage) -> tuple[Buffer, torch.UntypedStorage]:
@@ -117,22 +130,23 @@ class BufferPool:
         return vars(view)["keeps"][1].buffer, view
 
     def take_back(self, release: ReleaseBuffers) -> None:
-        for key in release.reusable:
-            self._at_home[key] = buffer = self._away.pop(key)
-            self._spare[buffer.size][key] = None
-        for key in release.retired:
-            del self._away[key]
+        """Free the buffers that the main process has finished with, and forget those that it has retired."""
+        for buffer_id in release.reusable:
+            self._local[buffer_id] = buffer = self._sent.pop(buffer_id)
+            self._free[buffer.size][buffer_id] = None
+        for buffer_id in release.retired:
+            del self._sent[buffer_id]
 
     def trim(self, batch_bytes: int) -> tuple[int, ...]:
-        """After a batch, drop the spare buffers that recent batches do not justify. Returns their ids."""
+        """After a batch, drop the buffers that recent batches have not needed. Returns their ids."""
         self._batches += 1
         self._recent_sizes.append(batch_bytes)
         allowance, dropped = 3 * max(self._recent_sizes), []
-        for buffer in sorted(self._at_home.values(), key=lambda buffer: -buffer.last_used):
+        for buffer in sorted(self._local.values(), key=lambda buffer: -buffer.last_used):
             allowance -= buffer.size
-            if allowance < 0 or self._batches - buffer.last_used > 4 * _REMEMBERED_BATCHES:
-                dropped.append(self._at_home.pop(buffer.id).id)
-                self._spare[buffer.size].pop(buffer.id, None)
+            if allowance < 0 or self._batches - buffer.last_used > 4 * _RECENT_BATCHES:
+                dropped.append(self._local.pop(buffer.id).id)
+                self._free[buffer.size].pop(buffer.id, None)
         return tuple(dropped)
 
     def _create(self, needed: int) -> Buffer:
@@ -149,28 +163,36 @@ class BufferPool:
                 self._announce(NewBuffer(buffer.id, size), [fd])
             finally:
                 os.close(fd)
-        self._at_home[buffer.id] = buffer
+        self._local[buffer.id] = buffer
         return buffer
 
 
-class _Token:
-    """Lives as long as any view of a borrowed buffer."""
+class _ViewToken:
+    """Lives as long as any of the main process's views of a buffer."""
 
 
-class _Loan(weakref.ref[_Token]):
-    """Its callbacks are all written in C: Ctrl-C in a finalizer written in Python would be swallowed."""
+class _BufferUse(weakref.ref[_ViewToken]):
+    """A weak reference that tells when the main process has finished with a buffer.
 
-    key: int
-    forks: int
+    Its callback must be written in C, as `deque.append` is: Python would swallow a Ctrl-C that came during a callback
+    written in Python.
+    """
+
+    buffer_id: int
+    fork_count: int  # `_fork_count` when the use began
 
 
 class BufferMap:
-    """The main process's side, for one worker."""
+    """The main process's mappings of one worker's shared buffers. The supervisor's thread calls it.
+
+    `add` maps a new buffer, `borrow` gives a storage over it for one batch, and `released` lists the buffers whose
+    batches have since been dropped, on any thread, so that the worker's `BufferPool` may fill them again.
+    """
 
     def __init__(self) -> None:
         self._mapped: dict[int, torch.UntypedStorage] = {}
-        self._open: dict[int, _Loan] = {}
-        self._ended: deque[_Loan] = deque()
+        self._in_use: dict[int, _BufferUse] = {}
+        self._ended: deque[_BufferUse] = deque()
 
     def add(self, buffer: NewBuffer, fd: int) -> None:
         try:
@@ -178,29 +200,30 @@ class BufferMap:
         finally:
             os.close(fd)
 
-    def borrow(self, key: int | bytes, size: int) -> torch.UntypedStorage:
-        if isinstance(key, bytes):
-            ctypes.memmove((storage := torch.UntypedStorage(size)).data_ptr(), key, size)
+    def borrow(self, buffer_id: int | bytes, size: int) -> torch.UntypedStorage:
+        """The storage for one entry of `Payload.buffers`. The buffer is in use until the last view of it is gone."""
+        if isinstance(buffer_id, bytes):
+            ctypes.memmove((storage := torch.UntypedStorage(size)).data_ptr(), buffer_id, size)
             return view_of(storage, size)
-        token = _Token()
-        self._open[key] = loan = _Loan(token, self._ended.append)
-        loan.key, loan.forks = key, _forks
-        if len(_loans) >= _MAX_LOANS:
-            return view_of(self._mapped[key][0:size].clone(), size)
-        _loans.add(weakref.ref(token, _loans.discard))
-        return view_of(self._mapped[key], size, token)
+        token = _ViewToken()
+        self._in_use[buffer_id] = use = _BufferUse(token, self._ended.append)
+        use.buffer_id, use.fork_count = buffer_id, _fork_count
+        if len(_live_views) >= _MAX_LIVE_VIEWS:
+            return view_of(self._mapped[buffer_id][0:size].clone(), size)
+        _live_views.add(weakref.ref(token, _live_views.discard))
+        return view_of(self._mapped[buffer_id], size, token)
 
-    def drop(self, keys: tuple[int, ...]) -> None:
-        for key in keys:
-            self._mapped.pop(key, None)
+    def drop(self, buffer_ids: tuple[int, ...]) -> None:
+        for buffer_id in buffer_ids:
+            self._mapped.pop(buffer_id, None)
 
     def released(self) -> ReleaseBuffers | None:
         if not self._ended:
             return None
         release = ReleaseBuffers([], [])
         while self._ended:
-            loan = self._open.pop(self._ended.popleft().key)
-            # A process forked meanwhile has a view that nobody here can see end.
-            (release.reusable if loan.forks == _forks else release.retired).append(loan.key)
+            use = self._in_use.pop(self._ended.popleft().buffer_id)
+            # A process that was forked meanwhile has a view too, and nothing tells when that one ends.
+            (release.reusable if use.fork_count == _fork_count else release.retired).append(use.buffer_id)
         self.drop(tuple(release.retired))
         return release

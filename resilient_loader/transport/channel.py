@@ -21,11 +21,14 @@ _LENGTH = struct.Struct("=Q")
 _CHUNK = 1 << 18
 _NO_SIGPIPE = getattr(socket, "MSG_NOSIGNAL", 0)
 
-_ours: weakref.WeakSet[socket.socket] = weakref.WeakSet()
+_closed_in_forks: weakref.WeakSet[socket.socket] = weakref.WeakSet()
 
 
 def socket_pair() -> tuple[socket.socket, socket.socket]:
-    """This process's end, which no fork inherits, so that its closing is seen; and the end to give away."""
+    """Returns the end for this process and the end for the other one.
+
+    Forks close their copy of the first. Otherwise the other process would not see EOF when this one closes it.
+    """
     ours, theirs = socket.socketpair()
     ours.settimeout(None)  # the user may have set a default
     theirs.settimeout(None)
@@ -34,16 +37,16 @@ def socket_pair() -> tuple[socket.socket, socket.socket]:
 
 
 def close_in_forks(end: socket.socket) -> None:
-    _ours.add(end)
+    _closed_in_forks.add(end)
 
 
-def _close_ours() -> None:
-    for end in list(_ours):
+def _close_after_fork() -> None:
+    for end in list(_closed_in_forks):
         end.close()
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_close_ours)
+    os.register_at_fork(after_in_child=_close_after_fork)
 
 
 def frame(message: object) -> bytes:
@@ -52,7 +55,7 @@ def frame(message: object) -> bytes:
 
 
 class Deframer:
-    """Bytes in, in pieces of any size; whole messages out."""
+    """Turns a stream of bytes, in pieces of any size, back into the messages that `frame` encoded."""
 
     def __init__(self) -> None:
         self._pending = bytearray()
@@ -72,7 +75,15 @@ class Deframer:
 
 
 class Channel:
-    """A worker uses `send` and `receive`, which block. The supervisor uses `post`, `flush` and `poll`, which do not."""
+    """One end of the socket between the main process and one worker. It sends pickled messages and descriptors.
+
+    The worker's end blocks. Any of its threads may `send`, and one thread calls `receive`. The main process's end
+    belongs to the supervisor's thread, which must never wait for a worker:
+
+        channel.post(task)         # queue a message
+        channel.flush()            # write as much as the socket takes
+        messages = channel.poll()  # read what has arrived
+    """
 
     def __init__(self, end: socket.socket, *, blocking: bool) -> None:
         end.setblocking(blocking)
@@ -107,7 +118,7 @@ class Channel:
         self._unsent += frame(message)
 
     def flush(self) -> bool:
-        """Send what fits, and say whether that was all."""
+        """Send as much of what was posted as the socket takes now. Returns whether everything has been sent."""
         try:
             if self._unsent:
                 del self._unsent[: self.socket.send(self._unsent, _NO_SIGPIPE)]

@@ -20,7 +20,7 @@ def token_of(cls: type) -> str:
     return token
 
 
-def adopt(copies: dict[str, type]) -> None:
+def register_copies(copies: dict[str, type]) -> None:
     """In a worker: note which originals these classes are copies of."""
     _copies.update({cls: token for token, cls in copies.items()})
 

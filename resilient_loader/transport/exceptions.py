@@ -1,4 +1,4 @@
-"""Carry an exception to the main process with its type, its fields and its traceback, whether or not it pickles."""
+"""Send an exception to the main process with its type, its fields and its traceback, whether or not it pickles."""
 
 from __future__ import annotations
 
@@ -22,12 +22,14 @@ class RemoteTraceback(Exception):
     reason: BaseException | None = None
 
 
-class _Parts(NamedTuple):
-    lineage: list[tuple[bytes | None, str, str, int]]  # each class as a pickle, module, name and address
-    whole: bytes | None
+class _ErrorParts(NamedTuple):
+    """An exception in pieces that are pickled one by one, so that a piece which fails loses only itself."""
+
+    mro: list[tuple[bytes | None, str, str, int]]  # each class as a pickle, module, name and address
+    pickled: bytes | None
     args: list[Any]
     fields: dict[str, Any]
-    cause: _Parts | None
+    cause: _ErrorParts | None
     text: str
 
 
@@ -35,34 +37,34 @@ def pack_error(error: BaseException, where: str | None = None) -> bytes:
     """`where` heads the traceback, as in "in DataLoader worker process 2"."""
     trace = "".join(traceback.format_exception(error)).rstrip()
     heading = f"Caught {type(error).__name__} {where}.\nOriginal " if where else "\n"
-    return pickle.dumps((_take_apart(error, 0), heading + trace))
+    return pickle.dumps((_to_parts(error, 0), heading + trace))
 
 
 def unpack_error(data: bytes) -> BaseException:
     parts, trace = pickle.loads(data)
-    error = _assemble(parts)
+    error = _from_parts(parts)
     remote = RemoteTraceback(trace)
     remote.reason = error.__cause__
     BaseException.__setattr__(error, "__cause__", remote)
     return error
 
 
-def _take_apart(error: BaseException, depth: int) -> _Parts:
+def _to_parts(error: BaseException, depth: int) -> _ErrorParts:
     def encode(value: Any, depth: int = depth + 1) -> Any:
         if isinstance(value, BaseException) and depth < _MAX_DEPTH:
-            return _take_apart(value, depth)
+            return _to_parts(value, depth)
         data = _dumps(value)
         if data is None and type(value) is dict and depth < _MAX_DEPTH:
             return {str(key): encode(item, depth + 1) for key, item in value.items()}
         return data or _dumps(None)
 
     classes = [cls for cls in type(error).__mro__ if issubclass(cls, BaseException)]
-    return _Parts(
-        lineage=[(_dumps(cls), cls.__module__, cls.__qualname__, id(cls)) for cls in classes],
-        whole=_dumps(error),
+    return _ErrorParts(
+        mro=[(_dumps(cls), cls.__module__, cls.__qualname__, id(cls)) for cls in classes],
+        pickled=_dumps(error),
         args=[encode(arg if isinstance(arg, BaseException) or _dumps(arg) else repr(arg)) for arg in error.args],
         fields={name: encode(value) for name, value in _fields(error)},
-        cause=_take_apart(error.__cause__, depth + 1) if error.__cause__ is not None and depth < _MAX_DEPTH else None,
+        cause=_to_parts(error.__cause__, depth + 1) if error.__cause__ is not None and depth < _MAX_DEPTH else None,
         text=describe(error),
     )
 
@@ -88,8 +90,8 @@ def _dumps(value: object) -> bytes | None:
 
 
 def _decode(value: Any, default: Any = None) -> Any:
-    if isinstance(value, _Parts):
-        return _assemble(value)
+    if isinstance(value, _ErrorParts):
+        return _from_parts(value)
     if isinstance(value, dict):
         return {key: _decode(item) for key, item in value.items()}
     try:
@@ -98,20 +100,20 @@ def _decode(value: Any, default: Any = None) -> Any:
         return default
 
 
-def _assemble(parts: _Parts) -> BaseException:
-    cls, args = _find_class(parts.lineage), tuple(map(_decode, parts.args))
-    error: BaseException = _decode(parts.whole)
+def _from_parts(parts: _ErrorParts) -> BaseException:
+    cls, args = _find_class(parts.mro), tuple(map(_decode, parts.args))
+    error: BaseException = _decode(parts.pickled)
     if type(error) is not cls or describe(error) != parts.text:
-        error = _blank(cls, args)
+        error = _new_without_init(cls, args)
     for name, value in [("args", args), *((name, _decode(value)) for name, value in parts.fields.items())]:
         with contextlib.suppress(Exception):
             BaseException.__setattr__(error, name, value)
     if parts.cause is not None:
-        BaseException.__setattr__(error, "__cause__", _assemble(parts.cause))
+        BaseException.__setattr__(error, "__cause__", _from_parts(parts.cause))
     return error
 
 
-def _blank(cls: type[BaseException], args: tuple[Any, ...]) -> BaseException:
+def _new_without_init(cls: type[BaseException], args: tuple[Any, ...]) -> BaseException:
     """An instance made without `__init__`, whose signature need not match `args`."""
     for base in cls.__mro__:
         with contextlib.suppress(Exception):
@@ -121,17 +123,17 @@ def _blank(cls: type[BaseException], args: tuple[Any, ...]) -> BaseException:
     return RuntimeError(*args)
 
 
-def _find_class(lineage: list[tuple[bytes | None, str, str, int]]) -> type[BaseException]:
+def _find_class(mro: list[tuple[bytes | None, str, str, int]]) -> type[BaseException]:
     """The same class in this process. Failing that, one with its name, derived from its nearest known base."""
-    (data, module, name, address), *bases = lineage
+    (data, module, name, address), *bases = mro
     cls: type[BaseException] | None = _decode(data)
     if cls is not None:
         return cls
     base = _find_class(bases)
     # A class made at run time, as botocore's are, has no importable name, but a fork inherits it at the same address.
-    namesakes = [cls for cls in _descendants(base) if (cls.__module__, cls.__qualname__) == (module, name)]
-    if namesakes:
-        return next((cls for cls in namesakes if id(cls) == address), namesakes[-1])
+    same_name = [cls for cls in _descendants(base) if (cls.__module__, cls.__qualname__) == (module, name)]
+    if same_name:
+        return next((cls for cls in same_name if id(cls) == address), same_name[-1])
     return type(name.rpartition(".")[2], (base,), {"__module__": module, "__qualname__": name})
 
 

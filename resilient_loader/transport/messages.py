@@ -26,9 +26,8 @@ class StreamProgress(NamedTuple):
     first_checksum: int = 0
     ended: bool = False
     counts_epochs: bool = False  # iterating changes the dataset, so a new copy may not give the same epoch
-    rng_jumps: tuple[
-        tuple[int, int, GlobalRngState], ...
-    ] = ()  # batches, digest, generators: see `StreamFetcher._rng_jumps`
+    # Where something outside the stream moved the global generators: the batches so far, their checksum, the new state.
+    rng_jumps: tuple[tuple[int, int, GlobalRngState], ...] = ()
 
 
 class WorkerState(NamedTuple):
@@ -46,7 +45,11 @@ class WorkerState(NamedTuple):
 
 
 class Payload(NamedTuple):
-    """A pickle, and the shared buffers that it refers to, as (id, bytes used), or with the bytes for the id."""
+    """A pickle, and the shared buffers that it refers to.
+
+    Each buffer is given as its id and the number of bytes used. One that is not shared has its content in place of the
+    id.
+    """
 
     data: bytes
     buffers: tuple[tuple[int | bytes, int], ...] = ()
@@ -56,7 +59,7 @@ class Payload(NamedTuple):
 
 
 class WorkerInit(NamedTuple):
-    """The first message."""
+    """The first message: which worker this process is, and the state that it starts from."""
 
     worker: int
     state: WorkerState
@@ -75,7 +78,7 @@ class Task(NamedTuple):
 
 
 class ReleaseBuffers(NamedTuple):
-    """These buffers may be filled again, and those must never be."""
+    """The main process has finished with these buffers. The worker must never fill a `retired` one again."""
 
     reusable: list[int]
     retired: list[int]
@@ -85,7 +88,7 @@ class ReleaseBuffers(NamedTuple):
 
 
 class NewBuffer(NamedTuple):
-    """Its descriptor travels with the message."""
+    """The worker has made a shared buffer. Its descriptor is sent with this message."""
 
     id: int
     size: int
@@ -102,6 +105,8 @@ class SampleFailure(NamedTuple):
 
 
 class Advice(NamedTuple):
+    """A warning for the user, which the main process logs once for each topic."""
+
     topic: str
     message: str
 
@@ -123,5 +128,5 @@ class TaskResult(NamedTuple):
     samples: int = 0
     losses: tuple[SampleFailure, ...] = ()
     dropped_buffers: tuple[int, ...] = ()
-    idle_share: float = 0.0  # of the time spent on this batch, the share without computing
-    over_memory_limit: int = 0  # private bytes, if they are past `max_worker_memory`: the worker is leaving
+    idle_share: float = 0.0  # the share of this batch's time that the worker spent waiting and not computing
+    over_memory_limit: int = 0  # private bytes, if they are past `max_worker_memory`: the worker will exit

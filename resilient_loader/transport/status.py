@@ -1,6 +1,6 @@
 """A page of shared memory where a worker says what it is doing. It costs one store, and survives the worker.
 
-The page has a header, then a slot for each thread that runs user code. The rest of the file takes stack dumps.
+The page has a header, then a row for each thread that runs user code. The rest of the file holds stack dumps.
 """
 
 from __future__ import annotations
@@ -17,23 +17,24 @@ from typing import NamedTuple
 
 from resilient_loader.compat import linux
 
-# The header's cells.
+# The header's cells. STARTED is set once the worker can dump its stacks, PROVEN once it has finished a task, and
+# LEAVING once it has begun to exit.
 PID, EXITED, EXIT_CODE, STARTED, TCP_BYTES, PROVEN, LEAVING = range(7)
-_HEADER = 7
-# A slot's cells.
+_HEADER_CELLS = 7
+# A row's cells: the task's number, the position in it, and a count of heartbeats.
 TASK, POSITION, BEATS = range(3)
-_ROW = 3
+_ROW_CELLS = 3
 # A position is that of a sample in its batch or stream, or else one of these.
 IDLE, BOOT, SETUP, WHOLE_BATCH, COLLATE = range(-1, -6, -1)
 
 _DUMP_SPACE = 1 << 20
 
-_own = threading.local()
-_watched: weakref.WeakSet[StatusPage] = weakref.WeakSet()
+_this_thread = threading.local()
+_heartbeat_pages: weakref.WeakSet[StatusPage] = weakref.WeakSet()
 
 
 class ThreadState(NamedTuple):
-    """One slot's content. It stands still only when its thread does."""
+    """A copy of one row. It stays the same only while its thread makes no progress."""
 
     task: int
     position: int
@@ -42,23 +43,24 @@ class ThreadState(NamedTuple):
 
 def heartbeat() -> None:
     """Restart the watchdog's clock. Call it now and then from long, healthy work in a dataset."""
-    status_row = getattr(_own, "slot", None)
-    for beating in (
-        [status_row]
-        if status_row is not None
-        else [status_row for status in list(_watched) for status_row in status.status_rows]
-    ):
-        beating[BEATS] += 1
+    own_row = getattr(_this_thread, "status_row", None)
+    if own_row is not None:
+        own_row[BEATS] += 1
+        return
+    # A thread without a row may be working for any of the others, so its heartbeat counts for them all.
+    for page in list(_heartbeat_pages):
+        for status_row in page.status_rows:
+            status_row[BEATS] += 1
 
 
 def adopt_row(status_row: memoryview) -> None:
-    """Make this thread's heartbeats count for it alone."""
-    _own.status_row = status_row
+    """Give this thread a row of its own, so that its heartbeats do not count for other threads."""
+    _this_thread.status_row = status_row
 
 
 @contextlib.contextmanager
 def off_the_clock(status_row: memoryview) -> Iterator[None]:
-    """While a thread waits for another, whose own clock is running."""
+    """Stop the watchdog's clock for this row. Use it while waiting for another thread, whose own clock is running."""
     position, status_row[POSITION] = status_row[POSITION], IDLE
     try:
         yield
@@ -68,26 +70,37 @@ def off_the_clock(status_row: memoryview) -> Iterator[None]:
 
 
 class StatusPage:
+    """What each thread of one worker is doing, in memory that the watchdog can read without the worker's help.
+
+    The main process calls `create`, and the worker calls `attach` with the key. Each of the worker's threads writes to
+    its own row, without a lock, and the supervisor's thread reads `thread_states`:
+
+        page.status_rows[0][POSITION] = 3  # this thread is fetching the batch's fourth sample
+    """
+
     def __init__(self, memory: mmap.mmap | bytearray, threads: int) -> None:
         self._memory: mmap.mmap | bytearray = memory
         self._threads = threads
         self._dump_start = _cells_size(threads)
-        self._bind()
+        self._make_views()
 
-    def _bind(self) -> None:
+    def _make_views(self) -> None:
         self.header = memoryview(self._memory)[: _cells_size(self._threads)].cast("q")
-        self.status_rows = [self.header[start : start + _ROW] for start in range(_HEADER, len(self.header), _ROW)]
+        self.status_rows = [
+            self.header[start : start + _ROW_CELLS] for start in range(_HEADER_CELLS, len(self.header), _ROW_CELLS)
+        ]
 
-    def _clear(self, first: int) -> StatusPage:
+    def _reset_rows(self, first_position: int) -> StatusPage:
         for status_row in self.status_rows:
             status_row[POSITION] = IDLE
-        self.status_rows[0][POSITION] = first
+        self.status_rows[0][POSITION] = first_position
         return self
 
     @classmethod
     def private(cls, threads: int) -> StatusPage:
-        status = cls(bytearray(_cells_size(threads)), threads)._clear(IDLE)
-        _watched.add(status)
+        """A page in ordinary memory, for `num_workers=0`. This process's heartbeats count on it."""
+        status = cls(bytearray(_cells_size(threads)), threads)._reset_rows(IDLE)
+        _heartbeat_pages.add(status)
         return status
 
     @classmethod
@@ -96,7 +109,7 @@ class StatusPage:
         size = _cells_size(threads) + _DUMP_SPACE
         key = uuid.uuid4().hex if sys.platform == "win32" else linux.anonymous_file(size)
         try:
-            return cls.attach(key, threads)._clear(BOOT), key
+            return cls.attach(key, threads)._reset_rows(BOOT), key
         except OSError:
             os.close(int(key))
             raise
@@ -110,17 +123,17 @@ class StatusPage:
         return cls(mmap.mmap(int(key), size), threads)
 
     def make_own(self) -> None:
-        """Direct this process's heartbeats here."""
-        _watched.clear()
-        _watched.add(self)
+        """In a new worker: send this process's heartbeats to this page, and not to those inherited from the parent."""
+        _heartbeat_pages.clear()
+        _heartbeat_pages.add(self)
         with contextlib.suppress(AttributeError):
-            del _own.status_row
+            del _this_thread.status_row
 
     def thread_states(self) -> list[ThreadState]:
         return [ThreadState(*status_row) for status_row in self.status_rows]
 
     def take_dump(self) -> str:
-        """What has been written since the last call."""
+        """The stack dumps that the worker has written since the last call."""
         end = self._memory.find(b"\0", self._dump_start)
         text = self._memory[self._dump_start : max(end, 0)]
         self._dump_start += len(text)
@@ -129,8 +142,8 @@ class StatusPage:
     def detach(self) -> None:
         """Keep the last values, and let go of the shared page."""
         self._memory = bytearray(self.header)
-        self._bind()
+        self._make_views()
 
 
 def _cells_size(threads: int) -> int:
-    return 8 * (_HEADER + _ROW * threads)
+    return 8 * (_HEADER_CELLS + _ROW_CELLS * threads)

@@ -1,4 +1,4 @@
-"""The state as stored data: its format, what it must fit, and whose it is."""
+"""The state as stored data: its format, which loaders accept it, and which rank it belongs to."""
 
 import json
 import logging
@@ -71,7 +71,7 @@ def sharded(rank, world_size=2, **options):
         (lambda: sharded(0), "world size is 1, and here it is 2"),
     ],
 )
-def test_state_that_does_not_fit_says_how(other, message):
+def test_incompatible_state_says_what_differs(other, message):
     _, state = saved_after(StatefulDataLoader(Augmented(), 3), 2)
     with pytest.raises(ValueError, match=message):
         other().load_state_dict(state)

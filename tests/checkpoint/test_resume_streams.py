@@ -101,7 +101,7 @@ def test_stream_with_its_own_state_is_not_read_from_its_start():
     _, state = saved_after(StatefulDataLoader(Watched(), 3), 15)
     dataset = Watched()
     assert indices(rest_of(StatefulDataLoader(dataset, 3), state)) == list(range(45, 60))
-    assert dataset.read == list(range(42, 60))  # one batch, to check the place by
+    assert dataset.read == list(range(42, 60))  # one batch, to check the position by
 
 
 class Blanks(IterableDataset):

@@ -1,4 +1,4 @@
-"""Renewing and widening pools in a live process, and mending locks after a fork."""
+"""Renewing and widening pools in a live process, and resetting locks after a fork."""
 
 import multiprocessing
 import threading
@@ -17,11 +17,11 @@ POOLS = ["requests_session", "urllib3_manager", "urllib3_pool", "httpx_client", 
 
 
 def apply(action, dataset, *args):
-    for found in ObjectGraph({"dataset": dataset}).handles:
-        if function := getattr(found.adapter, action):
-            replacement = function(found.obj, *args)
+    for node in ObjectGraph({"dataset": dataset}).handles:
+        if function := getattr(node.adapter, action):
+            replacement = function(node.obj, *args)
             if action == "after_fork" and replacement is not None:
-                found.replace(replacement)
+                node.replace(replacement)
 
 
 def passes_in_a_fork(dataset, check):

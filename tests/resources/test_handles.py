@@ -23,7 +23,7 @@ STARTS = [*multiprocessing.get_all_start_methods(), *["fresh"] * hasattr(os, "fo
 
 
 def hidden_lock():
-    """Out of a survey's sight, as a lock in a C library is."""
+    """Hidden from `ObjectGraph`, as a lock in a C library is."""
     return vars(sys).setdefault("_hidden_test_lock", threading.Lock())
 
 

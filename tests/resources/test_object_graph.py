@@ -44,7 +44,7 @@ class Slotted:
 
 
 def paths(dataset):
-    return [found.path for found in ObjectGraph({"dataset": dataset}).handles]
+    return [node.path for node in ObjectGraph({"dataset": dataset}).handles]
 
 
 PLACES = {
@@ -66,7 +66,7 @@ def test_only_globals_that_the_code_names_are_found():
     assert paths(UsesGlobal()) == [f"{__name__}.NAMED_LOCK"]
 
 
-def test_bulky_data_hides_no_handle():
+def test_large_data_hides_no_handle():
     annotations = [[{"box": [0, 1]} for _ in range(128)] for _ in range(128)]
     deep = SimpleNamespace(a=SimpleNamespace(b=SimpleNamespace(lock=threading.Lock())))
     assert set(paths(UsesGlobal(annotations=annotations, deep=deep))) == {
@@ -119,13 +119,13 @@ def test_replacement_reaches_every_holder():
 def test_hooks_and_generators_are_listed():
     inner = Holder(reinit_resources=print, rng=random.Random())
     object_graph = ObjectGraph({"dataset": Subset(inner, [0])})
-    assert [found.obj for found in object_graph.hooked] == [inner]
-    assert [found.path for found in object_graph.generators] == ["dataset.dataset.rng"]
+    assert [node.obj for node in object_graph.hooked] == [inner]
+    assert [node.path for node in object_graph.generators] == ["dataset.dataset.rng"]
 
 
 def thread_unsafe(dataset):
-    handles = [found for found in ObjectGraph({"dataset": dataset}).handles if not found.in_handle]
-    return [found.path for found in handles if found.adapter.thread_unsafe and found.adapter.thread_unsafe(found.obj)]
+    handles = [node for node in ObjectGraph({"dataset": dataset}).handles if not node.in_handle]
+    return [node.path for node in handles if node.adapter.thread_unsafe and node.adapter.thread_unsafe(node.obj)]
 
 
 def test_only_handles_that_threads_cannot_share_are_flagged(tmp_path):
@@ -145,8 +145,8 @@ def test_connection_in_a_thread_local_is_still_a_bare_connection():
     local = threading.local()
     with socket.create_server(("127.0.0.1", 0)) as server:
         local.sock = socket.create_connection(server.getsockname())
-        found = ObjectGraph({"dataset": local}).instances(socket.socket)[0]
-        assert not found.in_handle and found.adapter.connection(found.obj) == local.sock.fileno()
+        node = ObjectGraph({"dataset": local}).instances(socket.socket)[0]
+        assert not node.in_handle and node.adapter.connection(node.obj) == local.sock.fileno()
 
 
 def test_adapters_import_no_client_library():
@@ -155,7 +155,7 @@ def test_adapters_import_no_client_library():
         from resilient_loader.resources import pickled_objects
         from resilient_loader.resources import object_graph
 
-        survey.Survey({"dataset": parcel.Parcel({"dataset": [print]}, main_by_value=True)})
+        object_graph.ObjectGraph({"dataset": pickled_objects.PickledObjects({"dataset": [print]}, main_by_value=True)})
         loaded = {"boto3", "botocore", "fsspec", "h5py", "httpx", "lmdb", "redis", "sqlalchemy"} & sys.modules.keys()
         assert not loaded, loaded
     """

@@ -1,4 +1,4 @@
-"""What reaches another interpreter. Where the process makes no difference, the parcel is opened in this one."""
+"""What reaches another interpreter. Where the process makes no difference, the pickle is loaded in this one."""
 
 import contextlib
 import datetime
@@ -37,13 +37,13 @@ from tests.support.handles import hdf5_in, lmdb_in, table_in
 from tests.support.store import payload
 
 
-def opened(parcel):
-    return unpack(parcel.payload, [os.dup(fd) for fd in parcel.descriptors])["dataset"]
+def unpickled(pickled):
+    return unpack(pickled.payload, [os.dup(fd) for fd in pickled.descriptors])["dataset"]
 
 
-def carried(obj, main_by_value=True):
-    with contextlib.closing(PickledObjects({"dataset": obj}, main_by_value=main_by_value)) as parcel:
-        return opened(parcel)
+def round_trip(obj, main_by_value=True):
+    with contextlib.closing(PickledObjects({"dataset": obj}, main_by_value=main_by_value)) as pickled:
+        return unpickled(pickled)
 
 
 def uncommitted(path):
@@ -107,35 +107,35 @@ REFUSED = {
 def test_what_cannot_travel_is_named_with_its_reason_and_the_remedy(reason, tmp_path):
     dataset = types.SimpleNamespace(fine=[1], reader=types.SimpleNamespace(conn=REFUSED[reason](tmp_path / "data")))
     with pytest.raises(ResourceError, match=rf"(?s)^dataset\.reader\.conn\S* \(.+\) .*{reason}.*per_worker"):
-        carried(dataset)
+        round_trip(dataset)
 
 
 def test_descriptors_are_released_by_close_and_by_failure():
     gc.collect()  # earlier tests' files must not be closed in the meantime
     with tempfile.TemporaryFile() as file:
         before = sorted(os.listdir("/dev/fd"))
-        parcel = PickledObjects({"dataset": file}, main_by_value=False)
-        assert [os.get_inheritable(fd) for fd in parcel.descriptors] == [False]
-        opened(parcel).close()
-        parcel.close()
+        pickled = PickledObjects({"dataset": file}, main_by_value=False)
+        assert [os.get_inheritable(fd) for fd in pickled.descriptors] == [False]
+        unpickled(pickled).close()
+        pickled.close()
         with pytest.raises(ResourceError):
-            carried([file, (n for n in ())])
+            round_trip([file, (n for n in ())])
         assert sorted(os.listdir("/dev/fd")) == before
 
 
 def test_sockets_that_are_meant_to_be_shared_travel():
     ours, theirs = socket.socketpair()
-    carried(theirs).sendall(b"x")
+    round_trip(theirs).sendall(b"x")
     assert ours.recv(1) == b"x"
     kept = connected_socket(None)
-    parcel = PickledObjects({"dataset": kept}, main_by_value=False, keep_shared=[kept])
-    assert opened(parcel).getsockname() == kept.getsockname()
+    pickled = PickledObjects({"dataset": kept}, main_by_value=False, keep_shared=[kept])
+    assert unpickled(pickled).getsockname() == kept.getsockname()
 
 
 def test_roots_stay_aliased():
     dataset = types.SimpleNamespace(lock=threading.Lock())
-    parcel = PickledObjects({"dataset": dataset, "hook": lambda: dataset}, main_by_value=False)
-    roots = unpack(parcel.payload, [])
+    pickled = PickledObjects({"dataset": dataset, "hook": lambda: dataset}, main_by_value=False)
+    roots = unpack(pickled.payload, [])
     assert roots["hook"]() is roots["dataset"] is not dataset
 
 
@@ -145,29 +145,29 @@ class Reopening(zipfile.ZipFile):
 
 
 def test_users_own_pickling_wins(tmp_path):
-    assert carried(Reopening(tmp_path / "a.zip", "w")) == "the user's way"
+    assert round_trip(Reopening(tmp_path / "a.zip", "w")) == "the user's way"
 
 
 def test_each_copy_of_a_temporary_file_has_its_own_offset_and_cannot_write():
     with tempfile.TemporaryFile() as file:
         file.write(payload(0, 50_000))
         file.seek(3)
-        parcel = PickledObjects({"dataset": file}, main_by_value=False)
-        first, second = opened(parcel), opened(parcel)
+        pickled = PickledObjects({"dataset": file}, main_by_value=False)
+        first, second = unpickled(pickled), unpickled(pickled)
         assert first.read() == second.read() == file.read() == payload(0, 50_000)[3:]
         with pytest.raises(OSError, match="write"):
             first.write(b"lost")
 
 
-def test_file_replaced_after_packing_is_noticed(tmp_path):
+def test_file_replaced_after_pickling_is_noticed(tmp_path):
     (tmp_path / "a").write_text("old")
     with (tmp_path / "a").open() as file:
-        parcel = PickledObjects({"dataset": file}, main_by_value=False)
+        pickled = PickledObjects({"dataset": file}, main_by_value=False)
         (tmp_path / "b").write_text("new")
         (tmp_path / "b").replace(tmp_path / "a")
         with pytest.raises(ResourceError, match="replaced"):
-            opened(parcel)
-        assert carried(file).read() == "old"
+            unpickled(pickled)
+        assert round_trip(file).read() == "old"
 
 
 @pytest.mark.parametrize("newline", [None, "", "\n", "\r\n"])
@@ -175,7 +175,7 @@ def test_text_file_keeps_its_position_encoding_and_newlines(newline, tmp_path):
     (tmp_path / "a").write_bytes("head\r\né\rb\nc\r\n".encode("utf-16"))
     with (tmp_path / "a").open(encoding="utf-16", newline=newline) as file:
         file.readline()
-        assert carried(file).readlines() == file.readlines()
+        assert round_trip(file).readlines() == file.readlines()
 
 
 @pytest.mark.parametrize("detect_types", [0, sqlite3.PARSE_DECLTYPES, sqlite3.PARSE_COLNAMES])
@@ -186,18 +186,18 @@ def test_sqlite_keeps_its_conversions_and_attached_databases(detect_types, tmp_p
         f"attach '{tmp_path / 'b'}' as b; create table t (x); create table b.u (w word); insert into u values ('a')"
     )
     query = """select w, 'b' as "v [word]" from u"""
-    assert carried(connection).execute(query).fetchall() == connection.execute(query).fetchall()
+    assert round_trip(connection).execute(query).fetchall() == connection.execute(query).fetchall()
 
 
 @pytest.mark.skipif(sys.version_info < (3, 11), reason="needs Connection.serialize")
 def test_sqlite_in_memory_is_copied():
-    assert carried(table_in(":memory:")).execute("select body from t where id = 7").fetchone() == (payload(7),)
+    assert round_trip(table_in(":memory:")).execute("select body from t where id = 7").fetchone() == (payload(7),)
 
 
 def test_closed_handles_arrive_closed(tmp_path):
     with (tmp_path / "a").open("w") as file, hdf5_in(tmp_path / "b") as hdf5, mmap.mmap(-1, 1) as memory:
         pass
-    file, hdf5, memory = carried((file, hdf5, memory))
+    file, hdf5, memory = round_trip((file, hdf5, memory))
     assert file.closed and not hdf5 and memory.closed
 
 
@@ -215,7 +215,7 @@ SHARED = {
 @pytest.mark.parametrize("name", SHARED)
 def test_shared_memory_stays_shared(name, tmp_path):
     original = SHARED[name](tmp_path / "data")
-    copy = carried(original)
+    copy = round_trip(original)
     original[1] = 7
     assert type(copy) is type(original) and list(copy[:2]) == [0, 7]
 
@@ -223,7 +223,7 @@ def test_shared_memory_stays_shared(name, tmp_path):
 def test_memmap_is_found_by_name_where_there_is_no_proc(tmp_path, monkeypatch):
     monkeypatch.setattr("resilient_loader.resources.adapters.shared_memory._MAPS", str(tmp_path / "none"))
     original = np.memmap(tmp_path / "a", np.int32, "w+", offset=5000, shape=(8,))[2:]
-    copy = carried(original)
+    copy = round_trip(original)
     original[1] = 7
     assert list(copy[:2]) == [0, 7]
 
@@ -232,7 +232,7 @@ def test_private_changes_to_a_memmap_travel(tmp_path):
     (tmp_path / "a").write_bytes(bytes(4))
     original = np.memmap(tmp_path / "a", mode="c")
     original[1] = 7
-    assert list(carried(original)) == [0, 7, 0, 0]
+    assert list(round_trip(original)) == [0, 7, 0, 0]
 
 
 @pytest.mark.parametrize("make", [ssl.SSLContext, truststore.SSLContext])
@@ -248,7 +248,7 @@ def test_ssl_context_verifies_as_before(make):
         names = ("verify_mode", "check_hostname", "verify_flags", "minimum_version", "options", "security_level")
         return [type(context), inner.get_ca_certs(), inner.get_ciphers(), *(getattr(inner, name) for name in names)]
 
-    assert settings(carried(context)) == settings(context)
+    assert settings(round_trip(context)) == settings(context)
 
 
 def test_boto3_client_keeps_its_settings_and_handlers_and_its_credentials_refresh(tls_store, tmp_path):
@@ -263,7 +263,7 @@ def test_boto3_client_keeps_its_settings_and_handlers_and_its_credentials_refres
     config = tls_store.client(read_timeout=7).meta.config
     client = session.create_client("s3", endpoint_url=tls_store.url(), verify=tls_store.ca_file, config=config)
     client.meta.events.register("provide-client-params.s3.GetObject", lambda params, **_: params.update(Key="5"))
-    copy = carried(client)
+    copy = round_trip(client)
     (tmp_path / "key").write_text("second")
     assert "second" in copy.generate_presigned_url("head_bucket", {"Bucket": "data"})
     assert copy.get_object(Bucket="data")["Body"].read() == payload(5)
@@ -271,7 +271,7 @@ def test_boto3_client_keeps_its_settings_and_handlers_and_its_credentials_refres
 
 
 def test_unsigned_boto3_client_stays_unsigned(store):
-    copy = carried(store.client(signature_version=botocore.UNSIGNED))
+    copy = round_trip(store.client(signature_version=botocore.UNSIGNED))
     assert "?" not in copy.generate_presigned_url("head_bucket", {"Bucket": "data"})
 
 
@@ -283,7 +283,7 @@ def test_database_clients_keep_their_options():
         isolation_level="AUTOCOMMIT",
     )
     client = redis.Redis(host="127.0.0.1", db=3)
-    engine_copy, client_copy = carried((engine, client))
+    engine_copy, client_copy = round_trip((engine, client))
     assert (engine_copy.url, engine_copy.pool.size(), engine_copy.dialect._json_deserializer) == (engine.url, 3, str)
     assert engine_copy.dialect._on_connect_isolation_level == "AUTOCOMMIT"
     for option in ("db", "socket_keepalive_options"):
@@ -292,7 +292,7 @@ def test_database_clients_keep_their_options():
 
 def test_functions_of_the_global_generators_still_draw_from_them():
     state = random.getstate(), np.random.get_state()[1].tolist(), torch.get_rng_state().tolist()
-    draws = carried((random.random, random.uniform, np.random.rand))
+    draws = round_trip((random.random, random.uniform, np.random.rand))
     assert (random.getstate(), np.random.get_state()[1].tolist(), torch.get_rng_state().tolist()) == state
     assert [draw.__self__ for draw in draws] == [random.random.__self__] * 2 + [np.random.rand.__self__]
 
@@ -302,14 +302,14 @@ def test_cached_local_function_travels():
     def factorial(n):
         return n * factorial(n - 1) if n else 1
 
-    assert carried(factorial)(5) == 120
+    assert round_trip(factorial)(5) == 120
 
 
-def test_packing_afresh_gives_the_roots():
+def test_pickling_per_process_gives_the_objects():
     assert pickle.loads(pickle.dumps(PickledPerProcess({"dataset": lambda: 7}, main_by_value=False)))["dataset"]() == 7
 
 
-def test_many_strings_pack_about_as_fast_as_plain_pickle():
+def test_many_strings_pickle_about_as_fast_as_plain_pickle():
     dataset = types.SimpleNamespace(names=[str(n) for n in range(1_000_000)])
 
     def seconds(pack):
@@ -322,20 +322,20 @@ def test_many_strings_pack_about_as_fast_as_plain_pickle():
 
 
 @pytest.mark.parametrize("strategy", sorted(torch.multiprocessing.get_all_sharing_strategies()))
-def test_one_parcel_serves_many_workers_with_shared_tensors_locks_and_queues(strategy):
+def test_one_pickle_serves_many_workers_with_shared_tensors_locks_and_queues(strategy):
     script = """if True:
         import multiprocessing, os, sys, torch
-        from resilient_loader.resources.pickled_objects import Parcel, unpack
+        from resilient_loader.resources.pickled_objects import PickledObjects, unpack
 
         torch.multiprocessing.set_sharing_strategy(sys.argv[1])
         spawn = multiprocessing.get_context("spawn")
         manager = multiprocessing.get_context("fork").Manager()
         held = dict(tensor=torch.zeros(1), value=spawn.Value("i"), queue=spawn.SimpleQueue(), list=manager.list())
-        parcel = Parcel(held, main_by_value=False)
+        pickled = PickledObjects(held, main_by_value=False)
         for number in range(3):
             if not os.fork():
                 torch.multiprocessing.reductions.shared_cache.clear()
-                copy = unpack(parcel.payload, parcel.descriptors)
+                copy = unpack(pickled.payload, pickled.descriptors)
                 copy["tensor"] += 1
                 copy["value"].value += 1
                 copy["queue"].put(number)
@@ -357,13 +357,13 @@ class Private:
 
 
 def test_method_that_goes_by_another_name_travels():
-    assert carried(Private(), main_by_value=False).read() == 7
+    assert round_trip(Private(), main_by_value=False).read() == 7
 
 
 def test_parents_numpy_view_of_a_tensor_stays_valid():
     tensor = torch.arange(4)
     view = tensor.numpy()
-    assert carried(tensor).tolist() == [0, 1, 2, 3]
+    assert round_trip(tensor).tolist() == [0, 1, 2, 3]
     assert tensor.data_ptr() == view.ctypes.data
 
 

@@ -58,19 +58,19 @@ def same(left, right):
 @seeded
 @given(st.lists(st.tuples(nested_batches, st.booleans()), min_size=1, max_size=5))
 def test_batches_survive_the_trip_and_kept_ones_survive_the_later_trips(plan):
-    borrower = BufferMap()
-    lender = BufferPool(lambda buffer, descriptors: borrower.add(buffer, os.dup(descriptors[0])))
+    buffer_map = BufferMap()
+    buffer_pool = BufferPool(lambda buffer, descriptors: buffer_map.add(buffer, os.dup(descriptors[0])))
     kept = []
     for batch, keep in plan:
-        packed = batches.seal(batches.draft(batch, lender), lender)
-        arrived = batches.unpack(packed, [borrower.borrow(*loan) for loan in packed.buffers])
-        borrower.drop(lender.trim(sum(size for _, size in packed.buffers)))
+        packed = batches.seal(batches.draft(batch, buffer_pool), buffer_pool)
+        arrived = batches.unpack(packed, [buffer_map.borrow(*entry) for entry in packed.buffers])
+        buffer_map.drop(buffer_pool.trim(sum(size for _, size in packed.buffers)))
         assert same(arrived, batch)
         if keep:
             kept.append((arrived, batch))
         del arrived
-        if release := borrower.released():
-            lender.take_back(release)
+        if release := buffer_map.released():
+            buffer_pool.take_back(release)
     assert all(same(*pair) for pair in kept)
 
 

@@ -76,7 +76,7 @@ DTYPES = [
 
 
 @pytest.mark.parametrize("size", [0, 6, LARGE])
-def test_default_collate_carries_every_dtype(size):
+def test_default_collate_keeps_every_dtype(size):
     assert_same_as_torch(Indexed(2 * len(DTYPES), lambda index: ramp(size, DTYPES[index // 2])), batch_size=2)
 
 
@@ -185,7 +185,7 @@ def test_what_the_user_keeps_never_changes(keep):
 
 
 def test_kept_batches_hold_no_descriptors_and_outlast_the_limit_on_mappings(monkeypatch):
-    monkeypatch.setattr(buffers, "_MAX_LOANS", 100)
+    monkeypatch.setattr(buffers, "_MAX_LIVE_VIEWS", 100)
     before = psutil.Process().num_fds()
     kept = list(DataLoader(Indexed(400, filled), num_workers=2))
     assert psutil.Process().num_fds() <= before

@@ -1,4 +1,4 @@
-"""The table of handles that descriptors alone cannot mend. A new kind of handle is one row and one test."""
+"""Adapters for the handles that isolating descriptors does not make safe. A new kind is one row and one test."""
 
 import sys
 

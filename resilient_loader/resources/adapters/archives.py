@@ -1,4 +1,4 @@
-"""Archives and compressed files. Each is state of its own around a file, which `files` looks after."""
+"""Archives and compressed files. Each wraps a plain file, which has its adapter in `files`."""
 
 from typing import IO, Any
 

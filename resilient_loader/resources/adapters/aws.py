@@ -1,6 +1,6 @@
 """boto3 and botocore.
 
-A client travels whole, attribute by attribute. Building a new one from its settings would lose the user's event
+A client is pickled whole, attribute by attribute. Building a new one from its settings would lose the user's event
 handlers, such as `disable_signing`, and the way in which its credentials refresh.
 """
 
@@ -16,7 +16,7 @@ def _client_parts(client: Any) -> list[object]:
 
 
 def _make_error_classes(client: Any) -> None:
-    """They are made on first use. Made by a worker, they would not be the ones that the training loop catches."""
+    """botocore makes them on first use. A worker's own would not be the classes that the training loop catches."""
     _ = client.exceptions
 
 
@@ -74,7 +74,7 @@ ADAPTERS = (
     Adapter("boto3.resources.base", "ServiceResource", parts=lambda resource: [resource.meta.client], reduce=by_state),
     # Its `__getattr__` recurses for ever on the empty instance that pickle would probe.
     Adapter("botocore.errorfactory", "BaseClientExceptions", reduce=by_state),
-    # Megabytes that a worker can read from disk, or does not need.
+    # These two hold megabytes that a worker can read from disk, or does not need.
     Adapter("botocore.loaders", "Loader", reduce=lambda loader: by_state(loader, _cache={})),
     Adapter("botocore.docs.docstring", "LazyLoadedDocstring", reduce=lambda docstring: (str, ())),
 )

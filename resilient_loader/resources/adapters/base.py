@@ -8,28 +8,28 @@ from resilient_loader.errors import ResourceError
 
 Reduction = tuple[Any, ...]
 
-_kept: list[object] = []
+_never_finalized: list[object] = []
 
 
-class OnlyACopy(ResourceError):
-    """From `reduce`: plain pickle, and so torch's loader, would copy this, whereas forks share it."""
+class CannotShare(ResourceError):
+    """Raised by `reduce` for memory that forks would share, but that another interpreter can only get a copy of."""
 
 
 @dataclass(frozen=True)
 class Adapter:
-    """One row of the table. It covers subclasses too, and is inert until the user has imported `module`."""
+    """How to treat the class `module.name` and its subclasses. It has no effect until the user imports `module`."""
 
     module: str
     name: str
 
     parts: Callable[[Any], Iterable[object]] | None = None
-    """The objects inside that may have adapters of their own. A survey looks at nothing else in a handle."""
+    """The objects inside that may have adapters of their own. `ObjectGraph` looks at nothing else in a handle."""
 
     before_fork: Callable[[Any], None] | None = None
     """Runs in the main process, before the workers are forked."""
 
     after_fork: Callable[[Any], object] | None = None
-    """Mends an inherited handle in a worker. A result other than None takes the handle's place."""
+    """Resets an inherited handle in a worker. A result other than None takes the handle's place."""
 
     held: Callable[[Any], bool] | None = None
     """Whether it is a lock that another thread has taken, so that what it guards may be half changed."""
@@ -52,8 +52,8 @@ class Adapter:
     between_processes: bool = False
     """Other processes wait on it, so killing a worker that uses it may starve them."""
 
-    lends_parts: bool = False
-    """It hands its parts to one thread at a time, and does not answer for them otherwise."""
+    one_thread_per_part: bool = False
+    """It gives each part to one thread at a time, as a queue does. The parts count as handles in their own right."""
 
 
 def always(handle: object) -> bool:
@@ -61,6 +61,8 @@ def always(handle: object) -> bool:
 
 
 def refuse(reason: str) -> Callable[[Any], NoReturn]:
+    """A `reduce` for a handle that cannot be sent to another interpreter."""
+
     def reduce(handle: object) -> NoReturn:
         raise ResourceError(reason)
 
@@ -69,7 +71,7 @@ def refuse(reason: str) -> Callable[[Any], NoReturn]:
 
 def keep(*objects: object) -> None:
     """Never finalize these: after a fork, that may take a dead thread's lock or end the parent's session."""
-    _kept.extend(objects)
+    _never_finalized.extend(objects)
 
 
 def swap(handle: object, **attributes: object) -> None:
@@ -80,11 +82,12 @@ def swap(handle: object, **attributes: object) -> None:
 
 
 def by_state(handle: object, **changes: object) -> Reduction:
-    """Carry an object's attributes, some of them changed, without running its constructor or its `__getattr__`."""
+    """Pickle an object's attributes, some of them changed, without running its constructor or its `__getattr__`."""
     return with_state(object.__new__, (type(handle),), {**vars(handle), **changes})
 
 
 def with_state(build: Callable[..., object], args: tuple[object, ...], attributes: dict[str, Any]) -> Reduction:
+    """A reduction that calls `build(*args)`, and then sets `attributes` without running `__setstate__`."""
     return build, args, attributes, None, None, set_state
 
 

@@ -8,7 +8,7 @@ from typing import Any
 from resilient_loader.errors import ResourceError
 from resilient_loader.resources.adapters.base import Adapter, Reduction, always, by_state, keep, refuse, with_state
 
-_BARE = refuse("it is a live connection, whose session cannot be shared or copied")
+_REFUSE_CONNECTION = refuse("it is a live connection, whose session cannot be shared or copied")
 _POOL_OPTIONS = {"pool_pre_ping": "_pre_ping", "pool_recycle": "_recycle", "pool_reset_on_return": "_reset_on_return"}
 
 
@@ -38,7 +38,7 @@ def _start_psycopg_pool(pool: Any, options: dict[str, Any]) -> None:
 
 
 def _reset_psycopg_pool(pool: Any) -> None:
-    """Only its threads make new connections, and they stayed with the parent."""
+    """Start the pool anew. Only its threads make connections, and a fork has none of them."""
     keep(dict(vars(pool)))
     _start_psycopg_pool(pool, _psycopg_pool_options(pool))
 
@@ -73,7 +73,7 @@ def _has_queue(engine: Any) -> bool:
 
 
 def _reset_engine(engine: Any) -> None:
-    if engine.dialect.name != "sqlite":  # whose connection may be the database itself
+    if engine.dialect.name != "sqlite":  # an in-memory database would be lost with its connection
         keep(engine.pool)
         engine.dispose(close=False)
 
@@ -124,12 +124,12 @@ def _dialect_options(engine: Any) -> dict[str, object]:
     """The arguments of the dialect, such as `json_deserializer`, that are not at their defaults."""
     from sqlalchemy import create_engine, util
 
-    ours, plain = engine.dialect, create_engine(engine.url).dialect
-    options = {"isolation_level": ours._on_connect_isolation_level} if ours._on_connect_isolation_level else {}
-    for name in util.get_cls_kwargs(type(ours)):
+    dialect, plain = engine.dialect, create_engine(engine.url).dialect
+    options = {"isolation_level": dialect._on_connect_isolation_level} if dialect._on_connect_isolation_level else {}
+    for name in util.get_cls_kwargs(type(dialect)):
         for attribute in (name, f"_{name}"):
-            if attribute in vars(plain) and getattr(ours, attribute) != getattr(plain, attribute):
-                options[name] = getattr(ours, attribute)
+            if attribute in vars(plain) and getattr(dialect, attribute) != getattr(plain, attribute):
+                options[name] = getattr(dialect, attribute)
     return options
 
 
@@ -145,7 +145,7 @@ def _reset_redis_connection(connection: Any) -> None:
 
 
 def _reduce_redis_pool(pool: Any) -> Reduction:
-    """A pool that finds itself in another process makes all these anew."""
+    """Send it without connections. With a wrong `pid`, the pool resets itself on first use."""
     held = {"_available_connections", "_in_use_connections", "_connections", "pool"} & vars(pool).keys()
     return by_state(pool, pid=-1, **{name: [] for name in held})
 
@@ -159,9 +159,15 @@ def _widen_redis_pool(pool: Any, size: int) -> None:
 
 
 ADAPTERS = (
-    Adapter("psycopg", "BaseConnection", connection=_postgres_descriptor, reduce=_BARE),
-    Adapter("psycopg2.extensions", "connection", connection=_postgres_descriptor, reduce=_BARE),
-    Adapter("pymysql.connections", "Connection", connection=_mysql_descriptor, reduce=_BARE, thread_unsafe=always),
+    Adapter("psycopg", "BaseConnection", connection=_postgres_descriptor, reduce=_REFUSE_CONNECTION),
+    Adapter("psycopg2.extensions", "connection", connection=_postgres_descriptor, reduce=_REFUSE_CONNECTION),
+    Adapter(
+        "pymysql.connections",
+        "Connection",
+        connection=_mysql_descriptor,
+        reduce=_REFUSE_CONNECTION,
+        thread_unsafe=always,
+    ),
     Adapter(
         "psycopg_pool",
         "ConnectionPool",

@@ -12,7 +12,7 @@ from typing import IO, Any
 from resilient_loader.errors import ResourceError
 from resilient_loader.resources.adapters.base import Adapter, Reduction, with_state
 
-DESCRIPTORS = "/proc/self/fd"
+FD_DIRECTORY = "/proc/self/fd"
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class Location:
         path = current_path(fd, name)
         if path is not None:
             return cls(path, status.st_ino)
-        if not os.path.isdir(DESCRIPTORS):
+        if not os.path.isdir(FD_DIRECTORY):
             raise ResourceError("its file has no path, and this system cannot open a descriptor anew")
         return cls(None, status.st_ino, reduction.DupFd(fd))
 
@@ -40,7 +40,7 @@ class Location:
         if self.path is None:
             shared = self.descriptor.detach()
             try:
-                return os.open(f"{DESCRIPTORS}/{shared}", flags)
+                return os.open(f"{FD_DIRECTORY}/{shared}", flags)
             finally:
                 os.close(shared)
         fd = os.open(self.path, flags | getattr(os, "O_BINARY", 0))
@@ -52,7 +52,7 @@ class Location:
 
 def current_path(fd: int, name: object = None) -> str | None:
     """A path that leads to this very file. The name it was opened by may be relative, or another file's by now."""
-    for path in (f"{DESCRIPTORS}/{fd}", name):
+    for path in (f"{FD_DIRECTORY}/{fd}", name):
         if isinstance(path, str | bytes | os.PathLike):
             real = os.fsdecode(os.path.realpath(path))
             if os.path.exists(real) and os.path.samestat(os.stat(real), os.fstat(fd)):
@@ -76,7 +76,7 @@ def check_readable(file: IO[Any]) -> None:
 
 
 def _flush(file: IO[Any]) -> None:
-    """Or each worker's first read would write the parent's buffer once more."""
+    """Flush before the fork, or each worker's first read would write the parent's buffer once more."""
     if has_position(file) and file.writable() and file.seekable():
         file.flush()
 
@@ -87,7 +87,7 @@ def _closed_file() -> IO[bytes]:
 
 
 def _reduce_raw(file: io.FileIO) -> Reduction:
-    """A file that is writable too arrives read-only, so that a worker's write fails aloud."""
+    """A file that is writable too arrives read-only, so that a worker's write raises an error."""
     if file.closed:
         return reduce_closed()
     check_readable(file)

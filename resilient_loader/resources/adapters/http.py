@@ -25,34 +25,34 @@ def widen_manager(manager: Any, size: int) -> None:
         manager.connection_pool_kw["maxsize"] = size  # part of each pool's key, so new pools follow
 
 
-def _empty_slots(pool: Any) -> Any:
+def _empty_queue(pool: Any) -> Any:
     if pool.pool is None:
         return None
-    slots = type(pool.pool)(pool.pool.maxsize)
-    slots.queue.extend([None] * slots.maxsize)
-    return slots
+    connections = type(pool.pool)(pool.pool.maxsize)
+    connections.queue.extend([None] * connections.maxsize)
+    return connections
 
 
 def _renew_pool(pool: Any) -> None:
-    """In place, since a blocking pool counts its slots and a request in flight will hand one back."""
-    if (slots := pool.pool) is None:
+    """Close the idle connections. The queue stays, because a request in flight will put its connection back there."""
+    if (connections := pool.pool) is None:
         return
-    with slots.mutex:
-        idle = list(slots.queue)
-        slots.queue.clear()
-        slots.queue.extend([None] * len(idle))
+    with connections.mutex:
+        idle = list(connections.queue)
+        connections.queue.clear()
+        connections.queue.extend([None] * len(idle))
     for connection in filter(None, idle):
         connection.close()
 
 
 def _widen_pool(pool: Any, size: int) -> None:
-    if (slots := pool.pool) is None:
+    if (connections := pool.pool) is None:
         return
-    with slots.mutex:
-        while 0 < slots.maxsize < size:
-            slots.maxsize += 1
-            slots.queue.insert(0, None)
-        slots.not_empty.notify_all()
+    with connections.mutex:
+        while 0 < connections.maxsize < size:
+            connections.maxsize += 1
+            connections.queue.insert(0, None)
+        connections.not_empty.notify_all()
 
 
 def _managers(transport: Any) -> list[Any]:
@@ -133,10 +133,10 @@ ADAPTERS = (
     Adapter(
         "urllib3",
         "HTTPConnectionPool",
-        after_fork=lambda pool: swap(pool, pool=_empty_slots(pool)),
+        after_fork=lambda pool: swap(pool, pool=_empty_queue(pool)),
         renew=_renew_pool,
         widen=_widen_pool,
-        reduce=lambda pool: by_state(pool, pool=_empty_slots(pool)),
+        reduce=lambda pool: by_state(pool, pool=_empty_queue(pool)),
     ),
     Adapter("requests", "Session", parts=lambda session: [*session.adapters.values(), session.cookies, session.auth]),
     Adapter(

@@ -1,4 +1,4 @@
-"""Memory that forks share. It goes to another interpreter by reference, since a copy would freeze in silence."""
+"""Memory that forks share. Another interpreter maps the same memory, because a copy would miss later writes."""
 
 import contextlib
 import ctypes
@@ -14,14 +14,14 @@ import numpy as np
 import psutil
 import torch
 
-from resilient_loader.resources.adapters.base import Adapter, OnlyACopy, Reduction, added_state, with_state
-from resilient_loader.resources.adapters.files import DESCRIPTORS, Location
+from resilient_loader.resources.adapters.base import Adapter, CannotShare, Reduction, added_state, with_state
+from resilient_loader.resources.adapters.files import FD_DIRECTORY, Location
 
 _MAPS = "/proc/self/maps"
 
 _private_arrays = ContextVar("private_arrays", default=False)
-_stand_ins: WeakKeyDictionary[mmap.mmap, "_CopiedOnWrite"] = WeakKeyDictionary()
-_verdicts: WeakKeyDictionary[mmap.mmap, bool] = WeakKeyDictionary()  # a dataset may hold a million views of one
+_private_maps: WeakKeyDictionary[mmap.mmap, "_CopiedOnWrite"] = WeakKeyDictionary()
+_is_shared_cache: WeakKeyDictionary[mmap.mmap, bool] = WeakKeyDictionary()  # a dataset may hold a million views of one
 
 
 class _Mapping(NamedTuple):
@@ -43,7 +43,7 @@ def arrays_made_private(private: bool) -> Iterator[None]:
 
 
 class _CopiedOnWrite:
-    """Stands in for the map behind some arrays."""
+    """Is pickled in the place of the mmap behind some arrays, and unpickles as a copy-on-write map of the same file."""
 
     def __init__(self, memory: mmap.mmap) -> None:
         self._memory = weakref.ref(memory)
@@ -70,19 +70,19 @@ def _mapping(memory: mmap.mmap) -> _Mapping:
             if start <= address < end:
                 shared, writable = "s" in permissions, "w" in permissions
                 return _Mapping(shared, writable, int(offset, 16) + address - start, int(inode), "".join(path))
-    raise OnlyACopy("this system does not tell which file it maps")
+    raise CannotShare("this system does not tell which file it maps")
 
 
 def _file_of(mapping: _Mapping) -> str | int:
-    """Its path or, if it has none any more, a descriptor."""
+    """The path of the mapped file, or a descriptor if it has no path any more."""
     with contextlib.suppress(OSError):
         if os.stat(mapping.path).st_ino == mapping.inode:
             return mapping.path
-    for fd in map(int, os.listdir(DESCRIPTORS)):  # an mmap keeps a descriptor of its file
+    for fd in map(int, os.listdir(FD_DIRECTORY)):  # an mmap keeps a descriptor of its file
         with contextlib.suppress(OSError):
-            if os.readlink(f"{DESCRIPTORS}/{fd}") == mapping.path and os.fstat(fd).st_ino == mapping.inode:
+            if os.readlink(f"{FD_DIRECTORY}/{fd}") == mapping.path and os.fstat(fd).st_ino == mapping.inode:
                 return fd
-    raise OnlyACopy("it is anonymous shared memory, which only a fork can share")
+    raise CannotShare("it is anonymous shared memory, which only a fork can share")
 
 
 def _reduce_mmap(memory: mmap.mmap) -> Reduction:
@@ -135,7 +135,7 @@ def reduce_array(array: np.ndarray[Any, Any]) -> Reduction | None:
     layout = (array.shape, array.dtype, _address(array) - _address(owner), array.strides)
     state, writable = added_state(array, np.ndarray), array.flags.writeable
     if isinstance(owner, mmap.mmap) and _private_arrays.get():
-        owner, writable = _stand_ins.setdefault(owner, _CopiedOnWrite(owner)), True
+        owner, writable = _private_maps.setdefault(owner, _CopiedOnWrite(owner)), True
         state.update({"_mmap": owner} if "_mmap" in state else {})
     return with_state(_view, (type(array), owner, layout, writable), state)
 
@@ -149,14 +149,14 @@ def _is_shared(owner: object) -> bool:
 
 
 def _maps_shared_file(memory: mmap.mmap) -> bool:
-    if memory not in _verdicts:
+    if memory not in _is_shared_cache:
         if not os.path.exists(_MAPS) and memoryview(memory).readonly:
             return False
         mapping = _mapping(memory)
         if mapping.shared:
             _file_of(mapping)  # raises if there is none
-        _verdicts[memory] = mapping.shared
-    return _verdicts[memory]
+        _is_shared_cache[memory] = mapping.shared
+    return _is_shared_cache[memory]
 
 
 def _view(cls: Any, owner: Any, layout: tuple[Any, ...], writable: bool) -> object:
@@ -174,7 +174,7 @@ def _reduce_memmap(array: Any) -> Reduction | None:
     if os.path.exists(_MAPS) or array._mmap is None or not array.size:
         return reduce_array(array)
     if array.filename is None or not os.path.exists(array.filename):
-        raise OnlyACopy("its file has no path")
+        raise CannotShare("its file has no path")
     start = array.offset - array.offset % mmap.ALLOCATIONGRANULARITY
     location = Location(os.fspath(array.filename), os.stat(array.filename).st_ino)
     source = (mmap.mmap, location, len(array._mmap), start, array.mode != "r", 0, _private_arrays.get())

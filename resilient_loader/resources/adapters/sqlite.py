@@ -33,7 +33,7 @@ def _extensions(connection: Any) -> set[str]:
 
 
 def _detect_types(connection: Any) -> int:
-    """The argument has no attribute, so see what it does. Losing it would turn dates into strings."""
+    """Find the connection's `detect_types` by experiment, as no attribute has it. Without it, dates become strings."""
     import sqlite3
 
     callers: list[int] = []

@@ -15,7 +15,7 @@ from resilient_loader.resources.adapters.base import Adapter, Reduction, always,
 from resilient_loader.resources.adapters.files import current_path
 
 _MAX_SUB_DATABASES = 128  # an environment does not tell its own limit
-_OF_ENVIRONMENT = refuse("it does not tell which environment it belongs to; hold the environment, which can be sent")
+_REFUSE_LMDB_PART = refuse("it does not tell which environment it belongs to; hold the environment, which can be sent")
 
 _sub_databases: dict[int, object] = {}  # they take no weak references, and are a few bytes each
 _reopening = ContextVar("reopening", default=False)
@@ -100,7 +100,10 @@ def _open_lmdb(path: str, options: dict[str, Any]) -> object:
 
 
 def _reset_lmdb(environment: Any) -> object:
-    """An inherited environment never frees a reader slot, and there are 126. It stays open for held transactions."""
+    """Open the environment anew, because an inherited one never frees any of its 126 reader slots.
+
+    The old one stays open, for the transactions that the dataset holds.
+    """
     if not environment.flags()["lock"] or any(_owns(environment, database) for database in _sub_databases.values()):
         return None
     keep(environment)
@@ -123,7 +126,10 @@ def _note_sub_database(database: object) -> None:
 
 
 def _reset_file_system(fs: Any) -> None:
-    """Its event loop ran on a thread of the parent. In place, since open files and wrappers refer to it too."""
+    """Give it a new event loop, since the old one's thread is in the parent.
+
+    It is changed in place, because open files and wrappers refer to it too.
+    """
     if fs.asynchronous or fs._pid == os.getpid():
         return
     new = type(fs)(*fs.storage_args, **{**fs.storage_options, "skip_instance_cache": True})
@@ -152,8 +158,8 @@ ADAPTERS = (
     Adapter("h5py", "HLObject", reduce=_reduce_hdf5_member),
     Adapter("h5py", "AttributeManager", reduce=_reduce_hdf5_attributes),
     Adapter("lmdb", "Environment", after_fork=_reset_lmdb, reduce=lambda env: (_open_lmdb, _describe_lmdb(env))),
-    Adapter("lmdb", "_Database", before_fork=_note_sub_database, reduce=_OF_ENVIRONMENT),
-    Adapter("lmdb", "Transaction", reduce=_OF_ENVIRONMENT),
-    Adapter("lmdb", "Cursor", reduce=_OF_ENVIRONMENT, thread_unsafe=always),
+    Adapter("lmdb", "_Database", before_fork=_note_sub_database, reduce=_REFUSE_LMDB_PART),
+    Adapter("lmdb", "Transaction", reduce=_REFUSE_LMDB_PART),
+    Adapter("lmdb", "Cursor", reduce=_REFUSE_LMDB_PART, thread_unsafe=always),
     Adapter("fsspec.asyn", "AsyncFileSystem", parts=lambda fs: [vars(fs).get("fs")], after_fork=_reset_file_system),
 )

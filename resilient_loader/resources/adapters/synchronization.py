@@ -103,13 +103,17 @@ ADAPTERS = (
     ),
     Adapter("threading", "Thread", reduce=refuse("a thread runs in one process only")),
     Adapter(
-        "threading", "local", parts=lambda local: _local_values(local).values(), reduce=_reduce_local, lends_parts=True
+        "threading",
+        "local",
+        parts=lambda local: _local_values(local).values(),
+        reduce=_reduce_local,
+        one_thread_per_part=True,
     ),
     Adapter(
         "queue",
         "Queue",
         parts=lambda items: [items.not_empty, items.not_full, items.all_tasks_done, items.queue],
-        lends_parts=True,
+        one_thread_per_part=True,
     ),
     Adapter("queue", "SimpleQueue", reduce=_reduce_simple_queue),
     Adapter(
