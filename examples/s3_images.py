@@ -1,46 +1,67 @@
-"""Read images from S3 over a network that breaks, with one boto3 client and 8 requests in flight in each worker.
+"""Train a classifier on the images in an S3 bucket, whose keys end in CLASS/NAME.jpg or CLASS/NAME.png."""
 
-The bucket is a loopback endpoint. For a real one, pass `boto3.client("s3")` and drop the endpoint and the proxy.
-"""
-
+import argparse
 import io
-from typing import Any
+from pathlib import PurePosixPath
 
+import boto3
 import numpy as np
 import torch
+from botocore.config import Config
 from PIL import Image
-from s3_endpoint import S3Endpoint
 
-from resilient_loader import DataLoader
-from resilient_loader.testing import FaultProxy
+from resilient_loader import DataLoader, ordered
+
+SIZE = 32
 
 
-class Images(torch.utils.data.Dataset[torch.Tensor]):
-    def __init__(self, client: Any, bucket: str, keys: list[str]) -> None:
-        self.client, self.bucket, self.keys = client, bucket, keys
+@ordered  # The downloads end in any order, but the random flips are drawn in the order of the samples.
+def augment(pixels):
+    return pixels.flip(1) if torch.rand(()) < 0.5 else pixels
 
-    def __len__(self) -> int:
+
+class Images(torch.utils.data.Dataset):
+    def __init__(self, client, bucket, prefix):
+        self.client, self.bucket = client, bucket
+        pages = client.get_paginator("list_objects_v2").paginate(Bucket=bucket, Prefix=prefix)
+        keys = (item["Key"] for page in pages for item in page.get("Contents", []))
+        self.keys = [key for key in keys if key.lower().endswith((".jpg", ".jpeg", ".png"))]
+        folders = [PurePosixPath(key).parent.name for key in self.keys]
+        self.classes, self.labels = np.unique(folders, return_inverse=True)
+
+    def __len__(self):
         return len(self.keys)
 
-    def __getitem__(self, index: int) -> torch.Tensor:
-        body = self.client.get_object(Bucket=self.bucket, Key=self.keys[index])["Body"]
-        return torch.from_numpy(np.array(Image.open(body).convert("RGB")))
+    def __getitem__(self, index):
+        data = self.client.get_object(Bucket=self.bucket, Key=self.keys[index])["Body"].read()
+        image = Image.open(io.BytesIO(data)).convert("RGB").resize((SIZE, SIZE))
+        return augment(torch.from_numpy(np.array(image)) / 255), self.labels[index]
 
 
-def as_png(pixels: torch.Tensor) -> bytes:
-    file = io.BytesIO()
-    Image.fromarray(pixels.numpy()).save(file, "PNG")
-    return file.getvalue()
+def train(loader, classes):
+    torch.manual_seed(0)
+    model = torch.nn.Linear(SIZE * SIZE * 3, classes)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    for images, labels in loader:
+        optimizer.zero_grad()
+        torch.nn.functional.cross_entropy(model(images.flatten(1)), labels).backward()
+        optimizer.step()
+    return model
 
 
-def main() -> None:
-    originals = torch.randint(256, (128, 32, 32, 3), dtype=torch.uint8)
-    objects = {f"{number}.png": as_png(pixels) for number, pixels in enumerate(originals)}
-    with S3Endpoint(objects, latency=0.02) as endpoint, FaultProxy(endpoint.port, reset=0.02, cut=0.02) as proxy:
-        dataset = Images(endpoint.client(proxy.port), endpoint.bucket, list(objects))
-        loader = DataLoader(dataset, batch_size=16, num_workers=2, concurrency=8)
-        images = torch.cat(list(loader))
-    print(f"{len(images)} images after {loader.stats.retries} retries; all right: {torch.equal(images, originals)}")
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("bucket")
+    parser.add_argument("--prefix", default="", help="read only the keys that begin so")
+    parser.add_argument("--output", default="weights.pt")
+    arguments = parser.parse_args()
+
+    # The loader retries, so botocore need not. Its retries draw from `random`, which would change augmentations.
+    client = boto3.client("s3", config=Config(retries={"total_max_attempts": 1}))
+    dataset = Images(client, arguments.bucket, arguments.prefix)
+    loader = DataLoader(dataset, batch_size=16, shuffle=True, num_workers=2, concurrency=8)
+    torch.save(train(loader, len(dataset.classes)).state_dict(), arguments.output)
+    print(f"{loader.stats.samples} images after {loader.stats.retries} retries")
 
 
 if __name__ == "__main__":

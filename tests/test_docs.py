@@ -29,6 +29,12 @@ def test_fragments_are_python(page):
     assert all(ast.parse(fragment).body for fragment in blocks(page, "py"))
 
 
+def test_each_recipe_is_the_whole_script_that_it_links_to():
+    page = CHECKOUT / "docs" / "recipes.md"
+    scripts = re.findall(r"\]\((\.\./examples/\w+\.py)\):$", page.read_text(), re.MULTILINE)
+    assert scripts and blocks(page, "py") == [(page.parent / script).read_text() for script in scripts]
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
