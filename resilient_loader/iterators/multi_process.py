@@ -14,10 +14,10 @@ from resilient_loader.iterators.base import END, BaseIterator, tell_user
 from resilient_loader.iterators.context import EpochStart, IteratorContext
 from resilient_loader.options import Options
 from resilient_loader.reporting import Reporter
+from resilient_loader.supervision.outputs import ReceivedResult
 from resilient_loader.supervision.pool import WorkerPool
 from resilient_loader.supervision.process_handles import Process
 from resilient_loader.supervision.scheduler import Scheduler
-from resilient_loader.supervision.slot import ReceivedResult
 from resilient_loader.transport.batches import pack, unpack
 from resilient_loader.transport.exceptions import unpack_error
 from resilient_loader.transport.messages import Task, WorkerState
@@ -26,14 +26,20 @@ _COMPARED_BATCHES = 3
 
 
 class MultiProcessIterator(BaseIterator):
+    """Turns the sampler's indices into tasks for a `WorkerPool`, and the results into batches, in torch's order.
+
+    It runs on the training loop's thread, as do the sampler and `on_event`. Its `Scheduler` says which worker gets a
+    task and which result is due. Restarts happen inside the pool, and reach this class only as events.
+    """
+
     def __init__(self, loader: DataLoader[Any], iterator_context: IteratorContext) -> None:
         super().__init__(loader, iterator_context)
         if not loader.prefetch_factor:
             raise AssertionError("prefetch_factor must be greater than 0 with workers")
-        self._count, self._in_order, self._limit = loader.num_workers, loader.in_order, loader.timeout
+        self._worker_count, self._in_order, self._timeout_seconds = loader.num_workers, loader.in_order, loader.timeout
         self._persistent = loader.persistent_workers
-        self._depth = loader.prefetch_factor
-        start = self.settle_start(self.base_seed, [WorkerState()] * self._count, epoch=0)
+        self._prefetch_depth = loader.prefetch_factor
+        start = self.settle_start(self.base_seed, [WorkerState()] * self._worker_count, epoch=0)
         user_objects = collect_user_objects(
             self.dataset, loader.collate_fn, self.sharded_init(loader.worker_init_fn), self.options
         )
@@ -48,7 +54,7 @@ class MultiProcessIterator(BaseIterator):
         try:
             self._pool.start(start.states, self.pinner())
             self.restart_sampler(loader)
-            self._depth = max(self._depth, self.batches_in_flight(loader))
+            self._prefetch_depth = max(self._prefetch_depth, self.batches_in_flight(loader))
             self._submit_first_tasks(start, first=0)
         except BaseException:
             self._close()
@@ -68,10 +74,14 @@ class MultiProcessIterator(BaseIterator):
     def _submit_first_tasks(self, start: EpochStart, first: int) -> None:
         self._start, self._states = start, list(start.states)
         self._scheduler: Scheduler[ReceivedResult] = Scheduler(
-            self._count, self._depth, in_order=self._in_order, first=first, first_worker=start.first_worker
+            self._worker_count,
+            self._prefetch_depth,
+            in_order=self._in_order,
+            first=first,
+            first_worker=start.first_worker,
         )
         self._first_item: Any = None
-        self._openings: dict[int, int] = {}
+        self._opening_checksums: dict[int, int] = {}
         while self._scheduler.has_room and self._submit():
             pass
 
@@ -90,30 +100,31 @@ class MultiProcessIterator(BaseIterator):
         began = time.perf_counter()
         received = self._next_result()
         try:
-            batch = self._open(received, began)
+            batch = self._unpack_batch(received, began)
         except Exception:
-            self._use_up(received)
+            self._mark_delivered(received)
             raise
-        self._use_up(received)  # last, so that a state taken after Ctrl-C leaves out a batch that the loop never got
+        # This comes last, so that a state saved after Ctrl-C leaves out a batch that the loop never got.
+        self._mark_delivered(received)
         return batch
 
-    def _use_up(self, received: ReceivedResult) -> None:
+    def _mark_delivered(self, received: ReceivedResult) -> None:
         if self.tracker:
             self.tracker.delivered(received.result.number - self._scheduler.first, received.worker, received.state)
 
-    def _open(self, received: ReceivedResult, began: float) -> Any:
+    def _unpack_batch(self, received: ReceivedResult, began: float) -> Any:
         result = received.result
         self.check_losses(received.worker, result.tried, result.losses)
         if result.batch is None:
             raise unpack_error(result.error or b"")
         if result.number == self._scheduler.first:
-            self._pool.good_indices = self._first_item
+            self._pool.note_delivered(self._first_item)
         batch = received.pinned[0] if received.pinned else unpack(result.batch, received.storages)
         self.count(result.samples, time.perf_counter() - began, result.idle_share)
         return batch
 
     def _next_result(self) -> ReceivedResult:
-        deadline = time.monotonic() + self._limit if self._limit else None
+        deadline = time.monotonic() + self._timeout_seconds if self._timeout_seconds else None
         while not self._scheduler.is_empty and self._close.still_active():
             received = self._scheduler.take()
             if received is None:
@@ -122,9 +133,9 @@ class MultiProcessIterator(BaseIterator):
             self._states[received.worker] = received.state
             ended = received.result.batch is None and received.result.error is None
             if ended:
-                self._scheduler.retire(received.worker)
+                self._scheduler.remove_worker(received.worker)
             if self.is_stream:
-                self._compare_shares(received, ended)
+                self._check_sharding(received, ended)
             if self._scheduler.has_room:
                 self._submit()
             if not ended:
@@ -142,7 +153,7 @@ class MultiProcessIterator(BaseIterator):
             self._pool.wait(deadline)
         except TimeoutError:
             self.interruptible = False
-            raise RuntimeError(f"DataLoader timed out after {self._limit} seconds") from None
+            raise RuntimeError(f"DataLoader timed out after {self._timeout_seconds} seconds") from None
         self.interruptible = False
         output = self._pool.receive(deadline)
         if isinstance(output, Event):
@@ -156,7 +167,8 @@ class MultiProcessIterator(BaseIterator):
         if not self._persistent:
             self._close()
 
-    def _compare_shares(self, received: ReceivedResult, ended: bool) -> None:
+    def _check_sharding(self, received: ReceivedResult, ended: bool) -> None:
+        """Advise the user if every worker's stream begins with the same batches."""
         progress = received.state.progress
         if (
             progress
@@ -164,11 +176,14 @@ class MultiProcessIterator(BaseIterator):
             and (ended or progress.batches == _COMPARED_BATCHES)
             and not received.result.error
         ):
-            self._openings.setdefault(received.worker, progress.checksum)
-            if len(self._openings) == self._count > 1 and len(set(self._openings.values())) == 1:
+            self._opening_checksums.setdefault(received.worker, progress.checksum)
+            if (
+                len(self._opening_checksums) == self._worker_count > 1
+                and len(set(self._opening_checksums.values())) == 1
+            ):
                 self.reporter.advise(
                     "unsharded",
-                    f"all {self._count} workers yield the same samples, so an epoch has each {self._count} times. "
+                    f"all {self._worker_count} workers yield the same samples, so an epoch has each {self._worker_count} times. "
                     "In __iter__, use torch.utils.data.get_worker_info() to give each worker its share",
                 )
 

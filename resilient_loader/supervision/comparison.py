@@ -14,7 +14,7 @@ from resilient_loader.events import Event
 from resilient_loader.fetch.config import FetchConfig
 from resilient_loader.reporting import Reporter
 from resilient_loader.supervision.launchers import Launcher
-from resilient_loader.supervision.slot import ReceivedResult, Request
+from resilient_loader.supervision.outputs import LauncherRequest, ReceivedResult
 from resilient_loader.supervision.supervisor import Supervisor
 from resilient_loader.transport.batches import pack, unpack
 from resilient_loader.transport.exceptions import unpack_error
@@ -23,7 +23,9 @@ from resilient_loader.transport.messages import Task, WorkerState
 _MAX_SECONDS = 15.0
 
 
-class _Unheard(Reporter):
+class _SilentReporter(Reporter):
+    """The failures of a comparison are neither logged nor counted."""
+
     def record(self, event: Event) -> Event:
         return event
 
@@ -38,33 +40,35 @@ def compare_launchers(
     task = Task(0, 0, config.pipe_seed, pack((indices if config.batched else indices[0], ())))
     label = name_index(indices if len(indices) > 1 else indices[0])
     with contextlib.ExitStack() as stack:
-        # Two forks, because a sample that never comes out the same proves nothing.
-        trials = [Supervisor(config, launcher, _Unheard(), [WorkerState()]) for launcher in (fresh, fork, fork)]
-        for trial in trials:
-            stack.callback(trial.stop)
-            trial.start()
-            trial.submit(0, task)
-        theirs, *ours = (_outcome(trial, deadline) for trial in trials)
-    forks_work = all(isinstance(outcome, int) for outcome in ours)
-    if isinstance(theirs, BaseException):
-        both_fail = not forks_work and type(theirs) is type(ours[0])
-        return False, None if both_fail else f"it fails on {label} ({describe(theirs)})"
-    if not forks_work or ours[0] != ours[1]:
+        # Two forks run, because if they differ from each other, a difference from them proves nothing.
+        supervisors = [
+            Supervisor(config, launcher, _SilentReporter(), [WorkerState()]) for launcher in (fresh, fork, fork)
+        ]
+        for supervisor in supervisors:
+            stack.callback(supervisor.stop)
+            supervisor.start()
+            supervisor.submit(0, task)
+        from_fresh, *from_forks = (_outcome(supervisor, deadline) for supervisor in supervisors)
+    forks_work = all(isinstance(outcome, int) for outcome in from_forks)
+    if isinstance(from_fresh, BaseException):
+        both_fail = not forks_work and type(from_fresh) is type(from_forks[0])
+        return False, None if both_fail else f"it fails on {label} ({describe(from_fresh)})"
+    if not forks_work or from_forks[0] != from_forks[1]:
         return False, None
-    return True, None if theirs == ours[0] else f"it gives other data for {label}"
+    return True, None if from_fresh == from_forks[0] else f"it gives other data for {label}"
 
 
-def _outcome(trial: Supervisor, deadline: float | None) -> int | BaseException:
+def _outcome(supervisor: Supervisor, deadline: float | None) -> int | BaseException:
     """The batch's checksum, or its error."""
     while True:
         try:
-            output = trial.outbox.get(timeout=deadline and max(deadline - time.monotonic(), 0))
+            output = supervisor.outbox.get(timeout=deadline and max(deadline - time.monotonic(), 0))
         except queue.Empty:
             raise TimeoutError from None
         if isinstance(output, ReceivedResult):
             batch, error = output.result.batch, output.result.error
             return checksum_of(unpack(batch, output.storages)) if batch else unpack_error(error or b"")
-        if isinstance(output, Request):
+        if isinstance(output, LauncherRequest):
             return unpack_error(output.error) if output.error else RuntimeError("its process did not start")
         if isinstance(output, Exception):
             return output

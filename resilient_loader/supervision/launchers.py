@@ -12,11 +12,10 @@ import signal
 import socket
 import subprocess
 import sys
-import traceback
 import warnings
 from typing import Any, Protocol
 
-from resilient_loader.compat import linux
+from resilient_loader.compat import linux, multiprocessing_internals
 from resilient_loader.fetch.config import FetchConfig
 from resilient_loader.resources.isolation import Isolation
 from resilient_loader.resources.object_graph import ObjectGraph
@@ -30,31 +29,42 @@ from resilient_loader.transport.endpoints import WorkerEndpoints
 from resilient_loader.transport.status import StatusPage
 from resilient_loader.worker.fork_server import ServerIsolation
 from resilient_loader.worker.main import serve_pickled
-from resilient_loader.worker.template import TemplateArgs, held_signals, run_template
+from resilient_loader.worker.template import TemplateArgs, blocked_in_template, run_template
 
-_FRESH_MAIN = (
+_INTERPRETER_MAIN = (
     "import json, sys; sys.path[:], arguments = json.loads(sys.argv[1]); "
-    "from resilient_loader.worker.main import serve_fresh; serve_fresh(*arguments)"
+    "from resilient_loader.worker.main import serve_in_interpreter; serve_in_interpreter(*arguments)"
 )
 
 
-class LauncherGone(Exception):
+class TemplateGone(Exception):
     """The template has been killed."""
 
 
 class Launcher(Protocol):
+    """Starts worker processes from one copy of the user's objects.
+
+    It is made on the training loop's thread, so that the script is not changing the dataset meanwhile. `launch` is
+    called on the slot's thread. `close` may wait, so it is called at shutdown or on the training loop's thread.
+    """
+
     def launch(self, worker: int, endpoints: WorkerEndpoints, status: StatusPage) -> Process: ...
 
     def close(self) -> None: ...
 
 
 class TemplateLauncher:
+    """Forks the template when it is made, on the training loop's thread. The template then forks each worker.
+
+    `launch` only sends it a message, so the supervisor's thread does not wait for the fork.
+    """
+
     def __init__(
         self, context: Any, config: FetchConfig, user_objects: dict[str, Any], graph: ObjectGraph, modes: TorchModes
     ) -> None:
         options = config.options
         isolation = Isolation(graph, options.keep_shared) if options.isolate else None
-        identities = [context.Process()._identity for _ in range(config.num_workers)]
+        identities = [multiprocessing_internals.reserve_identity(context) for _ in range(config.num_workers)]
         with contextlib.ExitStack() as always, contextlib.ExitStack() as on_failure:
             control, their_control = socket_pair()
             on_failure.enter_context(control)
@@ -62,7 +72,7 @@ class TemplateLauncher:
             self._lifeline, their_lifeline = socket_pair()
             on_failure.enter_context(self._lifeline)
             always.enter_context(their_lifeline)
-            mask = always.enter_context(blocked(held_signals()))
+            mask = always.enter_context(blocked(blocked_in_template()))
             args = TemplateArgs(context, config, user_objects, (graph, isolation), modes, mask, identities)
             self.process = context.Process(
                 target=run_template, args=(their_control, their_lifeline, args), name="Template", daemon=True
@@ -72,70 +82,75 @@ class TemplateLauncher:
             linux.die_with_peer(their_lifeline, self.pid)
             on_failure.pop_all()
         self._control = Channel(control, blocking=False)
-        self._asked = False
+        self._has_launched = False
 
     def launch(self, worker: int, endpoints: WorkerEndpoints, status: StatusPage) -> Process:
-        asked_before, self._asked = self._asked, True
+        launched_before, self._has_launched = self._has_launched, True
         try:
             self._control.send(worker, endpoints.descriptors())
         except OSError as error:
             if not self.is_alive():
-                self.close()
-            if not asked_before:
-                raise  # this counts against max_restarts, or templates that die at birth would be made for ever
-            raise LauncherGone from error
+                self._release_descriptors()
+            if not launched_before:
+                raise  # This counts against max_restarts. Otherwise templates that die at once would be made for ever.
+            raise TemplateGone from error
         return ForkedProcess(status, self)
 
     def is_alive(self) -> bool:
-        """The lifeline tells even if the user's code reaps children, or ignores SIGCHLD."""
+        """The lifeline socket shows a death even if the user's code reaps children or ignores SIGCHLD."""
         try:
             return bool(self.process.is_alive() and self._lifeline.recv(1, socket.MSG_DONTWAIT))
         except BlockingIOError:
             return True
-        except (OSError, ValueError):  # closed
+        except (OSError, ValueError):  # It has been closed.
             return False
 
-    def rouse(self) -> None:
-        """Stopped, it would neither fork nor reap. Any other template would see a dataset that has changed since."""
+    def resume_if_stopped(self) -> None:
+        """A stopped template neither forks nor reaps, and a new one would see a dataset that may have changed."""
         if self.is_alive() and linux.is_stopped(self.pid):
             with contextlib.suppress(ProcessLookupError):
                 os.kill(self.pid, signal.SIGCONT)
 
     def kill(self) -> None:
-        """Its workers live on."""
+        """Send SIGKILL to the template, without waiting. Its workers live on."""
         if self.is_alive():
             self.process.kill()
-            wait_until(lambda: not self.is_alive(), 1)  # `join` would wait for the workers, which hold its sentinel
 
     def close(self) -> None:
         self._control.hang_up()
         wait_until(lambda: not self.is_alive() or linux.is_stopped(self.pid), 0.5)
         self.kill()
+        # `join` would wait for the workers too, because they hold the template's sentinel.
+        with contextlib.suppress(ValueError):  # The process object is closed already.
+            wait_until(lambda: not self.process.is_alive() or not os.path.exists(f"/proc/{self.pid}"), 2)
+        self._release_descriptors()
+
+    def _release_descriptors(self) -> None:
         self._control.close()
         self._lifeline.close()
-        with contextlib.suppress(ValueError):  # it is closed already, or would not die
-            wait_until(lambda: not self.process.is_alive() or not os.path.exists(f"/proc/{self.pid}"), 1)
+        with contextlib.suppress(ValueError):  # The process has not died yet.
             self.process.close()
 
 
 def _fork(process: Any) -> None:
-    try:
-        with warnings.catch_warnings():
-            # Python 3.12 warns of locks held by other threads, which is what this loader mends.
-            warnings.filterwarnings("ignore", "This process .* is multi-threaded", DeprecationWarning)
-            process.start()
-    except OSError as error:
-        # multiprocessing makes two pipes and then forks. If a step fails, only its frame knows of the pipes so far.
-        for frame, _ in traceback.walk_tb(error.__traceback__):
-            names = dict(frame.f_locals) if frame.f_code.co_name == "_launch" else {}
-            if names and not hasattr(names["self"], "pid"):
-                for end in names.keys() & {"parent_r", "child_w", "child_r", "parent_w"}:
-                    os.close(names[end])
-        raise
+    # multiprocessing makes two pipes before it forks, and leaks the first if there is no room for the second.
+    with contextlib.ExitStack() as probe:
+        for _ in range(2):
+            for end in os.pipe():
+                probe.callback(os.close, end)
+    with warnings.catch_warnings():
+        # Python 3.12 warns that other threads may hold locks. The loader renews the dataset's locks in each worker.
+        warnings.filterwarnings("ignore", "This process .* is multi-threaded", DeprecationWarning)
+        process.start()
 
 
 class SpawnLauncher:
-    """multiprocessing's spawn or forkserver."""
+    """Starts workers by multiprocessing's spawn or forkserver. It pickles the dataset on the training loop's thread.
+
+    `launch` runs on the supervisor's thread. The dataset travels in a file, so what `Process.start` writes to the new
+    process fits a pipe's buffer and needs no reader. It does wait for a fork server's reply, and on Windows, where the
+    dataset goes through the pipe, for the new process to read it.
+    """
 
     def __init__(self, context: Any, config: FetchConfig, user_objects: dict[str, Any], *, main_by_value: bool) -> None:
         self._context, self._config, self.main_by_value = context, config.plain, main_by_value
@@ -144,21 +159,25 @@ class SpawnLauncher:
         from_server = linux.AVAILABLE and context.get_start_method() == "forkserver"
         self._server = ServerIsolation.of(config.options) if from_server else None
         if sys.platform == "win32":
-            self._cargo: tuple[Any, Any] = (
+            self._payload_args: tuple[Any, Any] = (
                 PickledPerProcess(user_objects, main_by_value=main_by_value, keep_shared=kept),
                 [],
             )
             return
-        multiprocessing.resource_tracker.ensure_running()  # starting it unblocks SIGINT, so not during `launch`
+        # Starting the tracker unblocks SIGINT, so it must not be left to `launch`, which blocks that signal.
+        multiprocessing.resource_tracker.ensure_running()
         self._pickled = PickledObjects(user_objects, main_by_value=main_by_value, keep_shared=kept, private_arrays=True)
         self._files.append(_file_with(self._pickled.payload))
         self._pickled.payload = b""
-        self._cargo = _Passed(self._files[0]), [_Passed(fd) for fd in self._pickled.descriptors]
+        self._payload_args = (
+            _PassedDescriptor(self._files[0]),
+            [_PassedDescriptor(fd) for fd in self._pickled.descriptors],
+        )
 
     def launch(self, worker: int, endpoints: WorkerEndpoints, status: StatusPage) -> Process:
         if isinstance(endpoints.status, int):
-            endpoints = endpoints._replace(status=_Passed(endpoints.status))
-        args = endpoints, self._config, self._server, *self._cargo
+            endpoints = endpoints._replace(status=_PassedDescriptor(endpoints.status))
+        args = endpoints, self._config, self._server, *self._payload_args
         process: Any = self._context.Process(target=serve_pickled, args=args, daemon=True)
         # Until a new interpreter has its handler, Ctrl-C would print its traceback. A fork server would keep the mask.
         with blocked({signal.SIGINT} if self._context.get_start_method() == "spawn" else set()):
@@ -172,7 +191,10 @@ class SpawnLauncher:
 
 
 class InterpreterLauncher:
-    """A new Python that does not run `__main__`. It cures what every fork inherits, such as a held lock."""
+    """Starts each worker in a new Python that does not run `__main__`, free of what forks inherit, such as held locks.
+
+    It pickles the dataset on the training loop's thread. `launch`, on the supervisor's, does not wait for the import.
+    """
 
     def __init__(self, config: FetchConfig, user_objects: dict[str, Any], modes: TorchModes) -> None:
         self._pickled = PickledObjects(user_objects, main_by_value=True, keep_shared=config.options.keep_shared)
@@ -182,8 +204,14 @@ class InterpreterLauncher:
 
     def launch(self, worker: int, endpoints: WorkerEndpoints, status: StatusPage) -> Process:
         passed = [*self._files, *endpoints.descriptors(), *self._pickled.descriptors]
-        flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
-        command = [sys.executable, *flags, "-c", _FRESH_MAIN, json.dumps([list(map(str, sys.path)), [worker, *passed]])]
+        flags = multiprocessing_internals.interpreter_flags()
+        command = [
+            sys.executable,
+            *flags,
+            "-c",
+            _INTERPRETER_MAIN,
+            json.dumps([list(map(str, sys.path)), [worker, *passed]]),
+        ]
         with blocked({signal.SIGINT}):
             return InterpreterProcess(subprocess.Popen(command, stdin=subprocess.DEVNULL, pass_fds=passed))
 
@@ -193,17 +221,17 @@ class InterpreterLauncher:
             os.close(self._files.pop())
 
 
-class _Passed:
+class _PassedDescriptor:
     """Arrives in a spawned process as that process's own descriptor."""
 
     def __init__(self, fd: int) -> None:
         self._fd = fd
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _received, (multiprocessing.reduction.DupFd(self._fd),)
+        return _receive_descriptor, (multiprocessing.reduction.DupFd(self._fd),)
 
 
-def _received(duplicate: Any) -> int:
+def _receive_descriptor(duplicate: Any) -> int:
     fd: int = duplicate.detach()
     os.set_inheritable(fd, False)
     return fd

@@ -15,8 +15,7 @@ import psutil
 from resilient_loader.supervision.watchdog import Activity
 from resilient_loader.transport.status import EXIT_CODE, EXITED, PID, StatusPage
 
-_UNKNOWN_EXIT = 255
-_TEMPLATE_SECONDS = 5.0  # a busy machine must not cost the template: another would see a dataset that has changed
+UNKNOWN_EXIT = 255
 
 
 class Process(Protocol):
@@ -35,32 +34,39 @@ class Process(Protocol):
     def kill(self) -> None: ...
 
 
-class Parent(Protocol):
+class Template(Protocol):
     def is_alive(self) -> bool: ...
 
-    def rouse(self) -> None: ...
+    def resume_if_stopped(self) -> None: ...
 
-    def kill(self) -> None: ...
+
+def poll_interval(waited: float) -> float:
+    """Short at first, so that a quick event is seen soon, and longer as the wait goes on."""
+    return min(max(waited / 10, 0.0002), 0.02)
 
 
 def wait_until(condition: Callable[[], object], timeout: float | None) -> bool:
+    """Sleep until the condition holds, and say whether it did. The supervisor's loop must not call this."""
     began = time.monotonic()
     while not condition():
         waited = time.monotonic() - began
         if timeout is not None and waited >= timeout:
             return False
-        time.sleep(min(max(waited / 10, 0.0002), 0.02))
+        time.sleep(poll_interval(waited))
     return True
 
 
 class ForkedProcess:
-    """A child of the template, which writes its pid and exit code on its status page."""
+    """A child of the template, which writes its pid and exit code on its status page.
+
+    `pid`, `join` and `kill` may wait for the template, so they are for the user's code. The supervisor uses the rest.
+    """
 
     daemon = True
 
-    def __init__(self, status: StatusPage, template: Parent) -> None:
+    def __init__(self, status: StatusPage, template: Template) -> None:
         self._status, self._template = status, template
-        self._identity: psutil.Process | None = None
+        self._psutil_process: psutil.Process | None = None
         self._exitcode: int | None = None
 
     @property
@@ -71,13 +77,13 @@ class ForkedProcess:
     @property
     def exitcode(self) -> int | None:
         if self._exitcode is None:
-            self._template.rouse()
+            self._template.resume_if_stopped()
             orphaned = not self._template.is_alive()
             header = self._status.header
             if header[EXITED]:
                 self._exitcode = header[EXIT_CODE]
-            elif orphaned and not self._is_running():
-                self._exitcode = _UNKNOWN_EXIT
+            elif orphaned and not self.is_running():
+                self._exitcode = UNKNOWN_EXIT
         return self._exitcode
 
     def is_alive(self) -> bool:
@@ -87,29 +93,23 @@ class ForkedProcess:
         wait_until(lambda: not self.is_alive(), timeout)
 
     def terminate(self) -> None:
-        self._signal(signal.SIGTERM)
+        self.send_signal(signal.SIGTERM)
 
     def kill(self) -> None:
-        def is_dead() -> bool:
-            self._signal(signal.SIGKILL)  # again and again, since the template may not have forked it yet
-            return not self.is_alive()
+        if self.pid:
+            self.send_signal(signal.SIGKILL)
 
-        if wait_until(is_dead, 0.5) or self._is_running():
-            return
-        if not wait_until(is_dead, _TEMPLATE_SECONDS):
-            self._template.kill()  # it neither forks nor reaps, so it is stuck
-            self._signal(signal.SIGKILL)
-
-    def _is_running(self) -> bool:
+    def is_running(self) -> bool:
+        """Whether the template has forked it and it has not died. `is_alive` is also true before and just after."""
         try:
-            self._identity = self._identity or psutil.Process(self._status.header[PID] or -1)
-            return self._identity.is_running() and self._identity.status() != psutil.STATUS_ZOMBIE
+            self._psutil_process = self._psutil_process or psutil.Process(self._status.header[PID] or -1)
+            return self._psutil_process.is_running() and self._psutil_process.status() != psutil.STATUS_ZOMBIE
         except (psutil.Error, ValueError):
             return False
-        except OSError:  # out of descriptors
+        except OSError:  # This process is out of descriptors.
             return os.path.exists(f"/proc/{self._status.header[PID]}")
 
-    def _signal(self, number: int) -> None:
+    def send_signal(self, number: int) -> None:
         if self.is_alive() and (pid := self._status.header[PID]):
             with contextlib.suppress(ProcessLookupError):
                 os.kill(pid, number)
@@ -133,7 +133,7 @@ class InterpreterProcess:
         wait_until(lambda: not self.is_alive(), timeout)
 
 
-def family(pid: int) -> list[psutil.Process]:
+def process_tree(pid: int) -> list[psutil.Process]:
     """A process and its descendants: a dataset may wait on ffmpeg or curl."""
     try:
         process = psutil.Process(pid)
@@ -144,20 +144,9 @@ def family(pid: int) -> list[psutil.Process]:
 
 def measure_activity(pid: int, tcp_bytes: int) -> Activity:
     cpu, moved = 0.0, tcp_bytes
-    for process in family(pid) if pid else ():
+    for process in process_tree(pid) if pid else ():
         with contextlib.suppress(psutil.Error, OSError, AttributeError, ValueError):
             cpu += sum(process.cpu_times()[:4])
             counters = process.io_counters()
             moved += sum(getattr(counters, name, 0) for name in ("read_chars", "write_chars", "read_bytes"))
     return Activity(cpu, moved)
-
-
-def describe_exit(code: int | None, size: int) -> str:
-    if code is None or code == _UNKNOWN_EXIT:
-        return "died"
-    if code >= 0:
-        return f"exited with code {code}"
-    name = next((known.name for known in signal.Signals if known == -code), f"signal {-code}")
-    if name != "SIGKILL":
-        return f"was killed by {name}"
-    return "was killed by SIGKILL, probably out of memory" + (f" (last known size {size >> 20} MB)" if size else "")

@@ -1,56 +1,97 @@
-"""What one worker id still owes, what its replacement must know, and who is to blame for its end. No I/O.
+"""Every decision on a worker that has died or stalled: restart it, leave it alone, or give up. No I/O, and no clock.
 
-A worker answers its tasks in order, each with the changes to its state. So whenever it ends, the state here is the one
-after its last answer, and a replacement that is given that state and the tasks owed does exactly what it would have.
+A worker finishes its tasks in order, and each result has the changes to its state. So whenever it ends, the state here
+is the one after its last result, and a replacement that gets this state and the pending tasks does the same work.
 
-Restarts are counted for each piece of work: a sample, a batch's collation, or start-up.
+Restarts are counted for each unit of work: a sample, a batch's collation, or start-up.
 """
 
 from __future__ import annotations
 
 import enum
 from collections import Counter, deque
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from resilient_loader.transport.messages import Task, TaskResult, WorkerState
 from resilient_loader.transport.status import BOOT, IDLE, SETUP, WHOLE_BATCH, ThreadState
 
+_FIRST_BACKOFF, _MAX_BACKOFF = 0.25, 10.0  # seconds
+
 
 class WorkUnit(NamedTuple):
     task: int
-    position: int
+    position: int  # of a sample, or one of the status page's special positions
 
 
 START_UP = WorkUnit(-1, SETUP)
 
 
 class Verdict(enum.Enum):
-    REISSUE = enum.auto()
-    FAIL_UNIT = enum.auto()  # the replacement does without this piece, as `on_error` says
-    FAIL_TASK = enum.auto()  # the oldest task is answered with an error
-    FAIL_ALL = enum.auto()  # so is every task of this epoch: there is no way past
+    """What becomes of the work that a worker was doing when it ended."""
+
+    RETRY = enum.auto()  # The replacement does it again.
+    FAIL_UNIT = enum.auto()  # The replacement treats it as failed, as `on_error` says.
+    FAIL_TASK = enum.auto()  # The oldest task gets an error for its result.
+    FAIL_EPOCH = enum.auto()  # So does every task of this worker in this epoch, because there is no way past.
+
+
+class StallVerdict(enum.Enum):
+    """What becomes of a worker that has stalled."""
+
+    KILL = enum.auto()
+    KEEP_MAY_HOLD_LOCK = enum.auto()  # Killing it could leave a lock taken that other processes need.
+    KEEP_UNREPEATABLE = enum.auto()  # A replacement might not find the same samples in the stream.
+    FAIL_ABANDONED_LOCK = enum.auto()  # It probably waits for a lock that a dead worker will never release.
+
+
+@dataclass
+class PoolFacts:
+    """What the policies of one pool know in common."""
+
+    forks: bool = False  # The workers start as forks, so a fresh interpreter is an alternative.
+    shares_locks: bool = False  # The dataset holds multiprocessing locks or queues.
+    stateful: bool = False  # The dataset has `state_dict`.
+    lost_a_worker: bool = False
 
 
 class RestartPolicy:
-    def __init__(
-        self, state: WorkerState, *, max_restarts: int, is_stream: bool, tolerant: bool, threaded: bool = False
-    ) -> None:
-        self._threaded = threaded
-        self.state = state
-        self.pending: deque[Task] = deque()
-        self._max_restarts, self._is_stream, self._tolerant = max_restarts, is_stream, tolerant
-        self.restart_counts: Counter[WorkUnit] = Counter()
-        self.stalls: Counter[WorkUnit] = Counter()
+    """One worker id's pending tasks, state and restart counts, and the decisions that follow from them."""
 
-    def issue(self, task: Task) -> None:
+    def __init__(
+        self,
+        worker_state: WorkerState,
+        *,
+        max_restarts: int,
+        is_stream: bool,
+        tolerates_losses: bool,
+        threaded: bool = False,
+        auto_timeout: bool = False,
+        facts: PoolFacts | None = None,
+    ) -> None:
+        self.worker_state = worker_state
+        self.pending: deque[Task] = deque()
+        self._max_restarts, self._is_stream, self._tolerates_losses = max_restarts, is_stream, tolerates_losses
+        self._threaded, self._auto_timeout, self._facts = threaded, auto_timeout, facts or PoolFacts()
+        self._restart_counts: Counter[WorkUnit] = Counter()
+        self._stall_counts: Counter[WorkUnit] = Counter()
+        self._epoch = 0
+        self._epoch_failed = False
+        self._epoch_error: bytes | None = None
+
+    def add_task(self, task: Task) -> None:
+        if self._epoch_failed and task.epoch != self._epoch:
+            self._epoch_failed = False
+            self._restart_counts.clear()
+        self._epoch = task.epoch
         self.pending.append(task)
 
-    def settle(self, result: TaskResult) -> None:
+    def add_result(self, result: TaskResult) -> None:
         task = self.pending.popleft()
         assert task.number == result.number
         if result.changes:
-            self.state = self.state._replace(**result.changes)
-        for counts in (self.restart_counts, self.stalls):
+            self.worker_state = self.worker_state._replace(**result.changes)
+        for counts in (self._restart_counts, self._stall_counts):
             for unit in [unit for unit in counts if unit.task <= task.number]:
                 del counts[unit]
 
@@ -64,34 +105,72 @@ class RestartPolicy:
             return WorkUnit(self.pending[0].number, IDLE)
         return WorkUnit(thread_state.task, thread_state.position)
 
-    def blame(self, suspects: list[ThreadState], *, stalled: bool) -> tuple[WorkUnit, Verdict]:
-        """The worker has ended, while its threads were at `suspects`."""
-        unit = min(map(self.unit_at, suspects), default=START_UP)
-        # A thread may run on for a moment after its sample has doomed the process, so one suspect proves little.
-        in_doubt = self._threaded and not stalled and unit != START_UP and self.restart_counts[unit] > 0
-        if len(suspects) > 1 or in_doubt or (unit.position == WHOLE_BATCH and self._tolerant):
-            # Several samples were in flight. Fetched one at a time, the guilty one will show.
-            tasks = {unit.task, *(thread_state.task for thread_state in suspects)}
-            unclear = tasks & {task.number for task in self.pending if not task.one_at_a_time}
-            if unclear and (self._max_restarts or self._tolerant):
-                self.pending = deque(task._replace(one_at_a_time=True) for task in self.pending)
-                return unit, Verdict.REISSUE
-        self.restart_counts[unit] += 1
-        self.stalls[unit] += stalled
-        if self.restarts_for(unit) <= self._max_restarts:
-            return unit, Verdict.REISSUE
-        if unit == START_UP or self._is_stream:
-            return unit, Verdict.FAIL_ALL
-        return unit, Verdict.FAIL_TASK if unit.position == IDLE else Verdict.FAIL_UNIT
+    def stalls_at(self, thread_state: ThreadState) -> int:
+        """How many earlier workers have stalled on the work that a thread is doing."""
+        return self._stall_counts[self.unit_at(thread_state)]
 
     def restarts_for(self, unit: WorkUnit) -> int:
-        """In a stream, against its batch: a replay that runs out of memory ends at another sample each time."""
+        """A stream counts by the batch, because a replay that runs out of memory ends at another sample each time."""
         if self._is_stream:
-            return sum(count for other, count in self.restart_counts.items() if other.task == unit.task)
-        return self.restart_counts[unit]
+            return sum(count for other, count in self._restart_counts.items() if other.task == unit.task)
+        return self._restart_counts[unit]
+
+    def backoff_seconds(self, unit: WorkUnit) -> float:
+        """The pause before the next launch, after a failure of the main process's own."""
+        return min(_FIRST_BACKOFF * 2.0 ** min(self.restarts_for(unit), 10), _MAX_BACKOFF)
+
+    def judge_stall(self, *, stopped: bool) -> StallVerdict:
+        """A number for `watchdog_timeout` is the user's leave to kill. Under "auto", a kill must be harmless."""
+        if not self._auto_timeout:
+            return StallVerdict.KILL
+        if self._facts.shares_locks:
+            abandoned = self._facts.lost_a_worker and not stopped
+            return StallVerdict.FAIL_ABANDONED_LOCK if abandoned else StallVerdict.KEEP_MAY_HOLD_LOCK
+        if self._is_stream and not self._facts.stateful and self.worker_state.latest is None:
+            return StallVerdict.KEEP_UNREPEATABLE
+        return StallVerdict.KILL
+
+    def needs_fresh_interpreter(self, thread_state: ThreadState, *, stopped: bool, deadlocked_at_start: bool) -> bool:
+        """Whether a stall points to something that every fork inherits. Ask before `judge_failure` counts it."""
+        return self._facts.forks and not stopped and (deadlocked_at_start or self.stalls_at(thread_state) > 0)
+
+    def judge_failure(self, suspects: list[ThreadState], *, stalled: bool) -> tuple[WorkUnit, Verdict]:
+        """Count a worker's end against one unit of work. `suspects` are its busy threads, or none if it never ran."""
+        self._facts.lost_a_worker |= bool(suspects)
+        unit = min(map(self.unit_at, suspects), default=START_UP)
+        # A thread may run on for a moment after its sample has doomed the process, so one suspect proves little.
+        in_doubt = self._threaded and not stalled and unit != START_UP and self._restart_counts[unit] > 0
+        if len(suspects) > 1 or in_doubt or (unit.position == WHOLE_BATCH and self._tolerates_losses):
+            # Several samples were in flight. Fetching them one at a time shows which of them is at fault.
+            tasks = {unit.task, *(thread_state.task for thread_state in suspects)}
+            unclear = tasks & {task.number for task in self.pending if not task.one_at_a_time}
+            if unclear and (self._max_restarts or self._tolerates_losses):
+                self.pending = deque(task._replace(one_at_a_time=True) for task in self.pending)
+                return unit, Verdict.RETRY
+        self._restart_counts[unit] += 1
+        self._stall_counts[unit] += stalled
+        if self.restarts_for(unit) <= self._max_restarts:
+            return unit, Verdict.RETRY
+        if unit == START_UP or self._is_stream:
+            return unit, Verdict.FAIL_EPOCH
+        return unit, Verdict.FAIL_TASK if unit.position == IDLE else Verdict.FAIL_UNIT
 
     def mark_failed(self, unit: WorkUnit, reason: str) -> None:
         self.pending = deque(
             task._replace(failed=(*task.failed, (unit.position, reason))) if task.number == unit.task else task
             for task in self.pending
         )
+
+    def fail_epoch(self, error: bytes) -> None:
+        """From now until a task of another epoch comes, `failed_result` stands in for the worker."""
+        self._epoch_failed, self._epoch_error = True, error
+
+    def failed_result(self) -> TaskResult | None:
+        """The oldest task's result, if the epoch has failed. A stream raises once and then ends, like a generator."""
+        if not (self._epoch_failed and self.pending):
+            return None
+        task = self.pending[0]
+        result = TaskResult(task.number, {}, error=self._epoch_error)
+        if self._is_stream and task.epoch == self._epoch:
+            self._epoch_error = None
+        return result

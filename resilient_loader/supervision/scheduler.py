@@ -1,6 +1,6 @@
-"""Which worker gets the next batch, and which answer the training loop gets next. No I/O.
+"""Which worker gets the next batch, and which result the training loop gets next. No I/O.
 
-Batches go round the workers as torch deals them, because each worker draws its own random numbers.
+Batches go round the workers in torch's order, because each worker draws its own random numbers.
 """
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ T = TypeVar("T")
 
 
 class Scheduler(Generic[T]):
-    """One epoch. Its tasks are numbered from `first`, and answers with lower numbers are left from an earlier one."""
+    """One epoch. Its tasks are numbered from `first`, and results with lower numbers are left from an earlier one."""
 
     def __init__(self, workers: int, depth: int, *, in_order: bool, first: int = 0, first_worker: int = 0) -> None:
         self.first = self.next_number = first
@@ -21,16 +21,16 @@ class Scheduler(Generic[T]):
         self._rotation.rotate(-first_worker)
         self._capacity = workers * depth
         self._load = [0] * workers
-        self._open: dict[int, int] = {}  # the worker of each task that has not been taken, oldest first
-        self._answers: dict[int, T] = {}
+        self._outstanding: dict[int, int] = {}  # the worker of each task that has not been taken, oldest first
+        self._results: dict[int, T] = {}
 
     @property
     def has_room(self) -> bool:
-        return bool(self._rotation) and len(self._open) < self._capacity
+        return bool(self._rotation) and len(self._outstanding) < self._capacity
 
     @property
     def is_empty(self) -> bool:
-        return not self._open
+        return not self._outstanding
 
     def assign(self) -> tuple[int, int]:
         """The next task's number and worker."""
@@ -42,23 +42,23 @@ class Scheduler(Generic[T]):
         number, worker = self.next_number, self._rotation[0]
         self._rotation.rotate(-1)
         self.next_number += 1
-        self._open[number] = worker
+        self._outstanding[number] = worker
         self._load[worker] += 1
         return number, worker
 
-    def add_result(self, number: int, add_result: T) -> None:
-        if number in self._open:
-            self._answers[number] = add_result
+    def add_result(self, number: int, result: T) -> None:
+        if number in self._outstanding:
+            self._results[number] = result
 
     def take(self) -> T | None:
-        """The answer that is due, if it has come."""
-        number = next(iter(self._open if self._in_order else self._answers), None)
-        if number is None or number not in self._answers:
+        """The result that is due, if it has come."""
+        number = next(iter(self._outstanding if self._in_order else self._results), None)
+        if number is None or number not in self._results:
             return None
-        self._load[self._open.pop(number)] -= 1
-        return self._answers.pop(number)
+        self._load[self._outstanding.pop(number)] -= 1
+        return self._results.pop(number)
 
-    def retire(self, worker: int) -> None:
-        """Its share of a stream has ended."""
+    def remove_worker(self, worker: int) -> None:
+        """Give a worker no more tasks, because its share of a stream has ended."""
         if worker in self._rotation:
             self._rotation.remove(worker)

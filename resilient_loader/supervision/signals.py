@@ -1,4 +1,4 @@
-"""Keep signals away from the moments when a process is born."""
+"""Hold signals back while a process is being started."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from typing import Any
 
 @contextlib.contextmanager
 def blocked(signals: set[signal.Signals]) -> Iterator[set[Any]]:
-    """For this thread, and the processes that it starts. Yields the mask from before."""
+    """Block signals in this thread and in the processes that it starts. Yields the mask from before."""
     if not hasattr(signal, "pthread_sigmask"):
         yield set()
         return
@@ -25,7 +25,7 @@ def blocked(signals: set[signal.Signals]) -> Iterator[set[Any]]:
 
 
 @contextlib.contextmanager
-def interrupt_put_off() -> Iterator[None]:
+def defer_interrupt() -> Iterator[None]:
     """Ctrl-C takes effect at the end. A mask would not do: any other thread can take the signal for the main one.
 
     Raised during a fork it would lose the new process, or be swallowed in a hook that then leaves its lock held.

@@ -1,8 +1,7 @@
-"""One worker id: the process that holds it now, and what is done when that process stalls or ends."""
+"""One worker id and the process that holds it now. `slot_state` explains the states that it goes through."""
 
 from __future__ import annotations
 
-import enum
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,15 +9,24 @@ from typing import Any, NamedTuple
 
 import torch
 
-from resilient_loader.errors import WorkerError, describe, name_index
+from resilient_loader.errors import WorkerError
 from resilient_loader.events import Event, Kind
-from resilient_loader.fetch.batch import BatchIndices, list_indices
 from resilient_loader.fetch.config import FetchConfig
 from resilient_loader.reporting import Reporter, log
-from resilient_loader.supervision.launchers import Launcher, LauncherGone, SpawnLauncher
-from resilient_loader.supervision.process_handles import Process, describe_exit
-from resilient_loader.supervision.restart_policy import START_UP, RestartPolicy, Verdict, WorkUnit
-from resilient_loader.supervision.watchdog import Alarm, Watchdog
+from resilient_loader.supervision import wording
+from resilient_loader.supervision.launchers import Launcher, SpawnLauncher, TemplateGone
+from resilient_loader.supervision.outputs import LauncherProblem, LauncherRequest, ReceivedResult, SlotOutput
+from resilient_loader.supervision.process_handles import Process, poll_interval
+from resilient_loader.supervision.restart_policy import (
+    START_UP,
+    PoolFacts,
+    RestartPolicy,
+    StallVerdict,
+    Verdict,
+    WorkUnit,
+)
+from resilient_loader.supervision.slot_state import CONNECTED, POLLED, SlotState, check_transition
+from resilient_loader.supervision.watchdog import TICK, Alarm, Watchdog
 from resilient_loader.supervision.worker_process import WorkerProcess
 from resilient_loader.transport.batches import unpack
 from resilient_loader.transport.exceptions import pack_error, unpack_error
@@ -32,323 +40,343 @@ from resilient_loader.transport.messages import (
     WorkerInit,
     WorkerState,
 )
-from resilient_loader.transport.status import COLLATE, IDLE, ThreadState
+from resilient_loader.transport.status import IDLE, ThreadState
 
-
-class ReceivedResult(NamedTuple):
-    worker: int
-    result: TaskResult
-    storages: list[torch.UntypedStorage]
-    state: WorkerState
-    pinned: list[Any] | None = None  # the batch itself, if it is unpacked already
-
-
-class Need(enum.Enum):
-    CURE = enum.auto()  # forks of the template stall
-    TEMPLATE = enum.auto()  # the template is gone
-    MAIN_BY_VALUE = enum.auto()  # a spawned worker could not find the dataset's code
-
-
-class Request(NamedTuple):
-    """A seat needs another origin. Only the training loop's thread may copy the dataset."""
-
-    worker: int
-    need: Need
-    failed: Launcher
-    task: Task | None = None
-    born_deadlocked: bool = False
-    error: bytes | None = None
+_EXIT_SECONDS = 0.5  # for the exit code of a process that has closed its channel
+_RETIRE_SECONDS = 5.0  # for the user's finalizers in a process that is over its memory limit
 
 
 @dataclass
-class Shared:
-    """What an iterator's seats have in common."""
+class SlotContext:
+    """What the slots of one pool have in common."""
 
     config: FetchConfig
     launcher: Launcher
     reporter: Reporter
-    emit: Callable[[ReceivedResult | Event | Request], None]
-    vacate: Callable[[WorkerProcess], None]  # called before a worker's channel is closed
-    can_cure: bool = False  # the workers are forks
-    risky_to_kill: bool = False  # the dataset holds multiprocessing locks or queues
-    stateful: bool = False
-    lost_a_worker: bool = False
+    facts: PoolFacts
+    emit: Callable[[SlotOutput], None]
+    disconnect: Callable[[WorkerProcess], None]  # stops watching a channel, which is about to be closed
+
+
+class _Wait(NamedTuple):
+    """How a state that takes time ends."""
+
+    is_over: Callable[[], bool]
+    then: Callable[[], None]
 
 
 class WorkerSlot:
-    def __init__(self, worker: int, state: WorkerState, shared: Shared) -> None:
-        self.id, self._shared = worker, shared
-        self._config, self._options = shared.config, shared.config.options
-        self.policy = RestartPolicy(
-            state,
+    """Keeps one worker id served: launches a process, passes its tasks and results on, and replaces it when it ends.
+
+    It carries out what its `RestartPolicy` decides, in the sentences of `wording`. It runs on the supervisor's thread,
+    and no method waits. Only the first launch is made on the training loop's thread, before the supervisor's starts.
+    """
+
+    def __init__(self, worker_id: int, worker_state: WorkerState, context: SlotContext) -> None:
+        self.id, self._context = worker_id, context
+        self._config, self._options = context.config, context.config.options
+        self._policy = RestartPolicy(
+            worker_state,
             max_restarts=self._options.max_restarts,
             is_stream=self._config.is_stream,
-            tolerant=self._options.on_error != "raise",
+            tolerates_losses=self._options.on_error != "raise",
             threaded=self._config.num_threads > 1,
+            auto_timeout=self._options.watchdog_timeout == "auto",
+            facts=context.facts,
         )
-        self.child: WorkerProcess | None = None
-        self.process: Process | None = None  # the latest, dead or alive
+        self.state = SlotState.EMPTY
+        self.worker: WorkerProcess | None = None
+        self.latest_process: Process | None = None  # dead or alive
+        self._entered_at = time.monotonic()
+        self._wait: _Wait | None = None
         self._watchdog: Watchdog | None = None
-        self._remedy: Launcher | None = None  # on trial, until the work that stalled is done
-        self._on_trial: WorkUnit | None = None
-        self._waiting = False
-        self._not_before = 0.0
-        self._epoch = 0
-        self._failure: tuple[int, bytes | None] | None = None  # the epoch that cannot go on, and why
+        # After a stall, this slot alone uses the candidate. It becomes the pool's once the stalled task is done.
+        self._candidate_launcher: Launcher | None = None
+        self._stalled_task = START_UP.task
 
-    def issue(self, task: Task) -> None:
-        if self._failure and task.epoch != self._failure[0]:
-            self._failure = None
-            self.policy.restart_counts.clear()
-        self._epoch = task.epoch
-        self.policy.issue(task)
-        if self._failure:
-            self._fail_all(self._failure[1])
-        elif self.child:
-            if release := self.child.buffers.released():
-                self.child.channel.post(release)
-            self.child.channel.post(task)
+    @property
+    def connected_worker(self) -> WorkerProcess | None:
+        return self.worker if self.state in CONNECTED else None
 
-    def supply(self, launcher: Launcher | BaseException, need: Need) -> None:
-        self._waiting = False
-        if isinstance(launcher, OSError) and need is not Need.MAIN_BY_VALUE:
-            self._failed_to_start(launcher)
+    @property
+    def poll_timeout(self) -> float:
+        """The longest that the supervisor may sleep before it calls `poll`."""
+        return poll_interval(self._seconds_in_state()) if self.state in POLLED else TICK
+
+    def submit(self, task: Task) -> None:
+        self._policy.add_task(task)
+        self._deliver_failed_results()
+        if self._policy.pending and (worker := self.connected_worker):
+            if release := worker.buffers.released():
+                worker.channel.post(release)
+            worker.channel.post(task)
+
+    def set_launcher(self, launcher: Launcher | BaseException, problem: LauncherProblem) -> None:
+        """Take the reply to a `LauncherRequest`."""
+        if self.state is not SlotState.AWAITING_LAUNCHER:
+            return  # Ctrl-C can make the training loop's thread reply twice.
+        self._enter(SlotState.EMPTY)
+        if isinstance(launcher, OSError) and problem is not LauncherProblem.UNPICKLING_FAILED:
+            self._handle_failure(wording.could_not_start(launcher), [], back_off=True)
         elif isinstance(launcher, BaseException):
-            self._fail_all(pack_error(launcher))
-        elif need is Need.CURE:
-            self._remedy = launcher
+            self._fail_epoch(launcher)
+        elif problem is LauncherProblem.FORKS_STALL:
+            self._candidate_launcher = launcher
         else:
-            self._shared.launcher, self._remedy = launcher, None
+            self._context.launcher, self._candidate_launcher = launcher, None
 
-    def fill(self, *, eagerly: bool = False) -> None:
-        """Start a worker, if there is none and there is work."""
-        if self.child or self._waiting or not (self.policy.pending or eagerly) or time.monotonic() < self._not_before:
-            return
+    def launch_if_needed(self) -> None:
+        if self.state is SlotState.EMPTY and self._policy.pending:
+            self.launch()
+
+    def launch(self) -> None:
+        launcher = self._candidate_launcher or self._context.launcher
         try:
-            self._launch()
-        except LauncherGone:
-            self._ask(Need.TEMPLATE, self._remedy or self._shared.launcher)
+            worker = WorkerProcess(launcher, self.id, self._config.num_threads)
+        except TemplateGone:
+            self._request_launcher(LauncherRequest(self.id, LauncherProblem.TEMPLATE_GONE, launcher))
+            return
         except (OSError, EOFError) as error:
-            self._failed_to_start(error)
-
-    def _failed_to_start(self, error: Exception) -> None:
-        self._recover(f"could not start ({describe(error)})", self.policy.blame([], stalled=False), pause=True)
-
-    def _launch(self) -> None:
-        child = WorkerProcess(self._remedy or self._shared.launcher, self.id, self._config.num_threads)
-        for message in (WorkerInit(self.id, self.policy.state, self.process is not None), *self.policy.pending):
-            child.channel.post(message)
-        self.child, self.process = child, child.process
-        seconds, patient = self._options.stall_seconds, self._options.watchdog_timeout == "auto"
-        self._watchdog = Watchdog(seconds, patient=patient, boot_seconds=child.boot_seconds) if seconds else None
+            self._handle_failure(wording.could_not_start(error), [], back_off=True)
+            return
+        is_replacement = self.latest_process is not None
+        self.worker, self.latest_process = worker, worker.process
+        for message in (WorkerInit(self.id, self._policy.worker_state, is_replacement), *self._policy.pending):
+            worker.channel.post(message)
+        limit, auto = self._options.stall_seconds, self._options.watchdog_timeout == "auto"
+        self._watchdog = Watchdog(limit, patient=auto, boot_seconds=worker.boot_seconds) if limit else None
+        self._enter(SlotState.RUNNING)
 
     def read(self) -> bool:
         """Take in what the worker has sent, and say whether there was anything."""
-        assert self.child is not None
-        child = self.child
+        if (worker := self.connected_worker) is None:
+            return False
         try:
-            messages = child.channel.poll()
+            messages = worker.channel.poll()
             for message in messages or ():
-                if self.child is child:
-                    self._receive(message, child)
+                if self.state in CONNECTED:
+                    self._handle_message(message, worker)
         except EOFError:
-            self._handle_exit()
-        except OSError as error:  # this process's own trouble, for which no sample is to blame
-            self._replace(f"could not be heard ({describe(error)})", [ThreadState(0, IDLE, 0)], pause=True)
+            self._handle_exit(worker)
+        except OSError as error:
+            # The trouble is the main process's own, so it counts against no sample.
+            self._handle_failure(wording.could_not_be_read(error), [ThreadState(0, IDLE, 0)], back_off=True)
         else:
             return messages is not None
         return False
 
-    def _receive(self, message: object, child: WorkerProcess) -> None:
+    def check_health(self, elapsed: float) -> None:
+        """Look for a stall, and for a death that left the channel open, as it does if the worker has forked."""
+        worker = self.worker
+        if worker is None or self.state is not SlotState.RUNNING:
+            return
+        if not worker.process.is_alive():
+            if self._drain():
+                self._handle_exit(worker)
+            return
+        alarm = self._watchdog and self._watchdog.tick(
+            elapsed,
+            worker.status.thread_states(),
+            has_work=bool(self._policy.pending),
+            measure=worker.activity,
+            earlier_stalls=self._policy.stalls_at,
+        )
+        if alarm:
+            self._handle_alarm(alarm, worker)
+
+    def poll(self) -> None:
+        """Leave the present state if what it waits for has happened."""
+        if (wait := self._wait) and wait.is_over():
+            wait.then()
+
+    def close(self) -> None:
+        """Let go of the process, which the supervisor has stopped."""
+        self._enter(SlotState.CLOSED)
+        self._release_worker()
+
+    def _enter(self, state: SlotState, wait: _Wait | None = None) -> None:
+        check_transition(self.state, state)
+        if (worker := self.connected_worker) and state not in CONNECTED:
+            self._context.disconnect(worker)
+        self.state, self._wait, self._entered_at = state, wait, time.monotonic()
+        self.poll()
+
+    def _seconds_in_state(self) -> float:
+        return time.monotonic() - self._entered_at
+
+    def _drain(self) -> bool:
+        """Take in all that has been sent, and say whether the worker is still connected."""
+        while self.read():
+            pass
+        return self.state in CONNECTED
+
+    def _handle_message(self, message: object, worker: WorkerProcess) -> None:
         if isinstance(message, TaskResult):
-            storages = [child.buffers.borrow(*loan) for loan in message.batch.buffers] if message.batch else []
-            child.buffers.drop(message.dropped_buffers)
-            self._settle(message, storages)
-            if not child.size:
-                child.measure_size()
+            storages = [worker.buffers.borrow(*buffer) for buffer in message.batch.buffers] if message.batch else []
+            worker.buffers.drop(message.dropped_buffers)
+            self._deliver(message, storages)
+            if not worker.size:
+                worker.measure_size()
             if message.over_memory_limit:
-                self._retire(message.over_memory_limit)
+                self._record("restart", wording.over_memory_limit(self.id, message.over_memory_limit))
+                self._await_exit(SlotState.RETIRING, worker, _RETIRE_SECONDS, then=self._kill)
         elif isinstance(message, NewBuffer):
-            child.buffers.add(message, child.channel.descriptors.popleft())
+            worker.buffers.add(message, worker.channel.descriptors.popleft())
         elif isinstance(message, SampleFailure):
             index, error = unpack(message.sample), unpack_error(message.error)
             self._record("retry", f"worker {self.id}: {message.message}", index, error)
         elif isinstance(message, Advice):
-            self._shared.reporter.advise(*message)
+            self._context.reporter.advise(*message)
         elif isinstance(message, UnpicklingFailed):
-            self._dismiss()
-            self._ask(Need.MAIN_BY_VALUE, child.launcher, error=message.error)
+            request = LauncherRequest(self.id, LauncherProblem.UNPICKLING_FAILED, worker.launcher, error=message.error)
+            self._kill(then=lambda: self._request_launcher(request))
 
-    def _settle(self, result: TaskResult, storages: list[torch.UntypedStorage]) -> None:
-        self.policy.settle(result)
-        if self._remedy and self._on_trial and result.batch and result.number >= self._on_trial.task:
-            self._shared.launcher, self._remedy = self._remedy, None
-        self._shared.emit(ReceivedResult(self.id, result, storages, self.policy.state))
+    def _handle_exit(self, worker: WorkerProcess) -> None:
+        def handle_failure() -> None:
+            what = wording.exited(worker.process.exitcode, worker.size)
+            self._handle_failure(what, worker.suspects(), stack=worker.crash_stack())
 
-    def inspect(self, elapsed: float) -> None:
-        """Look for a death that closed no channel, and for a stall."""
-        child = self.child
-        if child is None:
-            return
-        if not child.process.is_alive():
-            if self._drain():
-                self._handle_exit()
-            return
-        alarm = self._watchdog and self._watchdog.tick(
-            elapsed,
-            child.status.thread_states(),
-            has_work=bool(self.policy.pending),
-            measure=child.activity,
-            earlier_stalls=lambda thread_state: self.policy.stalls[self.policy.unit_at(thread_state)],
-        )
-        if alarm:
-            self._raise_alarm(alarm, child)
+        self._await_exit(SlotState.EXITING, worker, _EXIT_SECONDS, then=handle_failure)
 
-    def _raise_alarm(self, alarm: Alarm, child: WorkerProcess) -> None:
-        where, index = self._locate(self.policy.unit_at(alarm.thread_state))
-        deadlocked, stopped, stack = child.was_born_deadlocked(), child.is_stopped(), child.stack()
-        here = f" It was here:\n{stack}" if stack else ""
-        if not alarm.stalled:
-            log(f"worker {self.id} has been busy for {alarm.seconds:.0f} s {where}.{here}")
-            return
-        pending = len(self.policy.pending)
-        if (
-            not self._drain()
-            or len(self.policy.pending) < pending
-            or child.status.thread_states()[alarm.row] != alarm.thread_state
-        ):
-            return  # it has moved on meanwhile
-        stall = f"{'was stopped by a signal and ' * stopped}made no progress for {alarm.seconds:.3g} s"
-        reason = self._reason_to_spare()
-        if reason and self._shared.risky_to_kill and self._shared.lost_a_worker and not stopped:
-            self._record("stall", story := f"worker {self.id} {stall} {where}", index)
-            self._dismiss()
-            cause = "A worker that died earlier may have held one of the dataset's multiprocessing locks or queues"
-            self._fail_all(pack_error(WorkerError(f"DataLoader {story}. {cause}.{here}")))
-            return
-        if reason:
-            message = f"worker {self.id} {stall} {where}. It is not replaced, because {reason}; "
-            self._record("stall", f"{message}set watchdog_timeout to a number to allow that.{here}", index)
-            return
-        self._record("stall", f"worker {self.id} {stall} {where}.{here}", index)
-        unit = self.policy.unit_at(alarm.thread_state)
-        # Neither more time nor a fresh interpreter helps against a signal.
-        again = not stopped and (deadlocked or self.policy.stalls[unit] > 0)
-        if (
-            self._replace(stall, [alarm.thread_state], stalled=not stopped, stack=stack)
-            and again
-            and self._shared.can_cure
-        ):
-            self._on_trial = unit
-            self._ask(Need.CURE, child.launcher, task=self.policy.task(unit.task), born_deadlocked=deadlocked)
+    def _handle_alarm(self, alarm: Alarm, worker: WorkerProcess) -> None:
+        """Ask for the worker's stack, and go on once it is there."""
+        # These come first, because the signal that asks for the stack wakes the process.
+        deadlocked, stopped = worker.is_deadlocked_at_start(), worker.is_stopped()
+        unit, tasks = self._policy.unit_at(alarm.thread_state), [task.number for task in self._policy.pending]
+        what = wording.stalled(alarm.seconds, stopped=stopped) if alarm.stalled else wording.busy(alarm.seconds)
+        incident = self._describe(what, unit)
+        dump = worker.dump_stack()
 
-    def _reason_to_spare(self) -> str | None:
-        if self._options.watchdog_timeout != "auto":
-            return None
-        if self._shared.risky_to_kill:
-            return "the dataset holds a multiprocessing lock or queue that it may have taken"
-        if self._config.is_stream and not self._shared.stateful and self.policy.state.latest is None:
-            return "a stream without state_dict may not be repeatable"
-        return None
+        def has_moved_on() -> bool:
+            return (
+                not self._drain()
+                or not all(map(self._policy.task, tasks))
+                or worker.status.thread_states()[alarm.row] != alarm.thread_state
+            )
 
-    def _drain(self) -> bool:
-        """Take in all that has been sent, and say whether the same worker is still seated."""
-        child = self.child
-        while self.child is child and self.read():
-            pass
-        return self.child is child
+        def report() -> None:
+            self._enter(SlotState.RUNNING)
+            full = incident._replace(stack=dump.text())
+            if not alarm.stalled:
+                log(full.with_stack())
+            elif not has_moved_on():
+                self._handle_stall(what, full, alarm.thread_state, stopped=stopped, deadlocked=deadlocked)
 
-    def _handle_exit(self) -> None:
-        child = self.child
-        assert child is not None
-        child.process.join(0.5)
-        self._replace(describe_exit(child.process.exitcode, child.size), child.suspects(), stack=child.crash_stack())
+        self._enter(SlotState.DUMPING_STACK, _Wait(dump.is_complete, report))
 
-    def _retire(self, size: int) -> None:
-        assert self.child is not None
-        self.child.process.join(5)
-        self._dismiss()
-        self._record(
-            "restart", f"worker {self.id} has {size >> 20} MB of its own, past max_worker_memory; replacing it"
-        )
+    def _handle_stall(
+        self, what: str, incident: wording.Incident, thread_state: ThreadState, *, stopped: bool, deadlocked: bool
+    ) -> None:
+        assert self.worker is not None
+        verdict = self._policy.judge_stall(stopped=stopped)
+        if verdict is StallVerdict.FAIL_ABANDONED_LOCK:
+            self._record("stall", incident.summary, incident.sample)
+            self._kill(then=lambda: self._fail_epoch(WorkerError(incident.abandoned_lock())))
+        elif verdict is not StallVerdict.KILL:
+            self._record("stall", incident.kept(verdict), incident.sample)
+        else:
+            self._record("stall", incident.with_stack(), incident.sample)
+            request = None
+            if self._policy.needs_fresh_interpreter(thread_state, stopped=stopped, deadlocked_at_start=deadlocked):
+                task = self._policy.task(self._policy.unit_at(thread_state).task)
+                request = LauncherRequest(self.id, LauncherProblem.FORKS_STALL, self.worker.launcher, task, deadlocked)
+            # More time is no help against a stop signal, so that does not count as a stall.
+            self._handle_failure(what, [thread_state], stack=incident.stack, stalled=not stopped, request=request)
 
-    def _dismiss(self) -> None:
-        assert self.child is not None
-        child, self.child = self.child, None
-        self._shared.vacate(child)
-        child.close()
-
-    def _replace(
-        self, what: str, suspects: list[ThreadState], *, stalled: bool = False, stack: str = "", pause: bool = False
-    ) -> bool:
-        self._dismiss()
-        self._shared.lost_a_worker = True
-        return self._recover(what, self.policy.blame(suspects, stalled=stalled), stack, pause, stack_logged=stalled)
-
-    def _recover(
+    def _handle_failure(
         self,
         what: str,
-        blame: tuple[WorkUnit, Verdict],
+        suspects: list[ThreadState],
+        *,
         stack: str = "",
-        pause: bool = False,
-        stack_logged: bool = False,
-    ) -> bool:
-        """Act on a verdict, and say whether the same work gets another try."""
-        unit, verdict = blame
-        (where, index), restart_counts = self._locate(unit), self.policy.restarts_for(unit)
-        story, here = f"worker {self.id} {what} {where}", f" It was here:\n{stack}" if stack else ""
-        if verdict is Verdict.REISSUE:
-            count = (
-                f"{restart_counts} of {self._options.max_restarts}"
-                if restart_counts
-                else "to fetch one sample at a time"
-            )
-            self._record("restart", f"{story}; replacing it ({count}).{'' if stack_logged else here}", index)
-            self._not_before = time.monotonic() + (min(0.25 * 2**restart_counts, 10) if pause else 0)
-            return True
-        self._remedy = None
-        reason = f"DataLoader {story}, and {self._options.max_restarts} restarts did not help."
-        if verdict is Verdict.FAIL_ALL:
-            if self._config.is_stream and unit.position >= 0:
-                reason += " A stream cannot pass over a sample."
-            if unit == START_UP and isinstance(self._shared.launcher, SpawnLauncher):
-                reason += ' Under spawn and forkserver, a script needs an `if __name__ == "__main__":` guard.'
-            self._fail_all(pack_error(WorkerError(reason + here)))
-            return False
-        self._record("restart", f"{story}; giving that up, and replacing the worker for the rest.", index)
-        if verdict is Verdict.FAIL_UNIT:
-            self.policy.mark_failed(unit, reason + here)
+        stalled: bool = False,
+        back_off: bool = False,
+        request: LauncherRequest | None = None,
+    ) -> None:
+        """Get the policy's verdict, and act on it once the process is dead. Every restart after a failure comes here.
+
+        `back_off` and `request` say what must come before the next launch, if the work is tried again.
+        """
+        unit, verdict = self._policy.judge_failure(suspects, stalled=stalled)
+        incident = self._describe(what, unit, stack)
+
+        def act() -> None:
+            if verdict is not Verdict.RETRY:
+                self._give_up(unit, verdict, incident)
+                return
+            # A stall's stack has been logged already.
+            text = incident.retried(self._policy.restarts_for(unit), self._options.max_restarts, show_stack=not stalled)
+            self._record("restart", text, incident.sample)
+            if request:
+                self._stalled_task = unit.task
+                self._request_launcher(request)
+            elif back_off:
+                self._back_off(self._policy.backoff_seconds(unit))
+
+        if self.worker:
+            self._kill(then=act)
         else:
-            self._settle(TaskResult(unit.task, {}, error=pack_error(WorkerError(reason + here))), [])
-        return False
+            act()
 
-    def _fail_all(self, error: bytes | None) -> None:
-        """A stream raises once and then has ended, as a generator does."""
-        while self.policy.pending:
-            task = self.policy.pending[0]
-            self._settle(TaskResult(task.number, {}, error=error), [])
-            if self._config.is_stream and task.epoch == self._epoch:
-                error = None
-        self._failure = self._epoch, error
+    def _give_up(self, unit: WorkUnit, verdict: Verdict, incident: wording.Incident) -> None:
+        self._candidate_launcher = None
+        reason = incident.out_of_restarts(
+            self._options.max_restarts,
+            in_stream=self._config.is_stream and unit.position >= 0,
+            while_spawning=unit == START_UP and isinstance(self._context.launcher, SpawnLauncher),
+        )
+        if verdict is Verdict.FAIL_EPOCH:
+            self._fail_epoch(WorkerError(reason))
+            return
+        self._record("restart", incident.given_up(), incident.sample)
+        if verdict is Verdict.FAIL_UNIT:
+            self._policy.mark_failed(unit, reason)
+        else:
+            self._deliver(TaskResult(unit.task, {}, error=pack_error(WorkerError(reason))), [])
 
-    def _ask(self, need: Need, failed: Launcher, **details: Any) -> None:
-        self._waiting = True
-        self._shared.emit(Request(self.id, need, failed, **details))
+    def _await_exit(self, state: SlotState, worker: WorkerProcess, seconds: float, then: Callable[[], None]) -> None:
+        self._enter(state, _Wait(lambda: not worker.process.is_alive() or self._seconds_in_state() >= seconds, then))
 
-    def _locate(self, unit: WorkUnit) -> tuple[str, Any]:
-        """Words for a piece of work, and its index if it is one sample."""
-        task = self.policy.task(unit.task)
-        if task is None:
-            return "while starting" if unit == START_UP and self.policy.pending else "while idle", None
-        if self._config.is_stream and unit.position < 0:
-            return "in its stream", None
-        if self._config.is_stream:
-            return f"on {name_index(unit.position)} of its stream", unit.position
-        item, spares = unpack(task.indices)
-        label = BatchIndices(task.number, item, list_indices(item, self._config.batched), spares).label(unit.position)
-        doing = {COLLATE: "while collating", IDLE: "before delivering"}.get(unit.position, "on")
-        return f"{doing} {label.name}", label.index
+    def _kill(self, then: Callable[[], None] = lambda: None) -> None:
+        def empty() -> None:
+            self._release_worker()
+            self._enter(SlotState.EMPTY)
+            then()
+
+        assert self.worker is not None
+        self._enter(SlotState.KILLING, _Wait(self.worker.try_kill, empty))
+
+    def _release_worker(self) -> None:
+        worker, self.worker = self.worker, None
+        if worker:
+            worker.close()
+
+    def _back_off(self, seconds: float) -> None:
+        wait = _Wait(lambda: self._seconds_in_state() >= seconds, lambda: self._enter(SlotState.EMPTY))
+        self._enter(SlotState.BACKING_OFF, wait)
+
+    def _request_launcher(self, request: LauncherRequest) -> None:
+        self._enter(SlotState.AWAITING_LAUNCHER)
+        self._context.emit(request)
+
+    def _deliver(self, result: TaskResult, storages: list[torch.UntypedStorage]) -> None:
+        self._policy.add_result(result)
+        if self._candidate_launcher and result.batch and result.number >= self._stalled_task:
+            self._context.launcher, self._candidate_launcher = self._candidate_launcher, None
+        self._context.emit(ReceivedResult(self.id, result, storages, self._policy.worker_state))
+
+    def _fail_epoch(self, error: BaseException) -> None:
+        self._policy.fail_epoch(pack_error(error))
+        self._deliver_failed_results()
+
+    def _deliver_failed_results(self) -> None:
+        while result := self._policy.failed_result():
+            self._deliver(result, [])
+
+    def _describe(self, what: str, unit: WorkUnit, stack: str = "") -> wording.Incident:
+        where, index = wording.locate(unit, self._policy, self._config)
+        return wording.Incident(f"worker {self.id} {what} {where}", index, stack)
 
     def _record(self, kind: Kind, message: str, index: Any = None, error: BaseException | None = None) -> None:
         event = Event(kind=kind, message=message, worker=self.id, index=index, error=error)
-        self._shared.emit(self._shared.reporter.record(event))
+        self._context.emit(self._context.reporter.record(event))

@@ -3,14 +3,34 @@
 import linecache
 import os
 import re
-from collections.abc import Iterable
+import time
+from collections.abc import Callable, Iterable
 
 _FRAME = re.compile(r'  File "(.*)", line (\d+) in (.*)')
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _STANDARD_LIBRARY = os.path.dirname(linecache.__file__) + os.sep
 _MAX_FRAMES, _MAX_THREADS = 25, 3
+_QUIET_SECONDS = 0.02  # A dump has no end mark, so it counts as complete when it has not grown for this long.
 
 Frame = tuple[str, int, str]
+
+
+class StackDump:
+    """A dump that another process is writing. `read` returns what has been added since its last call."""
+
+    def __init__(self, read: Callable[[], str], timeout: float) -> None:
+        self._read, self._dump = read, ""
+        self._grew_at = time.monotonic()
+        self._deadline = self._grew_at + timeout
+
+    def is_complete(self) -> bool:
+        now = time.monotonic()
+        if more := self._read():
+            self._dump, self._grew_at = self._dump + more, now
+        return now >= self._deadline or (bool(self._dump) and now - self._grew_at >= _QUIET_SECONDS)
+
+    def text(self) -> str:
+        return format_dump(self._dump)
 
 
 def format_dump(dump: str) -> str:

@@ -1,4 +1,4 @@
-"""The thread that talks to the workers. The training loop talks only to its two queues, so Ctrl-C can tear nothing."""
+"""The thread that talks to the workers. The training loop uses only its two queues, so Ctrl-C loses no message."""
 
 from __future__ import annotations
 
@@ -14,13 +14,14 @@ from typing import Any
 
 from resilient_loader.compat.torch_internals import Pinner
 from resilient_loader.errors import annotate
-from resilient_loader.events import Event
 from resilient_loader.fetch.config import FetchConfig
 from resilient_loader.reporting import Reporter
 from resilient_loader.supervision.launchers import Launcher
+from resilient_loader.supervision.outputs import LauncherRequest, Output, ReceivedResult, SlotOutput
 from resilient_loader.supervision.process_handles import wait_until
-from resilient_loader.supervision.signals import interrupt_put_off
-from resilient_loader.supervision.slot import ReceivedResult, Request, Shared, WorkerSlot
+from resilient_loader.supervision.restart_policy import PoolFacts
+from resilient_loader.supervision.signals import defer_interrupt
+from resilient_loader.supervision.slot import SlotContext, WorkerSlot
 from resilient_loader.supervision.watchdog import TICK
 from resilient_loader.supervision.worker_process import WorkerProcess
 from resilient_loader.transport.batches import unpack
@@ -29,14 +30,18 @@ from resilient_loader.transport.exceptions import pack_error
 from resilient_loader.transport.messages import Task, WorkerState
 from resilient_loader.transport.status import LEAVING
 
-Output = ReceivedResult | Event | Request | Exception
-
-_GRACE = 1.0  # seconds for a worker to finish its batch, once it is told to stop
-_CLEAN_UP = 5.0  # seconds for one that has left its loop and is running the user's finalizers
-_TICKS_PER_SIZE = 5
+_FINISH_BATCH_SECONDS = 1.0  # at shutdown, for a worker to finish its batch
+_FINALIZER_SECONDS = 5.0  # after that, for one that has left its loop and is running the user's finalizers
+_TICKS_PER_MEMORY_CHECK = 5
 
 
 class Supervisor:
+    """Owns the thread that drives all worker slots: it reads their channels, checks their health and refills them.
+
+    `start`, `submit`, `set_launcher` and `stop` are for the training loop's thread, which takes all that comes back
+    from `outbox`. The rest runs on the supervisor's thread. That thread waits only in `select`, and at shutdown.
+    """
+
     def __init__(
         self,
         config: FetchConfig,
@@ -45,24 +50,23 @@ class Supervisor:
         states: Sequence[WorkerState],
         pinner: Pinner | None = None,
         *,
-        can_cure: bool = False,
-        risky_to_kill: bool = False,
-        stateful: bool = False,
+        facts: PoolFacts | None = None,
         after_stop: Callable[[], None] = lambda: None,
     ) -> None:
         self.outbox: queue.SimpleQueue[Output] = queue.SimpleQueue()
-        self.shared = Shared(config, launcher, reporter, self._emit, self._vacate, can_cure, risky_to_kill, stateful)
-        self.slots = [WorkerSlot(worker, state, self.shared) for worker, state in enumerate(states)]
+        self.context = SlotContext(config, launcher, reporter, facts or PoolFacts(), self._emit, self._unwatch_channel)
+        self.slots = [WorkerSlot(worker_id, state, self.context) for worker_id, state in enumerate(states)]
         self._after_stop = after_stop
         self._pinner = pinner
         self._inbox: deque[Callable[[], None]] = deque()
         self._stopping = False
-        self._duty = threading.Lock()  # whoever takes it stops the workers: the thread, unless it never ran
+        # Whoever takes this lock stops the workers. That is the supervisor's thread, unless it never ran.
+        self._shutdown_claim = threading.Lock()
         self._thread = threading.Thread(target=self._run, name="resilient_loader.supervisor", daemon=True)
         self._watched: dict[WorkerProcess, int] = {}
         self._resources = contextlib.ExitStack()
 
-    @interrupt_put_off()
+    @defer_interrupt()
     def start(self) -> None:
         try:
             self._selector = self._resources.enter_context(selectors.DefaultSelector())
@@ -70,34 +74,35 @@ class Supervisor:
             self._wakeup_writer.setblocking(False)
             self._selector.register(self._wakeup_reader, selectors.EVENT_READ)
             for slot in self.slots:
-                slot.fill(eagerly=True)
-            self._watch_channels()
+                slot.launch()
+            self._flush_channels()
             self._thread.start()
         except BaseException:
             self.stop()
             raise
 
     def submit(self, worker: int, task: Task) -> None:
-        self._post(functools.partial(self.slots[worker].issue, task))
+        self._post(functools.partial(self.slots[worker].submit, task))
 
-    def supply(self, request: Request, launcher: Launcher | BaseException) -> None:
-        self._post(functools.partial(self.slots[request.worker].supply, launcher, request.need))
+    def set_launcher(self, request: LauncherRequest, launcher: Launcher | BaseException) -> None:
+        self._post(functools.partial(self.slots[request.worker].set_launcher, launcher, request.problem))
 
     def stop(self) -> None:
         self._stopping = True
-        if self._duty.acquire(blocking=False):
+        if self._shutdown_claim.acquire(blocking=False):
             self._stop_workers()
-        elif self._thread.is_alive() and self._thread is not threading.current_thread():  # the collector may run there
+        elif self._thread.is_alive() and self._thread is not threading.current_thread():
+            # The garbage collector may call this on the supervisor's own thread, which cannot join itself.
             self._post(lambda: None)
-            self._thread.join(4 * _CLEAN_UP)
+            self._thread.join(4 * _FINALIZER_SECONDS)
 
     def _post(self, command: Callable[[], None]) -> None:
         self._inbox.append(command)
-        with contextlib.suppress(OSError):  # it has been rung enough, or has stopped
+        with contextlib.suppress(OSError):  # The socket is full of wakeups already, or the thread has stopped.
             self._wakeup_writer.send(b"!")
 
     def _run(self) -> None:
-        if not self._duty.acquire(blocking=False):
+        if not self._shutdown_claim.acquire(blocking=False):
             return
         try:
             if self._pinner:
@@ -116,78 +121,88 @@ class Supervisor:
             self._run_commands()
             if (elapsed := time.monotonic() - last_tick) >= TICK:
                 last_tick, ticks = last_tick + elapsed, ticks + 1
-                self._inspect_workers(elapsed, measure=ticks % _TICKS_PER_SIZE == 0)
-            self._fill_slots()
-            self._watch_channels()
+                self._check_health(elapsed, measure_memory=ticks % _TICKS_PER_MEMORY_CHECK == 0)
+            self._poll_slots()
+            self._launch_workers()
+            self._flush_channels()
 
     def _read_channels(self) -> None:
-        for key, events in self._selector.select(TICK):
+        for key, events in self._selector.select(min(slot.poll_timeout for slot in self.slots)):
             if key.data is None:
                 self._wakeup_reader.recv(4096)
-            elif events & selectors.EVENT_READ and key.data.child is not None:
+            elif events & selectors.EVENT_READ:
                 key.data.read()
 
     def _run_commands(self) -> None:
         while self._inbox:
             self._inbox.popleft()()
 
-    def _inspect_workers(self, elapsed: float, *, measure: bool) -> None:
+    def _check_health(self, elapsed: float, *, measure_memory: bool) -> None:
         for slot in self.slots:
-            slot.inspect(elapsed)
-            if measure and slot.child:
-                slot.child.measure_size()
+            slot.check_health(elapsed)
+            if measure_memory and (worker := slot.connected_worker):
+                worker.measure_size()
 
-    def _fill_slots(self) -> None:
+    def _poll_slots(self) -> None:
         for slot in self.slots:
-            if slot.child is None and not self._stopping:
-                slot.fill()
+            slot.poll()
 
-    def _watch_channels(self) -> None:
-        """Send what fits, and wait for room only where some is left over."""
+    def _launch_workers(self) -> None:
         for slot in self.slots:
-            if child := slot.child:
-                events = selectors.EVENT_READ | (0 if child.channel.flush() else selectors.EVENT_WRITE)
-                if self._watched.get(child) != events:
-                    watch = self._selector.modify if child in self._watched else self._selector.register
-                    watch(child.channel.socket, events, slot)
-                    self._watched[child] = events
+            if not self._stopping:
+                slot.launch_if_needed()
 
-    def _vacate(self, child: WorkerProcess) -> None:
-        if self._watched.pop(child, None):
-            self._selector.unregister(child.channel.socket)
+    def _flush_channels(self) -> None:
+        """Send what fits. Watch every channel for messages, and for room only where something is left to send."""
+        for slot in self.slots:
+            if worker := slot.connected_worker:
+                events = selectors.EVENT_READ | (0 if worker.channel.flush() else selectors.EVENT_WRITE)
+                if self._watched.get(worker) != events:
+                    watch = self._selector.modify if worker in self._watched else self._selector.register
+                    watch(worker.channel.socket, events, slot)
+                    self._watched[worker] = events
 
-    def _emit(self, output: ReceivedResult | Event | Request) -> None:
+    def _unwatch_channel(self, worker: WorkerProcess) -> None:
+        if self._watched.pop(worker, None):
+            self._selector.unregister(worker.channel.socket)
+
+    def _emit(self, output: SlotOutput) -> None:
         if self._pinner and isinstance(output, ReceivedResult) and output.result.batch:
             output = self._pin(output, self._pinner)
         self.outbox.put(output)
 
     @staticmethod
-    def _pin(add_result: ReceivedResult, pinner: Pinner) -> ReceivedResult:
-        assert add_result.result.batch is not None
+    def _pin(received: ReceivedResult, pinner: Pinner) -> ReceivedResult:
+        assert received.result.batch is not None
         try:
-            batch: Any = pinner(unpack(add_result.result.batch, add_result.storages))
+            batch: Any = pinner(unpack(received.result.batch, received.storages))
         except Exception as error:
-            result = add_result.result._replace(batch=None, error=pack_error(error, "while pinning memory"))
-            return add_result._replace(result=result, storages=[])
-        return add_result._replace(pinned=[batch], storages=[])
+            result = received.result._replace(batch=None, error=pack_error(error, "while pinning memory"))
+            return received._replace(result=result, storages=[])
+        return received._replace(pinned=[batch], storages=[])
 
     def _stop_workers(self) -> None:
-        children = [slot.child for slot in self.slots if slot.child]
-        for child in children:
-            child.channel.hang_up()
-
-        def gone(child: WorkerProcess) -> bool:
-            return not child.process.is_alive()
-
-        def may_be_killed(child: WorkerProcess) -> bool:
-            return gone(child) or not child.status.header[LEAVING] or child.is_stopped()
-
-        if not wait_until(lambda: all(map(gone, children)), _GRACE):
-            wait_until(lambda: all(map(may_be_killed, children)), _CLEAN_UP)
-        for child in children:
-            child.close()
-        for slot in self.slots:
-            slot.child = None
+        workers = [slot.worker for slot in self.slots if slot.worker]
+        for worker in workers:
+            worker.channel.hang_up()
+        _wait_for_exits(workers)
+        for worker in workers:
+            wait_until(worker.try_kill, None)
         self._watched.clear()
+        for slot in self.slots:
+            slot.close()
         self._resources.close()
         self._after_stop()
+
+
+def _wait_for_exits(workers: list[WorkerProcess]) -> None:
+    """Give workers that have been told to stop the time to exit by themselves."""
+
+    def has_exited(worker: WorkerProcess) -> bool:
+        return not worker.process.is_alive()
+
+    def is_finalizing(worker: WorkerProcess) -> bool:
+        return not has_exited(worker) and bool(worker.status.header[LEAVING]) and not worker.is_stopped()
+
+    if not wait_until(lambda: all(map(has_exited, workers)), _FINISH_BATCH_SECONDS):
+        wait_until(lambda: not any(map(is_finalizing, workers)), _FINALIZER_SECONDS)

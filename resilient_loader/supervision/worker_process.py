@@ -4,21 +4,32 @@ from __future__ import annotations
 
 import contextlib
 import os
+import signal
+import time
 
 import psutil
 
 from resilient_loader.compat import linux
 from resilient_loader.supervision.launchers import Launcher, TemplateLauncher
-from resilient_loader.supervision.process_handles import family, measure_activity, wait_until
-from resilient_loader.supervision.stacks import format_dump
+from resilient_loader.supervision.process_handles import ForkedProcess, measure_activity, process_tree
+from resilient_loader.supervision.stacks import StackDump, format_dump
 from resilient_loader.supervision.watchdog import Activity
 from resilient_loader.transport.buffers import BufferMap
 from resilient_loader.transport.channel import Channel, socket_pair
 from resilient_loader.transport.endpoints import WorkerEndpoints
 from resilient_loader.transport.status import IDLE, PID, PROVEN, STARTED, TCP_BYTES, StatusPage, ThreadState
 
+_DUMP_SECONDS = 1.0  # for a worker to write its stack
+_DEATH_SECONDS = 1.5  # for SIGKILL to take effect, after which the process is abandoned
+_TEMPLATE_SECONDS = 5.5  # This is long, because a new template would see a dataset that may have changed.
+
 
 class WorkerProcess:
+    """Launches one process, and holds the main process's ends of its channel, status page and shared buffers.
+
+    It belongs to a `WorkerSlot` and is used on that slot's thread, so no method waits for the process.
+    """
+
     def __init__(self, launcher: Launcher, worker: int, status_rows: int) -> None:
         with contextlib.ExitStack() as always, contextlib.ExitStack() as on_failure:
             ours, theirs = socket_pair()
@@ -33,12 +44,15 @@ class WorkerProcess:
                 always.callback(os.close, key)
             self.process = launcher.launch(worker, WorkerEndpoints(theirs, their_lifeline, key), self.status)
             if linux.AVAILABLE and not isinstance(launcher, TemplateLauncher) and self.process.pid:
-                linux.die_with_peer(their_lifeline, self.process.pid)  # it takes seconds to import torch and do this
+                # The worker does this too, but only after it has imported torch, which takes seconds.
+                linux.die_with_peer(their_lifeline, self.process.pid)
             on_failure.pop_all()
         self.launcher = launcher
         self.channel = Channel(ours, blocking=False)
         self.buffers = BufferMap()
         self.size = 0  # resident bytes, when last measured
+        self._kill_began: float | None = None
+        self._killed_at: float | None = None  # when SIGKILL was sent
 
     @property
     def pid(self) -> int:
@@ -51,12 +65,13 @@ class WorkerProcess:
         return 3.0 if isinstance(self.launcher, TemplateLauncher) else 15.0
 
     def suspects(self) -> list[ThreadState]:
+        """The threads that were in the user's code, or else the first thread."""
         thread_states = self.status.thread_states()
         return [thread_state for thread_state in thread_states if thread_state.position != IDLE] or thread_states[:1]
 
     def activity(self) -> Activity:
-        # Before it says who it is, a spawned interpreter imports torch, and a template may have a lot to fork.
-        pid = self.pid or (self.launcher.pid if isinstance(self.launcher, TemplateLauncher) else self.process.pid or 0)
+        # Until the template has forked it, the template's activity counts: copying a large process takes time.
+        pid = self._known_pid() or (self.launcher.pid if isinstance(self.launcher, TemplateLauncher) else 0)
         return measure_activity(pid, self.status.header[TCP_BYTES])
 
     def measure_size(self) -> None:
@@ -65,47 +80,59 @@ class WorkerProcess:
                 self.size = psutil.Process(self.pid).memory_info().rss or self.size
 
     def is_stopped(self) -> bool:
-        return linux.is_stopped(
-            self.pid or (0 if isinstance(self.launcher, TemplateLauncher) else self.process.pid or 0)
-        )
+        return linux.is_stopped(self._known_pid())
 
-    def was_born_deadlocked(self) -> bool:
-        """It waits on a lock, and has not fetched a sample yet."""
-        fresh = not self.status.header[PROVEN] and all(
+    def is_deadlocked_at_start(self) -> bool:
+        """Whether it waits on a lock before its first sample, as a fork does that has inherited a held lock."""
+        at_start = not self.status.header[PROVEN] and all(
             thread_state.position <= 0 for thread_state in self.status.thread_states()
         )
-        return fresh and linux.waits_on_lock(self.pid)
+        return at_start and linux.waits_on_lock(self.pid)
 
-    def stack(self) -> str:
-        """faulthandler answers from a signal handler, so this works while a hang holds the GIL."""
-        if linux.STACK_SIGNAL is None or not self.status.header[STARTED] or self.is_stopped():
-            return ""
-        pieces: list[str] = []
-
-        def is_complete() -> bool:
-            pieces.append(self.status.take_dump())
-            return any(pieces) and not any(pieces[-8:])
-
-        with contextlib.suppress(ProcessLookupError):
-            os.kill(self.pid, linux.STACK_SIGNAL)
-            wait_until(is_complete, 1)
-        return format_dump("".join(pieces))
+    def dump_stack(self) -> StackDump:
+        """Ask for its stack. faulthandler answers from a signal handler, so this works while a hang holds the GIL."""
+        if linux.STACK_SIGNAL is not None and self.status.header[STARTED] and not self.is_stopped():
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(self.pid, linux.STACK_SIGNAL)
+                return StackDump(self.status.take_dump, _DUMP_SECONDS)
+        return StackDump(lambda: "", 0)
 
     def crash_stack(self) -> str:
         """The stack that faulthandler wrote if the worker crashed."""
         return format_dump(self.status.take_dump().partition("Fatal Python error")[2])
 
-    def kill(self) -> None:
-        if self.process.is_alive():
-            descendants = family(self.pid)[1:] if self.pid else []
+    def try_kill(self) -> bool:
+        """Kill it and its descendants, without waiting. Call this until it says that there is no more to wait for."""
+        if not self.process.is_alive():
+            return True
+        now = time.monotonic()
+        self._kill_began = self._kill_began or now
+        if self._killed_at is None and self._known_pid():
+            self._killed_at = now
+            self._kill_tree()
+        if isinstance(self.process, ForkedProcess) and not self.process.is_running():
+            # The template has yet to fork it, or to reap it. A template that does neither for long is stuck.
+            if now - self._kill_began >= _TEMPLATE_SECONDS and isinstance(self.launcher, TemplateLauncher):
+                self.launcher.kill()
+            return now - self._kill_began >= _TEMPLATE_SECONDS + _DEATH_SECONDS
+        return self._killed_at is not None and now - self._killed_at >= _DEATH_SECONDS
+
+    def _kill_tree(self) -> None:
+        descendants = process_tree(self.pid)[1:] if self.pid else []
+        if isinstance(self.process, ForkedProcess):
+            self.process.send_signal(signal.SIGKILL)
+        else:
             self.process.kill()
-            for descendant in descendants:
-                with contextlib.suppress(psutil.Error):
-                    descendant.kill()
-            self.process.join(1)
+        for descendant in descendants:
+            with contextlib.suppress(psutil.Error):
+                descendant.kill()
+
+    def _known_pid(self) -> int:
+        """0 until the template has forked it. Any other launcher knows the pid before the worker has written it."""
+        return self.pid or (0 if isinstance(self.process, ForkedProcess) else self.process.pid or 0)
 
     def close(self) -> None:
-        self.kill()
+        """Release its descriptors and buffers, after `try_kill`."""
         self.channel.close()
         self._lifeline.close()
         self.status.detach()

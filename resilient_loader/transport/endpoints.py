@@ -1,4 +1,4 @@
-"""What a new worker is handed."""
+"""The descriptors that a new worker is given."""
 
 from __future__ import annotations
 
@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 
 
 class WorkerEndpoints(NamedTuple):
-    """A worker's ends of what joins it to the main process."""
+    """A worker's ends of its connections to the main process."""
 
     channel: socket.socket
-    lifeline: socket.socket  # nothing is sent: it closes when the main process dies
-    status: Any  # a descriptor, or on Windows a name
+    lifeline: socket.socket  # Nothing is sent on it. Its closing tells the worker that the main process has died.
+    status: Any  # the status page's descriptor, or on Windows its name
 
     def descriptors(self) -> list[int]:
         return [self.channel.fileno(), self.lifeline.fileno(), self.status]

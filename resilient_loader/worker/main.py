@@ -27,26 +27,26 @@ from resilient_loader.transport.status import IDLE, LEAVING, PID, STARTED, TCP_B
 from resilient_loader.worker.fork_server import ServerIsolation
 from resilient_loader.worker.loop import Inheritance, Worker
 
-_LOOK_SECONDS = 0.5
+_MONITOR_SECONDS = 0.5
 
 
 def serve(
     endpoints: WorkerEndpoints, config: FetchConfig, receive: Callable[[], tuple[Any, Inheritance | None]]
 ) -> None:
-    """`receive` gives the user's objects and, in a fork, what must be mended."""
+    """Set the process up and run the worker. `receive` returns the user's objects, and what a fork has inherited."""
     status = StatusPage.attach(endpoints.status, config.num_threads)
     status.header[PID] = os.getpid()
     status.make_own()
-    _arrange_signals(endpoints)
+    _set_up_signals(endpoints)
     status.header[STARTED] = 1
     threading.Thread(
-        target=_keep_watch, args=(endpoints.lifeline, status), name="resilient_loader.watch", daemon=True
+        target=_monitor, args=(endpoints.lifeline, status), name="resilient_loader.watch", daemon=True
     ).start()
     if linux.AVAILABLE:
         linux.keep_freed_memory()
     close_in_forks(endpoints.channel)
     channel = Channel(endpoints.channel, blocking=True)
-    with contextlib.suppress(EOFError, ConnectionError):  # the main process has hung up
+    with contextlib.suppress(EOFError, ConnectionError):  # The main process has closed the channel.
         try:
             user_objects, inheritance = receive()
         except Exception as error:
@@ -75,14 +75,14 @@ def serve_pickled(
     serve(endpoints, config, receive)
 
 
-def serve_fresh(worker: int, heading: int, payload: int, *descriptors: int) -> None:
+def serve_in_interpreter(worker: int, settings_file: int, payload: int, *descriptors: int) -> None:
     """The main function of a fresh interpreter."""
     endpoints = WorkerEndpoints.from_descriptors(*descriptors[:3])
     for fd in descriptors:
         os.set_inheritable(fd, False)
-    with mmap.mmap(heading, 0, access=mmap.ACCESS_READ) as memory:
+    with mmap.mmap(settings_file, 0, access=mmap.ACCESS_READ) as memory:
         config, settings = pickle.loads(memory)
-    os.close(heading)
+    os.close(settings_file)
     multiprocessing.current_process().name = f"Process-{worker + 1}"
 
     def receive() -> tuple[Any, None]:
@@ -101,27 +101,27 @@ def _unpack(payload: int, descriptors: list[int]) -> dict[str, Any]:
         return pickled_objects.unpack(memory[:], descriptors)
 
 
-def _arrange_signals(endpoints: WorkerEndpoints) -> None:
+def _set_up_signals(endpoints: WorkerEndpoints) -> None:
     # Ctrl-C reaches the whole process group, and a notebook's persistent workers must outlive it.
     signal.signal(signal.SIGINT, lambda *_: None)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     if linux.AVAILABLE:
         linux.die_with_peer(endpoints.lifeline, os.getpid())
     if isinstance(endpoints.status, int):
-        faulthandler.disable()  # or an inherited one is kept, though a library may have taken its signals since
-        faulthandler.enable(
-            endpoints.status, all_threads=False
-        )  # reading a thread that still runs could crash the dump
+        # If it is enabled already, `enable` installs no handlers, though a library may have replaced them since.
+        faulthandler.disable()
+        # Only the crashing thread is dumped, because reading one that still runs could crash the dump.
+        faulthandler.enable(endpoints.status, all_threads=False)
         if linux.STACK_SIGNAL is not None:
             faulthandler.register(linux.STACK_SIGNAL, endpoints.status)
     if hasattr(signal, "pthread_sigmask"):
         signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGINT})
 
 
-def _keep_watch(lifeline: socket.socket, status: StatusPage) -> None:
+def _monitor(lifeline: socket.socket, status: StatusPage) -> None:
     """End with the main process. Meanwhile, show the watchdog whether a slow call is still downloading."""
     thread_states = status.thread_states()
-    while not wait([lifeline], _LOOK_SECONDS):
+    while not wait([lifeline], _MONITOR_SECONDS):
         before, thread_states = thread_states, status.thread_states()
         if linux.AVAILABLE and any(
             old == new and new.position != IDLE for old, new in zip(before, thread_states, strict=True)

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import contextlib
 import gc
-import multiprocessing
 import os
 import signal
 import socket
@@ -16,7 +15,7 @@ from dataclasses import dataclass
 from multiprocessing.connection import wait
 from typing import Any
 
-from resilient_loader.compat import linux
+from resilient_loader.compat import linux, multiprocessing_internals
 from resilient_loader.fetch.config import FetchConfig
 from resilient_loader.torch_modes import TorchModes
 from resilient_loader.transport.channel import Channel, close_in_forks
@@ -25,8 +24,8 @@ from resilient_loader.transport.status import EXIT_CODE, EXITED, PID, StatusPage
 from resilient_loader.worker.loop import Inheritance
 from resilient_loader.worker.main import serve
 
-_POLL_SECONDS = 0.1  # a worker's own child may hold its sentinel open
-_OBEYED = {"SIGTERM", "SIGHUP", "SIGTSTP", "SIGTTIN", "SIGTTOU", "SIGSEGV", "SIGBUS", "SIGFPE", "SIGILL"}
+_POLL_SECONDS = 0.1  # Exits are polled too, because a worker's own child may hold its sentinel open.
+_UNBLOCKED = {"SIGTERM", "SIGHUP", "SIGTSTP", "SIGTTIN", "SIGTTOU", "SIGSEGV", "SIGBUS", "SIGFPE", "SIGILL"}
 
 
 @dataclass
@@ -37,16 +36,16 @@ class TemplateArgs:
     inheritance: Inheritance
     modes: TorchModes
     signal_mask: set[Any]
-    identities: list[tuple[int, ...]]
+    identities: list[multiprocessing_internals.ProcessIdentity]
 
 
-def held_signals() -> set[signal.Signals]:
-    """Blocked in the template, where the user's handlers have no business."""
-    return {number for number in signal.Signals if number.name not in _OBEYED}
+def blocked_in_template() -> set[signal.Signals]:
+    """The signals that the template blocks, so that handlers which it inherits from the user's script never run."""
+    return {number for number in signal.Signals if number.name not in _UNBLOCKED}
 
 
 def run_template(control_end: socket.socket, lifeline: socket.socket, args: TemplateArgs) -> None:
-    gc.freeze()  # collecting would copy every inherited page, and might run the parent's finalizers
+    gc.freeze()  # Collecting would copy every inherited page, and might run the parent's finalizers.
     signal.set_wakeup_fd(-1)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
@@ -56,7 +55,7 @@ def run_template(control_end: socket.socket, lifeline: socket.socket, args: Temp
     args.modes.apply()
     if (isolation := args.inheritance[1]) is not None:
         isolation.apply_to_template()
-    multiprocessing.current_process()._config["daemon"] = False  # type: ignore[attr-defined]
+    multiprocessing_internals.allow_children()
 
     control: Channel | None = Channel(control_end, blocking=True)
     children: dict[Any, StatusPage] = {}
@@ -67,7 +66,7 @@ def run_template(control_end: socket.socket, lifeline: socket.socket, args: Temp
             try:
                 _fork(control.receive(), control, args, children)
             except (EOFError, OSError):
-                control_end.close()  # the main process sees that, and makes another template if it needs one
+                control_end.close()  # The main process sees this, and makes another template if it needs one.
                 control = None
         _reap(children, ready)
 
@@ -77,8 +76,8 @@ def _fork(worker: int, control: Channel, args: TemplateArgs, children: dict[Any,
     with contextlib.closing(endpoints):
         status = StatusPage.attach(endpoints.status, args.config.num_threads)
         child = args.context.Process(target=_run_worker, args=(endpoints, args, control, children), daemon=True)
-        child._identity = args.identities[worker]  # as if the main process had started it, as torch's does
-        child.name = f"Process-{':'.join(map(str, child._identity))}"
+        # The worker gets the name and numbers that it would have as a child of the main process, like torch's.
+        multiprocessing_internals.set_identity(child, args.identities[worker])
         child.start()
         status.header[PID] = child.pid
         linux.die_with_peer(endpoints.lifeline, child.pid)

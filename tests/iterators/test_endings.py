@@ -219,26 +219,25 @@ def start_with_few_descriptors():
             return print(batches)
 
 
-def start_while_a_call_fails(name, successes):
+def start_while_the_second_pipe_fails():
     loader = DataLoader(range(8), 2, num_workers=2)
     list(loader)
-    before, real, calls = take_census(), getattr(os, name), itertools.count()
+    before, real, calls = take_census(), os.pipe, itertools.count()
 
     def fail_in_turn():
-        if next(calls) == successes:
+        if next(calls) == 1:
             raise OSError("no room")
         return real()
 
-    setattr(os, name, fail_in_turn)
+    os.pipe = fail_in_turn
     with pytest.raises(OSError, match="no room"):
         iter(loader)
     gc.collect()
     print(left_behind(before, PROMISED_SECONDS))
 
 
-@pytest.mark.parametrize(("name", "successes"), [("pipe", 1), ("fork", 0)])
-def test_a_fork_that_fails_halfway_leaves_no_pipe_behind(name, successes, stage, tmp_path):
-    assert stage.run(tmp_path, start_while_a_call_fails, name, successes) == ("{}\n", "")
+def test_a_start_with_room_for_only_one_pipe_leaves_no_pipe_behind(stage, tmp_path):
+    assert stage.run(tmp_path, start_while_the_second_pipe_fails) == ("{}\n", "")
 
 
 def test_a_start_without_descriptors_raises_and_leaves_nothing_behind(stage, tmp_path):

@@ -23,7 +23,7 @@ import torch
 
 from resilient_loader import DataLoader
 from resilient_loader.errors import ResourceError
-from resilient_loader.supervision import pool
+from resilient_loader.supervision import launcher_selector
 from tests.support.faults import Faults, Indexed, kill, wait_for
 from tests.support.store import payload
 
@@ -249,7 +249,7 @@ def test_a_worker_that_locks_a_file_keeps_its_lock(lock, workers, tmp_path):
 @pytest.mark.parametrize("finishes", [True, False])
 def test_what_a_held_lock_guards_is_waited_for_or_reported(make_lock, finishes, caplog, monkeypatch):
     lock, index, taken, done = make_lock(), [], threading.Event(), threading.Event()
-    monkeypatch.setattr(pool, "_LOCK_SECONDS", 30 if finishes else 0.1)
+    monkeypatch.setattr(launcher_selector, "_LOCK_SECONDS", 30 if finishes else 0.1)
 
     def build():
         with lock:

@@ -9,9 +9,12 @@ import pytest
 from tests.support.faults import CHECKOUT
 
 SABOTAGE = {
-    "wrong batch": "RestartPolicy.settle = lambda self, reply: self.pending.popleft()",  # replacements lose the generators
-    "left behind": "WorkerProcess.close = lambda self, close=WorkerProcess.close: (close(self), os.open(os.devnull, os.O_RDONLY))",
-    "hangs": "WorkerSlot.fill = lambda self, eagerly=False, fill=WorkerSlot.fill: eagerly and fill(self, eagerly=True)",
+    # Replacements lose the generators' states.
+    "wrong batch": "RestartPolicy.add_result = lambda self, result: self.pending.popleft()",
+    "left behind": (
+        "WorkerProcess.close = lambda self, close=WorkerProcess.close: (close(self), os.open(os.devnull, os.O_RDONLY))"
+    ),
+    "hangs": "WorkerSlot.launch_if_needed = lambda self: None",
 }
 PRELUDE = """
 import os, sys

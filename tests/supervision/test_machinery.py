@@ -41,13 +41,14 @@ def test_a_stopped_template_still_gives_the_dataset_as_it_was():
 
 
 def test_templates_that_die_at_birth_are_not_made_for_ever(monkeypatch):
-    create = launchers.Template.__init__
+    create = launchers.TemplateLauncher.__init__
 
     def create_and_kill(template, *args):
         create(template, *args)
         template.kill()
+        wait_for(lambda: is_gone(template.pid))
 
-    monkeypatch.setattr(launchers.Template, "__init__", create_and_kill)
+    monkeypatch.setattr(launchers.TemplateLauncher, "__init__", create_and_kill)
     with pytest.raises(WorkerError, match="could not start"):
         list(DataLoader(range(4), num_workers=1, max_restarts=1, timeout=10))
 

@@ -1,4 +1,4 @@
-"""The real order, seats, ledgers and watchdogs, driven through schedules that Hypothesis makes up. No process runs."""
+"""The real scheduler, slots, restart policies and watchdogs, driven by Hypothesis. No process runs."""
 
 import pickle
 from collections import Counter
@@ -11,14 +11,15 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 
 from resilient_loader.options import Options
 from resilient_loader.supervision import slot as slot_module
-from resilient_loader.supervision.restart_policy import RestartPolicy, Verdict, WorkUnit
+from resilient_loader.supervision.outputs import ReceivedResult
+from resilient_loader.supervision.restart_policy import PoolFacts, RestartPolicy, Verdict, WorkUnit
 from resilient_loader.supervision.scheduler import Scheduler
-from resilient_loader.supervision.slot import ReceivedResult, Shared, WorkerSlot
+from resilient_loader.supervision.slot import SlotContext, WorkerSlot
 from resilient_loader.supervision.watchdog import TICK, Activity, Watchdog
 from resilient_loader.transport.batches import pack
 from resilient_loader.transport.messages import Task, WorkerState
 from resilient_loader.transport.status import COLLATE, IDLE, ThreadState
-from tests.support.simulated import START_UP, SimulatedChild, advance
+from tests.support.simulated import START_UP, SimulatedWorker, advance
 
 SEEDED = settings(derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck))
 BATCHES, BATCH_SIZE, LIMIT = 7, 2, 1.0
@@ -31,7 +32,7 @@ def indices_of(batch):
 
 
 class Job(RuleBasedStateMachine):
-    """A training loop and its workers. What is due is worked out from the faults dealt, never from the ledger."""
+    """A training loop and its workers. What is due is worked out from the faults dealt, never from the policy."""
 
     @initialize(
         workers=st.integers(1, 3),
@@ -48,8 +49,10 @@ class Job(RuleBasedStateMachine):
     def start_workers(self, states):
         options = Options(max_restarts=self.max_restarts, watchdog_timeout=LIMIT)
         config = SimpleNamespace(options=options, is_stream=False, batched=True, num_threads=1)
-        shared = Shared(config, None, SimpleNamespace(record=lambda event: event), self.hear, self.see_end)
-        self.slots = [WorkerSlot(worker, state, shared) for worker, state in enumerate(states)]
+        context = SlotContext(
+            config, None, SimpleNamespace(record=lambda event: event), PoolFacts(), self.hear, self.see_end
+        )
+        self.slots = [WorkerSlot(worker, state, context) for worker, state in enumerate(states)]
         self.states, self.truth = list(states), [state.saved for state in states]
         self.tasks, self.unanswered, self.outbox = {}, [[] for _ in states], []
         self.ends, self.failed_in = Counter(), {}
@@ -70,10 +73,10 @@ class Job(RuleBasedStateMachine):
             self.tasks[number] = batch = self.undealt.pop(0)
             assert worker == batch % self.workers or not self.in_order
             self.unanswered[worker].append(number)
-            self.slots[worker].issue(Task(number, self.epoch, None, pack((indices_of(batch), ()))))
+            self.slots[worker].submit(Task(number, self.epoch, None, pack((indices_of(batch), ()))))
 
     def see_end(self, child):
-        worker = child.worker
+        worker = child.id
         assert not child.wire, "finished work was thrown away"
         if child.alive:
             assert self.unanswered[worker] and child.still_for >= LIMIT - 1e-9, "a healthy worker was replaced"
@@ -107,14 +110,14 @@ class Job(RuleBasedStateMachine):
 
     def child(self, worker):
         slot = self.slots[worker % self.workers]
-        if slot.child is None:
+        if slot.worker is None:
             with mock.patch.object(
-                slot_module, "WorkerProcess", lambda launcher, *_: SimulatedChild(launcher, self.poison)
+                slot_module, "WorkerProcess", lambda launcher, *_: SimulatedWorker(launcher, self.poison)
             ):
-                slot.fill()
-            if slot.child:
-                slot.child.worker = slot.id
-        return slot.child
+                slot.launch_if_needed()
+            if slot.worker:
+                slot.worker.id = slot.id
+        return slot.worker
 
     @rule(worker=any_worker, steps=st.integers(1, 12))
     def work(self, worker, steps):
@@ -122,7 +125,7 @@ class Job(RuleBasedStateMachine):
             child.step()
 
     @rule(worker=any_worker, steps=st.integers(0, 8), fault=st.sampled_from(["dies", "dies unseen", "hangs"]))
-    def strike(self, worker, steps, fault):
+    def inject_fault(self, worker, steps, fault):
         self.work(worker, steps)
         if child := self.child(worker):
             child.alive &= fault == "hangs"
@@ -133,26 +136,26 @@ class Job(RuleBasedStateMachine):
         """A message may come late, or in part."""
         if child := self.child(worker):
             child.read_size = size
-            self.slots[child.worker].read()
+            self.slots[child.id].read()
 
     @rule(ticks=st.integers(1, 8), elapsed=st.sampled_from([TICK, LONGEST_TICK, 3600]))
     def pass_time(self, ticks, elapsed):
         for slot in self.slots * ticks:
             if child := self.child(slot.id):
                 child.still_for += min(elapsed, LONGEST_TICK)  # in a longer one, the whole job was suspended
-                slot.inspect(elapsed)
+                slot.check_health(elapsed)
 
     @rule()
     def take(self):
         while self.outbox:
-            add_result = self.outbox.pop(0)
-            self.scheduler.add_result(add_result.result.number, add_result)
-        if add_result := self.scheduler.take():
-            batch = self.tasks[add_result.result.number]
-            assert add_result.result.number >= self.scheduler.first, "a batch of an earlier epoch"
+            received = self.outbox.pop(0)
+            self.scheduler.add_result(received.result.number, received)
+        if received := self.scheduler.take():
+            batch = self.tasks[received.result.number]
+            assert received.result.number >= self.scheduler.first, "a batch of an earlier epoch"
             assert batch == len(self.taken) if self.in_order else batch not in self.taken
             self.taken.append(batch)
-            self.states[add_result.worker] = add_result.state
+            self.states[received.worker] = received.state
             self.assign()
 
     @precondition(lambda self: self.taken)
@@ -174,7 +177,7 @@ class Job(RuleBasedStateMachine):
 
     def teardown(self):
         """Once the faults stop, the epoch finishes."""
-        for _ in range(2000 if hasattr(self, "order") else 0):
+        for _ in range(2000 if hasattr(self, "scheduler") else 0):
             if self.scheduler.is_empty:
                 break
             for worker in range(self.workers):
@@ -182,7 +185,7 @@ class Job(RuleBasedStateMachine):
                 self.read(worker, 1 << 20)
             self.pass_time(1, LONGEST_TICK)
             self.take()
-        assert not hasattr(self, "order") or sorted(self.taken) == list(range(BATCHES))
+        assert not hasattr(self, "scheduler") or sorted(self.taken) == list(range(BATCHES))
 
 
 TestEachBatchComesOnceInOrderWithinTheBudgets = Job.TestCase
@@ -265,19 +268,19 @@ def test_uneven_streams_take_turns_whenever_their_answers_come(shares, depth, rn
             number, worker = scheduler.assign()
             in_flight.append((number, (asked[worker], worker)))
             asked[worker] += 1
-        if (add_result := scheduler.take()) is None:
+        if (received := scheduler.take()) is None:
             scheduler.add_result(*in_flight.pop(rngs.randrange(len(in_flight))))
-        elif add_result[0] < shares[add_result[1]]:
-            seen.append(add_result)
+        elif received[0] < shares[received[1]]:
+            seen.append(received)
         else:
-            scheduler.retire(add_result[1])
+            scheduler.remove_worker(received[1])
     assert seen == sorted((batch, worker) for worker, share in enumerate(shares) for batch in range(share))
 
 
-def ledger_owing(tasks, **settings):
+def policy_with_tasks(tasks, **settings):
     policy = RestartPolicy(WorkerState(), **settings)
     for number in range(tasks):
-        policy.issue(Task(number, 0, None, pack(())))
+        policy.add_task(Task(number, 0, None, pack(())))
     return policy
 
 
@@ -290,11 +293,15 @@ thread_states = st.builds(ThreadState, st.integers(0, 2), st.integers(0, 3), st.
     others=st.lists(st.lists(thread_states, max_size=3), min_size=9),
     max_restarts=st.integers(0, 3),
 )
-def test_of_the_samples_in_flight_only_the_guilty_one_is_condemned(guilty, others, max_restarts):
-    policy, verdict, deaths = ledger_owing(3, max_restarts=max_restarts, is_stream=False, tolerant=True), None, 0
-    while verdict in (None, Verdict.REISSUE):
+def test_of_the_samples_in_flight_only_the_guilty_one_fails(guilty, others, max_restarts):
+    policy, verdict, deaths = (
+        policy_with_tasks(3, max_restarts=max_restarts, is_stream=False, tolerates_losses=True),
+        None,
+        0,
+    )
+    while verdict in (None, Verdict.RETRY):
         beside = [] if policy.task(guilty.task).one_at_a_time else others[deaths]
-        unit, verdict = policy.blame([*beside, guilty], stalled=False)
+        unit, verdict = policy.judge_failure([*beside, guilty], stalled=False)
         deaths += 1
     assert (unit, verdict) == (WorkUnit(guilty.task, guilty.position), Verdict.FAIL_UNIT)
     assert max_restarts < deaths <= max_restarts + 2
@@ -303,8 +310,9 @@ def test_of_the_samples_in_flight_only_the_guilty_one_is_condemned(guilty, other
 @SEEDED
 @given(positions=st.lists(st.integers(0, 10**6), min_size=4), max_restarts=st.integers(0, 3))
 def test_a_replay_that_dies_somewhere_else_each_time_is_given_up(positions, max_restarts):
-    policy = ledger_owing(2, max_restarts=max_restarts, is_stream=True, tolerant=False)
+    policy = policy_with_tasks(2, max_restarts=max_restarts, is_stream=True, tolerates_losses=False)
     verdicts = [
-        policy.blame([ThreadState(0, position, 0)], stalled=False)[1] for position in positions[: max_restarts + 1]
+        policy.judge_failure([ThreadState(0, position, 0)], stalled=False)[1]
+        for position in positions[: max_restarts + 1]
     ]
-    assert verdicts == [*[Verdict.REISSUE] * max_restarts, Verdict.FAIL_ALL]
+    assert verdicts == [*[Verdict.RETRY] * max_restarts, Verdict.FAIL_EPOCH]

@@ -1,6 +1,7 @@
 """A worker that dies or stalls is replaced, with the same bits."""
 
 import multiprocessing
+import multiprocessing.util
 import os
 import re
 import signal
@@ -206,7 +207,7 @@ def test_a_stall_without_workers_is_logged_with_its_stack(caplog):
     assert "index 7" in caplog.text and "the_slow_one" in caplog.text
 
 
-def test_a_swollen_worker_is_replaced_between_batches(caplog):
+def test_a_worker_over_its_memory_limit_is_replaced_between_batches(caplog):
     def loader(cls, **args):
         leak = []
         return cls(Indexed(24, lambda i: leak.append(b"x" * 20_000_000) or torch.rand(1)), 2, num_workers=1, **args)
@@ -214,6 +215,30 @@ def test_a_swollen_worker_is_replaced_between_batches(caplog):
     ours = loader(DataLoader, max_worker_memory=150e6)
     assert run(ours) == run(loader(data.DataLoader))
     assert 1 <= ours.stats.restarts <= 4 and "max_worker_memory" in caplog.text
+
+
+def test_a_worker_that_lingers_in_a_finalizer_holds_up_no_other(tmp_path):
+    lingering, released, finished = (tmp_path / name for name in ("lingering", "released", "finished"))
+    leak = []
+
+    def linger():
+        lingering.touch()
+        wait_for(released.exists)
+        finished.touch()
+
+    def fetch(index):
+        if index == 0:
+            multiprocessing.util.Finalize(None, linger, exitpriority=0)
+            leak.append(b"x" * 200_000_000)
+        if index == 1:
+            wait_for(lingering.exists)
+        return finished.exists() if index == 2 else index
+
+    batches = iter(DataLoader(Indexed(4, fetch), None, num_workers=2, max_worker_memory=150e6))
+    assert [next(batches), next(batches)] == [0, 1]
+    released.touch()
+    # The first worker was still there to finish its finalizer, and its replacement started only after that.
+    assert list(batches) == [True, 3]
 
 
 class Counting(Augmented):

@@ -4,6 +4,7 @@ import pickle
 import zlib
 from collections import deque
 
+from resilient_loader.supervision.stacks import StackDump
 from resilient_loader.supervision.watchdog import Activity
 from resilient_loader.supervision.worker_process import WorkerProcess
 from resilient_loader.transport.batches import unpack
@@ -20,7 +21,7 @@ def advance(state, indices):
     return zlib.crc32((state or b"") + repr(indices).encode()).to_bytes(4, "big")
 
 
-class SimulatedChild:
+class SimulatedWorker:
     """It is its own channel, process and status page. `poison` maps an index to "kills" or "hangs"."""
 
     size, exitcode, boot_seconds = 1, -9, 0.0
@@ -35,14 +36,14 @@ class SimulatedChild:
         self.still_for = 0.0
         self.doing = START_UP  # or (task, position), or None between tasks
         self.inbox, self.wire, self._deframer = deque(), bytearray(), Deframer()
-        self._spot = ThreadState(0, BOOT, 0)
+        self._thread_state = ThreadState(0, BOOT, 0)
         self._life = self._live()
 
     def step(self):
         if self.alive and not self.hung:
-            before = self._spot
+            before = self._thread_state
             next(self._life)
-            self.still_for *= self._spot == before
+            self.still_for *= self._thread_state == before
 
     def _live(self):
         state = self.inbox.popleft().state.saved
@@ -58,7 +59,7 @@ class SimulatedChild:
                     self.alive, self.hung = self._poison.get(index) != "kills", self._poison.get(index) == "hangs"
                     yield self._move(task.number, position, (task.number, position))
                     fetched.append(index)
-            result = TaskResult(task.number, {}, error=b"condemned")
+            result = TaskResult(task.number, {}, error=b"failed")
             if COLLATE not in failed:
                 yield self._move(task.number, COLLATE, (task.number, COLLATE))
                 state = advance(state, fetched)
@@ -71,7 +72,7 @@ class SimulatedChild:
             yield
 
     def _move(self, task, position, doing):
-        self._spot, self.doing = ThreadState(task, position, 0), doing
+        self._thread_state, self.doing = ThreadState(task, position, 0), doing
 
     def post(self, message):
         self.inbox.append(message)
@@ -84,7 +85,7 @@ class SimulatedChild:
         return self._deframer.feed(data) if data else None
 
     def thread_states(self):
-        return [self._spot]
+        return [self._thread_state]
 
     def is_alive(self):
         return self.alive
@@ -95,15 +96,16 @@ class SimulatedChild:
     def activity(self):
         return Activity(0, 0)
 
-    def join(self, timeout):
-        pass
+    def try_kill(self):
+        return True
 
-    def stack(self):
+    def dump_stack(self):
+        return StackDump(lambda: "", 0)
+
+    def crash_stack(self):
         return ""
-
-    crash_stack = stack
 
     def is_stopped(self):
         return False
 
-    was_born_deadlocked = is_stopped
+    is_deadlocked_at_start = is_stopped

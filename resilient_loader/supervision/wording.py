@@ -1,0 +1,105 @@
+"""The sentences that tell the user what happened to a worker. Nothing is decided here."""
+
+from __future__ import annotations
+
+import signal
+from typing import Any, NamedTuple
+
+from resilient_loader.errors import describe, name_index
+from resilient_loader.fetch.batch import BatchIndices, list_indices
+from resilient_loader.fetch.config import FetchConfig
+from resilient_loader.supervision.process_handles import UNKNOWN_EXIT
+from resilient_loader.supervision.restart_policy import START_UP, RestartPolicy, StallVerdict, WorkUnit
+from resilient_loader.transport.batches import unpack
+from resilient_loader.transport.status import COLLATE, IDLE
+
+_REASONS_TO_KEEP = {
+    StallVerdict.KEEP_MAY_HOLD_LOCK: "the dataset holds a multiprocessing lock or queue that it may have taken",
+    StallVerdict.KEEP_UNREPEATABLE: "a stream without state_dict may not be repeatable",
+}
+
+
+class Incident(NamedTuple):
+    """Something that happened to a worker. Each method words one outcome of it."""
+
+    summary: str  # such as "worker 1 was killed by SIGSEGV on index 17"
+    sample: Any  # the index, if one sample was involved
+    stack: str
+
+    def with_stack(self, text: str | None = None) -> str:
+        return (text or f"{self.summary}.") + (f" It was here:\n{self.stack}" if self.stack else "")
+
+    def kept(self, verdict: StallVerdict) -> str:
+        return self.with_stack(
+            f"{self.summary}. It is not replaced, because {_REASONS_TO_KEEP[verdict]}; "
+            "set watchdog_timeout to a number to allow that."
+        )
+
+    def abandoned_lock(self) -> str:
+        cause = "A worker that died earlier may have held one of the dataset's multiprocessing locks or queues"
+        return self.with_stack(f"DataLoader {self.summary}. {cause}.")
+
+    def retried(self, restarts: int, max_restarts: int, *, show_stack: bool) -> str:
+        count = f"{restarts} of {max_restarts}" if restarts else "to fetch one sample at a time"
+        text = f"{self.summary}; replacing it ({count})."
+        return self.with_stack(text) if show_stack else text
+
+    def given_up(self) -> str:
+        return f"{self.summary}; giving that up, and replacing the worker for the rest."
+
+    def out_of_restarts(self, max_restarts: int, *, in_stream: bool = False, while_spawning: bool = False) -> str:
+        text = f"DataLoader {self.summary}, and {max_restarts} restarts did not help."
+        if in_stream:
+            text += " A stream cannot pass over a sample."
+        if while_spawning:
+            text += ' Under spawn and forkserver, a script needs an `if __name__ == "__main__":` guard.'
+        return self.with_stack(text)
+
+
+def locate(unit: WorkUnit, policy: RestartPolicy, config: FetchConfig) -> tuple[str, Any]:
+    """Words for a unit of work, and its index if it is one sample."""
+    task = policy.task(unit.task)
+    if task is None:
+        return "while starting" if unit == START_UP and policy.pending else "while idle", None
+    if config.is_stream and unit.position < 0:
+        return "in its stream", None
+    if config.is_stream:
+        return f"on {name_index(unit.position)} of its stream", unit.position
+    item, spares = unpack(task.indices)
+    label = BatchIndices(task.number, item, list_indices(item, config.batched), spares).label(unit.position)
+    doing = {COLLATE: "while collating", IDLE: "before delivering"}.get(unit.position, "on")
+    return f"{doing} {label.name}", label.index
+
+
+def over_memory_limit(worker: int, size: int) -> str:
+    return f"worker {worker} has {size >> 20} MB of its own, past max_worker_memory; replacing it"
+
+
+# The functions below say what a worker did. Their words follow "worker 1" in an incident's summary.
+
+
+def busy(seconds: float) -> str:
+    return f"has been busy for {seconds:.0f} s"
+
+
+def stalled(seconds: float, *, stopped: bool) -> str:
+    return f"{'was stopped by a signal and ' if stopped else ''}made no progress for {seconds:.3g} s"
+
+
+def could_not_start(error: BaseException) -> str:
+    return f"could not start ({describe(error)})"
+
+
+def could_not_be_read(error: BaseException) -> str:
+    return f"could not be heard ({describe(error)})"
+
+
+def exited(code: int | None, size: int) -> str:
+    if code is None or code == UNKNOWN_EXIT:
+        return "died"
+    if code >= 0:
+        return f"exited with code {code}"
+    name = next((known.name for known in signal.Signals if known == -code), f"signal {-code}")
+    if name != "SIGKILL":
+        return f"was killed by {name}"
+    return "was killed by SIGKILL, probably out of memory" + (f" (last known size {size >> 20} MB)" if size else "")
