@@ -4,22 +4,32 @@ from __future__ import annotations
 
 import argparse
 import builtins
-import functools
 import os
-import subprocess
 import sys
 from importlib.machinery import SourceFileLoader
 from types import ModuleType
 from typing import Any
 
 from resilient_loader.integrations.installation import install
+from resilient_loader.integrations.relaunch import protect_relaunches
+from resilient_loader.options import OPTIONS, OptionSpec
 
 
-def _watchdog_timeout(text: str) -> float | str | None:
+def _parse_timeout(text: str) -> float | str | None:
     try:
         return {"auto": "auto", "none": None}[text.lower()] if text.isalpha() else float(text)
     except (KeyError, ValueError):
         raise argparse.ArgumentTypeError(f'expected seconds, "auto" or "none", but got {text!r}') from None
+
+
+def _add_flag(parser: argparse.ArgumentParser, name: str, spec: OptionSpec) -> None:
+    """Add the option's flag, if it has one: a switch for an option that is on by default, or one with a value."""
+    flag = name.replace("_", "-")
+    if spec.default is True:
+        parser.add_argument(f"--no-{flag}", dest=name, action="store_false", help=f"Turn this off: {spec.help}")
+    elif spec.metavar is not None:
+        parse: Any = _parse_timeout if name == "watchdog_timeout" else int if spec.metavar == "N" else float
+        parser.add_argument(f"--{flag}", type=parse, metavar=spec.metavar, help=f"{spec.help} Default: {spec.default}.")
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -30,34 +40,16 @@ def _parser() -> argparse.ArgumentParser:
         argument_default=argparse.SUPPRESS,
         allow_abbrev=False,
     )
-    option = parser.add_argument
-    option("--max-attempts", type=int, metavar="N", help="tries for one sample (default: 15)")
-    option("--backoff", type=float, metavar="SECONDS", help="the first wait, doubled each time (default: 0.05)")
-    option("--max-backoff", type=float, metavar="SECONDS", help="the longest wait (default: 30)")
-    option("--watchdog-timeout", type=_watchdog_timeout, metavar="SECONDS", help='or "none" (default: "auto")')
-    option("--max-restarts", type=int, metavar="N", help="worker replacements for one piece of work (default: 3)")
-    option("--max-worker-memory", type=float, metavar="BYTES", help="replace a worker that grows past this, as in 4e9")
-    option("--no-isolate", dest="isolate", action="store_false", help="let workers share files and connections")
-    option("script", help="the Python file to run")
-    option("args", nargs=argparse.REMAINDER, default=[], help="its arguments")
+    for name, spec in OPTIONS.items():
+        if not spec.per_dataset:
+            _add_flag(parser, name, spec)
+    parser.add_argument("script", help="The Python file to run.")
+    parser.add_argument("args", nargs=argparse.REMAINDER, default=[], help="Its arguments.")
     return parser
 
 
-def _protect_relaunches(path: str, options: list[str]) -> None:
-    """Lightning starts its other ranks as `python train.py`, which would run unprotected."""
-    stock = subprocess.Popen.__init__
-
-    @functools.wraps(stock)
-    def start(self: Any, args: Any, *rest: Any, **keywords: Any) -> None:
-        if isinstance(args, list | tuple) and list(args[:2]) == [sys.executable, path]:
-            args = [sys.executable, "-m", "resilient_loader", *options, *args[1:]]
-        stock(self, args, *rest, **keywords)
-
-    subprocess.Popen.__init__ = start  # type: ignore[method-assign]
-
-
-def _run(path: str) -> None:
-    """As `python path` does. runpy would take `__main__` back before threads and exit handlers are done with it."""
+def _run_script(path: str) -> None:
+    """Run a script as `python path` does. runpy would restore `__main__` while threads and exit handlers need it."""
     loader = SourceFileLoader("__main__", path)
     module = sys.modules["__main__"] = ModuleType("__main__")
     vars(module).update(__file__=path, __cached__=None, __loader__=loader, __builtins__=builtins)
@@ -77,11 +69,11 @@ def main() -> None:
     except (TypeError, ValueError) as error:
         parser.error(str(error))
     # argparse drops a "--" that follows the script, so its arguments are taken from the command line itself.
-    place = len(sys.argv) - len(args) - 1
-    place -= sys.argv[place] != script
-    _protect_relaunches(os.path.abspath(script), sys.argv[1:place])
-    del sys.argv[:place]
-    _run(os.path.abspath(script))
+    script_index = len(sys.argv) - len(args) - 1
+    script_index -= sys.argv[script_index] != script
+    protect_relaunches(os.path.abspath(script), sys.argv[1:script_index])
+    del sys.argv[:script_index]
+    _run_script(os.path.abspath(script))
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ from resilient_loader.checkpoint.records import Checkpoint, EpochPosition, Loade
 from resilient_loader.checkpoint.sampler_replay import RngEntry, SamplerPosition, SamplerTrace
 from resilient_loader.fetch import ordering
 from resilient_loader.fetch.dataset_state import AttributeSnapshot
-from resilient_loader.integrations import installation
+from resilient_loader.integrations import accelerate, installation
 from resilient_loader.iterators.context import LoaderHistory
 from resilient_loader.random_state import GlobalRngState
 from resilient_loader.transport.messages import StreamProgress, StreamSnapshot, WorkerState
@@ -23,7 +23,7 @@ _OLD_NAMES: dict[str, dict[str, Any]] = {
     "installation": {
         "install": installation.install,
         "uninstall": installation.uninstall,
-        "_reinit_inside_shard": installation._reinit_inside_shard,
+        "_reinit_inside_shard": accelerate.reinit_inside_shard,
     },
     "iterators.protection": {"Memory": LoaderHistory},
     "random_state": {"RandomState": GlobalRngState},

@@ -9,16 +9,16 @@ import torch.utils.data
 from torch.utils.data import Dataset, Sampler
 
 from resilient_loader.events import Event, Stats
-from resilient_loader.integrations.installation import CollateFn
+from resilient_loader.integrations import accelerate, patching
 from resilient_loader.iterators.base import BaseIterator
 from resilient_loader.iterators.context import IteratorContext, history_of
 from resilient_loader.iterators.factory import check_concurrency, make_iterator
-from resilient_loader.options import OnError, Options, RetryOn, WatchdogTimeout
+from resilient_loader.options import OnError, Options, RetryOn, WatchdogTimeout, describe_options
 
 T_co = TypeVar("T_co", covariant=True)
 
 
-class _Overridable(Generic[T_co]):
+class _OverridableProperty(Generic[T_co]):
     """A property that gives way to an attribute: a subclass written for torch's loader may have one of that name."""
 
     def __init__(self, getter: Callable[[Any], T_co]) -> None:
@@ -28,30 +28,14 @@ class _Overridable(Generic[T_co]):
         return cast(T_co, self) if instance is None else self._getter(instance)
 
 
+@accelerate.survives_prepare
 class ResilientDataLoader(torch.utils.data.DataLoader[T_co]):
-    """torch's `DataLoader`, which finishes the epoch with the batches that a faultless run would give.
+    __doc__ = f"""torch's `DataLoader`, which finishes the epoch with the batches that a faultless run would give.
 
     It takes all of torch's arguments, with torch's meaning, and these by keyword:
 
-    Args:
-        reinit_fn: Called with the dataset in each new worker, before `worker_init_fn`, and before every retry.
-        isolate: Give each forked worker its own file offsets and connections.
-        keep_shared: Files, sockets or `(host, port)` pairs that isolation leaves alone.
-        max_attempts: Tries for one sample, the first included.
-        backoff: Seconds before the first retry, doubled for each further one.
-        max_backoff: The longest wait, `Retry-After` included.
-        retry_on: Exception types, or a predicate, to retry besides those that `is_transient` accepts.
-        watchdog_timeout: Seconds that one call into user code may take. "auto" allows 60 s without computing or
-            moving bytes. None turns the watchdog off.
-        max_restarts: Worker replacements for one piece of work.
-        max_worker_memory: Bytes of private memory past which a worker is replaced between batches.
-        on_error: For a sample that cannot be had: "raise", "replace" it with another of this epoch, or "skip" it.
-        max_failure_rate: Raise all the same once an epoch has lost over 10 samples and this share of those tried.
-        concurrency: Samples in flight at once in each worker, on threads. For map-style datasets.
-        on_event: Called on the training loop's thread with an `Event` for each retry, stall, restart and lost sample.
+    Args:\n{describe_options(indent=8)}
     """
-
-    collate_fn = CollateFn()
 
     def __init__(
         self,
@@ -121,9 +105,10 @@ class ResilientDataLoader(torch.utils.data.DataLoader[T_co]):
         self.max_failure_rate = max_failure_rate
         self.concurrency = concurrency
         self.on_event = on_event
+        patching.check_iterator_factory()
         check_concurrency(self, self._iterator_context())
 
-    @_Overridable
+    @_OverridableProperty
     def stats(self) -> Stats:
         """A snapshot of the totals over this loader's life."""
         return history_of(self).reporter.snapshot()

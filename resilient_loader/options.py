@@ -1,12 +1,14 @@
-"""The keywords that torch's loader lacks, checked once."""
+"""The keywords that torch's loader lacks. Each one's default, check and help text are in `Options`."""
 
 from __future__ import annotations
 
 import math
 import numbers
+import textwrap
 from collections.abc import Callable, Collection
-from dataclasses import dataclass, fields
-from typing import Any, Literal
+from dataclasses import dataclass, field, fields
+from functools import partial
+from typing import Any, Literal, NamedTuple, get_args
 
 from resilient_loader.events import Event
 
@@ -17,59 +19,20 @@ WatchdogTimeout = float | Literal["auto"] | None
 AUTO_SECONDS = 60.0
 
 
-@dataclass(frozen=True)
-class Options:
-    reinit_fn: Callable[[Any], object] | None = None
-    isolate: bool = True
-    keep_shared: Collection[Any] = ()
-    max_attempts: int = 15
-    backoff: float = 0.05
-    max_backoff: float = 30
-    retry_on: RetryOn = ()
-    watchdog_timeout: WatchdogTimeout = "auto"
-    max_restarts: int = 3
-    max_worker_memory: float | None = None
-    on_error: OnError = "raise"
-    max_failure_rate: float = 0.01
-    concurrency: int = 1
-    on_event: Callable[[Event], object] | None = None
+class OptionSpec(NamedTuple):
+    """What the constructor's docstring, `install()` and the command line need to know of an option."""
 
-    def __post_init__(self) -> None:
-        for name in ("reinit_fn", "on_event"):
-            value = getattr(self, name)
-            _require(value is None or callable(value), TypeError, name, "a callable or None", value)
-        _require(isinstance(self.isolate, bool), TypeError, "isolate", "True or False", self.isolate)
-        check_number("max_attempts", self.max_attempts, least=1, whole=True)
-        check_number("max_restarts", self.max_restarts, least=0, whole=True)
-        check_number("concurrency", self.concurrency, least=1, whole=True)
-        check_number("backoff", self.backoff, least=0)
-        check_number("max_backoff", self.max_backoff, least=0)
-        check_number("max_failure_rate", self.max_failure_rate, least=0, most=1)
-        if self.max_worker_memory is not None:
-            check_number("max_worker_memory", self.max_worker_memory, least=1)
-        self._check_watchdog_timeout()
-        choices = ("raise", "replace", "skip")
-        _require(self.on_error in choices, ValueError, "on_error", '"raise", "replace" or "skip"', self.on_error)
-        wanted = "exception types, or a predicate"
-        _require(_is_retry_on(self.retry_on), TypeError, "retry_on", wanted, self.retry_on)
-        wanted = "a list of files, sockets or (host, port) pairs"
-        _require(_is_keep_shared(self.keep_shared), TypeError, "keep_shared", wanted, self.keep_shared)
+    default: Any
+    check: Callable[[str, Any], None]  # Takes the name and a value, and raises TypeError or ValueError.
+    help: str
+    metavar: str | None  # The name of its value on the command line. Without one, no flag takes a value for it.
+    per_dataset: bool  # It suits only some datasets, so `install()` refuses it.
 
-    def _check_watchdog_timeout(self) -> None:
-        name, value = "watchdog_timeout", self.watchdog_timeout
-        if value not in (None, "auto"):
-            wanted = 'a positive number of seconds, "auto" or None'
-            _require(not isinstance(value, str), ValueError, name, wanted, value)
-            _require(_is_number(value), TypeError, name, wanted, value)
-            _require(0 < float(value or 0) < math.inf, ValueError, name, wanted, value)
 
-    @property
-    def stall_seconds(self) -> float | None:
-        return AUTO_SECONDS if self.watchdog_timeout == "auto" else self.watchdog_timeout
-
-    @classmethod
-    def of(cls, loader: object) -> Options:
-        return cls(**{field.name: getattr(loader, field.name) for field in fields(cls)})
+def _option(
+    default: Any, check: Callable[[str, Any], None], help: str, metavar: str | None = None, per_dataset: bool = False
+) -> Any:
+    return field(default=default, metadata={"spec": OptionSpec(default, check, help, metavar, per_dataset)})
 
 
 def check_number(name: str, value: Any, least: float, most: float = math.inf, whole: bool = False) -> None:
@@ -88,17 +51,137 @@ def _is_number(value: object, whole: bool = False) -> bool:
     return isinstance(value, numbers.Integral if whole else numbers.Real) and not isinstance(value, bool)
 
 
-def _is_retry_on(value: object) -> bool:
-    if callable(value) and not isinstance(value, type):
-        return True
+def _check_callback(name: str, value: object) -> None:
+    _require(value is None or callable(value), TypeError, name, "a callable or None", value)
+
+
+def _check_bool(name: str, value: object) -> None:
+    _require(isinstance(value, bool), TypeError, name, "True or False", value)
+
+
+def _check_memory_limit(name: str, value: object) -> None:
+    if value is not None:
+        check_number(name, value, least=1)
+
+
+def _check_timeout(name: str, value: Any) -> None:
+    if value not in (None, "auto"):
+        wanted = 'a positive number of seconds, "auto" or None'
+        _require(not isinstance(value, str), ValueError, name, wanted, value)
+        _require(_is_number(value), TypeError, name, wanted, value)
+        _require(0 < float(value) < math.inf, ValueError, name, wanted, value)
+
+
+def _check_on_error(name: str, value: object) -> None:
+    _require(value in get_args(OnError), ValueError, name, '"raise", "replace" or "skip"', value)
+
+
+def _check_retry_on(name: str, value: object) -> None:
+    is_predicate = callable(value) and not isinstance(value, type)
     types = value if isinstance(value, tuple | list | set | frozenset) else (value,)
-    return all(isinstance(cls, type) and issubclass(cls, BaseException) for cls in types)
+    holds = is_predicate or all(isinstance(cls, type) and issubclass(cls, BaseException) for cls in types)
+    _require(holds, TypeError, name, "exception types, or a predicate", value)
 
 
-def _is_keep_shared(value: object) -> bool:
+def _check_keep_shared(name: str, value: object) -> None:
     def is_address(item: object) -> bool:
         return isinstance(item, tuple) and len(item) == 2 and isinstance(item[0], str) and _is_number(item[1], True)
 
-    return isinstance(value, tuple | list | set | frozenset) and all(
+    holds = isinstance(value, tuple | list | set | frozenset) and all(
         hasattr(item, "fileno") or is_address(item) for item in value
     )
+    _require(holds, TypeError, name, "a list of files, sockets or (host, port) pairs", value)
+
+
+@dataclass(frozen=True)
+class Options:
+    """A loader's own keywords, checked. Each iterator reads them anew from the loader's attributes.
+
+    A new option also goes into the signature of `ResilientDataLoader` and the table in docs/options.md, which
+    tests/test_options.py holds to this class.
+    """
+
+    reinit_fn: Callable[[Any], object] | None = _option(
+        None,
+        _check_callback,
+        "Called with the dataset in each new worker, before `worker_init_fn`, and before every retry.",
+        per_dataset=True,
+    )
+    isolate: bool = _option(True, _check_bool, "Give each forked worker its own file offsets and connections.")
+    keep_shared: Collection[Any] = _option(
+        (), _check_keep_shared, "Files, sockets or `(host, port)` pairs that isolation leaves alone."
+    )
+    max_attempts: int = _option(
+        15, partial(check_number, least=1, whole=True), "Tries for one sample, the first included.", metavar="N"
+    )
+    backoff: float = _option(
+        0.05,
+        partial(check_number, least=0),
+        "Seconds before the first retry, doubled for each further one.",
+        metavar="SECONDS",
+    )
+    max_backoff: float = _option(
+        30, partial(check_number, least=0), "The longest wait, `Retry-After` included.", metavar="SECONDS"
+    )
+    retry_on: RetryOn = _option(
+        (), _check_retry_on, "Exception types, or a predicate, to retry besides those that `is_transient` accepts."
+    )
+    watchdog_timeout: WatchdogTimeout = _option(
+        "auto",
+        _check_timeout,
+        f'Seconds that one call into user code may take. "auto" allows {AUTO_SECONDS:g} s without computing or moving '
+        "bytes. None turns the watchdog off.",
+        metavar="SECONDS",
+    )
+    max_restarts: int = _option(
+        3, partial(check_number, least=0, whole=True), "Worker replacements for one piece of work.", metavar="N"
+    )
+    max_worker_memory: float | None = _option(
+        None,
+        _check_memory_limit,
+        "Bytes of private memory, as in 4e9, past which a worker is replaced between batches.",
+        metavar="BYTES",
+    )
+    on_error: OnError = _option(
+        "raise",
+        _check_on_error,
+        'For a sample that cannot be had: "raise", "replace" it with another of this epoch, or "skip" it.',
+        per_dataset=True,
+    )
+    max_failure_rate: float = _option(
+        0.01,
+        partial(check_number, least=0, most=1),
+        "Raise all the same once an epoch has lost over 10 samples and this share of those tried.",
+    )
+    concurrency: int = _option(
+        1,
+        partial(check_number, least=1, whole=True),
+        "Samples in flight at once in each worker, on threads. For map-style datasets.",
+        per_dataset=True,
+    )
+    on_event: Callable[[Event], object] | None = _option(
+        None,
+        _check_callback,
+        "Called on the training loop's thread with an `Event` for each retry, stall, restart and lost sample.",
+    )
+
+    def __post_init__(self) -> None:
+        for name, spec in OPTIONS.items():
+            spec.check(name, getattr(self, name))
+
+    @property
+    def stall_seconds(self) -> float | None:
+        return AUTO_SECONDS if self.watchdog_timeout == "auto" else self.watchdog_timeout
+
+    @classmethod
+    def of(cls, loader: object) -> Options:
+        return cls(**{name: getattr(loader, name) for name in OPTIONS})
+
+
+OPTIONS: dict[str, OptionSpec] = {option.name: option.metadata["spec"] for option in fields(Options)}
+
+
+def describe_options(indent: int) -> str:
+    """The entries of a docstring's Args section."""
+    wrapper = textwrap.TextWrapper(100, initial_indent=" " * indent, subsequent_indent=" " * (indent + 4))
+    return "\n".join(wrapper.fill(f"{name}: {spec.help}") for name, spec in OPTIONS.items())

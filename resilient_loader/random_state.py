@@ -1,56 +1,58 @@
 """Save and restore the global generators of torch, `random` and `numpy.random`.
 
-A retry needs the state from just before its sample, so saving must be cheap. The official calls of `random` and numpy
-take 50 to 75 µs together; copying the same words from memory takes under 1 µs. That shortcut only reads, is checked
-against the official call when this module is imported, and is dropped if they disagree.
+A retry needs the state from just before its sample, so `save` runs for every sample and must be cheap.
 """
 
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import random
-import struct
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-_PYTHON_WORDS = struct.Struct("=625I")  # the position, then the Mersenne Twister's key
-_NUMPY_WORDS = struct.Struct("=624Ii")  # the key, then the position
-_NUMPY_GAUSS = struct.Struct("@id")  # whether a normal variate is cached, and its value
+from resilient_loader.compat.rng_memory import (
+    NUMPY_WORDS,
+    PYTHON_WORDS,
+    TorchStateBytes,
+    TwisterState,
+    read_numpy_state,
+    read_python_state,
+)
+from resilient_loader.compat.rng_memory import plain as plain
 
-_Twister = tuple[bytes, float | None]  # the words, and the cached normal variate
+_get_torch_state = torch.default_generator.get_state
 
 
 class GlobalRngState(NamedTuple):
-    """Equal when the generators are. A part that is None is left alone by `restore`."""
+    """The states of the three global generators, comparable with `==`. A part that is None is left alone by `restore`."""
 
     torch: bytes | None
-    python: _Twister | None
-    numpy: _Twister | dict[str, Any] | None  # a dict after `np.random.set_bit_generator`
+    python: TwisterState | None
+    numpy: TwisterState | dict[str, Any] | None  # It is a dict after `np.random.set_bit_generator`.
 
     def where_moved(self, later: GlobalRngState) -> GlobalRngState:
-        """Only the parts that differ in `later`."""
+        """This state, with None for each generator that is the same in `later`."""
         return GlobalRngState._make(mine if mine != theirs else None for mine, theirs in zip(self, later, strict=True))
 
 
 def save() -> GlobalRngState:
-    state = _get_torch()
-    return GlobalRngState(_TorchWords.from_address(state.data_ptr()).raw, _save_python(), _save_numpy())
+    state = _get_torch_state()
+    return GlobalRngState(TorchStateBytes.from_address(state.data_ptr()).raw, read_python_state(), read_numpy_state())
 
 
 def restore(state: GlobalRngState) -> None:
     if state.torch is not None:
         set_state_of(torch.default_generator, state.torch)
     if state.python is not None:
-        position, *key = _PYTHON_WORDS.unpack(state.python[0])
+        position, *key = PYTHON_WORDS.unpack(state.python[0])
         random.setstate((3, (*key, position), state.python[1]))
     if isinstance(state.numpy, dict):
         np.random.set_state(state.numpy)
     elif state.numpy is not None:
-        (*key, position), gauss = _NUMPY_WORDS.unpack(state.numpy[0]), state.numpy[1]
+        (*key, position), gauss = NUMPY_WORDS.unpack(state.numpy[0]), state.numpy[1]
         np.random.set_state(("MT19937", np.array(key, np.uint32), position, int(gauss is not None), gauss or 0.0))
 
 
@@ -89,72 +91,3 @@ def set_state_of(generator: Any, state: Any) -> None:
         generator.set_state(state)
     else:
         generator.bit_generator.state = state
-
-
-def plain(value: Any) -> Any:
-    """A generator's state with lists for arrays, so that it can be compared and stored as JSON."""
-    if isinstance(value, dict):
-        return {key: plain(item) for key, item in value.items()}
-    return value.tolist() if isinstance(value, np.ndarray) else value
-
-
-def _memory(address: int, size: int) -> ctypes.Array[ctypes.c_char]:
-    return (ctypes.c_char * size).from_address(address)
-
-
-def _ask_python() -> _Twister:
-    _, (*key, position), gauss = random.getstate()
-    return _PYTHON_WORDS.pack(position, *key), gauss
-
-
-def _ask_numpy(generator: np.random.RandomState | None = None) -> _Twister | dict[str, Any]:
-    state: Any = (generator or np.random).get_state(legacy=False)
-    if state["bit_generator"] != "MT19937":
-        return dict(plain(state))
-    words = _NUMPY_WORDS.pack(*state["state"]["key"].tolist(), state["state"]["pos"])
-    return words, state["gauss"] if state["has_gauss"] else None
-
-
-def _python_reader() -> Callable[[], _Twister]:
-    generator: Any = random.getstate.__self__  # type: ignore[attr-defined]
-    offset = _memory(id(generator), type(generator).__basicsize__).raw.index(_ask_python()[0])
-    words = _memory(id(generator) + offset, _PYTHON_WORDS.size)
-    return lambda: (words.raw, generator.gauss_next)
-
-
-def _numpy_reader() -> Callable[[], _Twister | dict[str, Any]]:
-    probe, marker = np.random.RandomState(0), 0.123456789
-    probe.set_state((*probe.get_state()[:3], 1, marker))  # type: ignore[index, arg-type]
-    offset = _memory(id(probe), type(probe).__basicsize__).raw.index(struct.pack("=d", marker)) - 8
-
-    def reader(generator: Any) -> Callable[[], _Twister | dict[str, Any]]:
-        bits = generator._bit_generator
-        if type(bits) is not np.random.MT19937:
-            raise ValueError("not a Mersenne Twister")
-        words = _memory(bits.ctypes.state_address, _NUMPY_WORDS.size)
-        cache = _memory(id(generator) + offset, _NUMPY_GAUSS.size)
-
-        def read() -> _Twister | dict[str, Any]:
-            if generator._bit_generator is not bits:
-                return _ask_numpy()
-            cached, gauss = _NUMPY_GAUSS.unpack(cache)
-            return words.raw, gauss if cached else None
-
-        return read
-
-    if reader(probe)() != _ask_numpy(probe):
-        raise ValueError("an unknown layout")
-    return reader(np.random.get_state.__self__)  # type: ignore[attr-defined]
-
-
-def _fastest(shortcut: Callable[[], Callable[[], Any]], official: Callable[[], Any]) -> Callable[[], Any]:
-    try:
-        return shortcut()
-    except (AttributeError, ValueError):
-        return official
-
-
-_get_torch = torch.default_generator.get_state
-_TorchWords = ctypes.c_char * _get_torch().numel()
-_save_python = _fastest(_python_reader, _ask_python)
-_save_numpy = _fastest(_numpy_reader, _ask_numpy)

@@ -42,12 +42,12 @@ def anonymous_file(size: int) -> int:
     with tempfile.TemporaryFile(dir="/dev/shm" if os.access("/dev/shm", os.W_OK) else None) as file:
         file.truncate(size)
         if size and hasattr(os, "posix_fallocate"):
-            os.posix_fallocate(file.fileno(), 0, size)  # an error now, and not SIGBUS when the pages are written
+            os.posix_fallocate(file.fileno(), 0, size)  # A full disk then raises here, and not SIGBUS at a write.
         return os.dup(file.fileno())
 
 
 def _memfd() -> int:
-    """A descriptor, or -1. Through libc, because conda's builds of Python lack `os.memfd_create`."""
+    """A new memfd, or -1. It goes through libc, because conda's builds of Python lack `os.memfd_create`."""
     create = getattr(_libc(), "memfd_create", None) if sys.platform == "linux" else None
     return create(b"resilient_loader", _MFD_CLOEXEC) if create else -1
 
@@ -63,12 +63,16 @@ def map_shared(fd: int, size: int) -> ctypes.Array[ctypes.c_char]:
 
 
 class _Unmapper:
-    """Not `weakref.finalize`: one made on a background thread as the interpreter exits aborts all the others."""
+    """Unmaps memory when it is collected.
+
+    `weakref.finalize` would not do: making one on a background thread during exit stops all the others from running.
+    """
 
     def __init__(self, address: int, size: int) -> None:
         self._unmap = functools.partial(_libc().munmap, address, size)
 
-    __del__ = property(operator.attrgetter("_unmap"))  # all in C: a method written in Python would swallow Ctrl-C
+    # This runs no Python code. A KeyboardInterrupt raised inside a `__del__` written in Python would be swallowed.
+    __del__ = property(operator.attrgetter("_unmap"))
 
 
 def keep_freed_memory() -> None:
@@ -150,7 +154,8 @@ def _locks(fd: int) -> list[bytes]:
 
 @contextlib.contextmanager
 def borrowed_socket(fd: int, family: int = socket.AF_INET) -> Iterator[socket.socket]:
-    # Claiming that it is non-blocking keeps Python from making it so when a default timeout is set.
+    """A socket object for a descriptor that someone else owns, and that stays open afterwards."""
+    # Without SOCK_NONBLOCK, Python would make the descriptor non-blocking whenever a default timeout is set.
     borrowed = socket.socket(family, socket.SOCK_STREAM | socket.SOCK_NONBLOCK, 0, fileno=fd)
     try:
         yield borrowed

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import inspect
 import random
-import sys
 import traceback
 from collections.abc import Callable, Iterable, Iterator
+from types import FunctionType
 from typing import Any
 
 import numpy as np
@@ -24,10 +25,14 @@ collate_tensors: Callable[..., Any] = _utils.collate.collate_tensor_fn
 
 
 class TorchIterator(dataloader._BaseDataLoaderIter):
-    """torch's base iterator, which draws the seeds in torch's order and handles DataPipes."""
+    """torch's base iterator under public names. It draws the seeds in torch's order and handles DataPipes.
 
-    interruptible = False  # true while Ctrl-C would lose nothing
-    _torn = False
+    Subclasses implement `next_batch`, which runs on the training loop's thread. If Ctrl-C arrives there while a batch
+    is half handed over, the iterator refuses to go on, since it would drop that batch in silence.
+    """
+
+    interruptible = False  # A subclass sets this while it only waits, when Ctrl-C would lose nothing.
+    _interrupted = False
 
     def __init__(self, loader: DataLoader[Any], sampler: Iterable[Any] | None = None) -> None:
         super().__init__(loader if sampler is None else _WithSampler(loader, sampler))  # type: ignore[arg-type]
@@ -49,29 +54,29 @@ class TorchIterator(dataloader._BaseDataLoaderIter):
         return self.next_batch()
 
     def _reset(self, loader: DataLoader[Any], first_iter: bool = False) -> None:
-        self._torn = True  # until the epoch has been dealt
+        self._interrupted = True  # It stays set if the epoch's start is cut short.
         super()._reset(loader, first_iter)
         if not first_iter:
             self.begin_epoch(loader)
-        self._torn = False
+        self._interrupted = False
 
     def __next__(self) -> Any:
-        if self._torn:
+        if self._interrupted:
             raise RuntimeError(
                 "this DataLoader iterator was interrupted in mid-batch, and would lose data. Iterate the loader again"
             )
         try:
             if self._IterableDataset_len_called is not None or torch.autograd.profiler._is_profiler_enabled:
                 return super().__next__()
-            batch = self.next_batch()  # a profiler range costs 6 µs, even when nobody profiles
+            batch = self.next_batch()  # torch's `__next__` opens a profiler range, which costs 6 µs.
             self._num_yielded += 1
             return batch
         except Exception:
             self.before_raising()
             raise
         except (KeyboardInterrupt, SystemExit) as interrupt:
-            self._torn, self.interruptible = not self.interruptible, False
-            del self  # a notebook keeps the traceback, which would keep the workers alive
+            self._interrupted, self.interruptible = not self.interruptible, False
+            del self  # A notebook keeps the traceback, whose frames would keep the workers alive.
             traceback.clear_frames(interrupt.__traceback__)
             raise
 
@@ -88,11 +93,13 @@ class TorchIterator(dataloader._BaseDataLoaderIter):
         return self._shared_seed
 
     def sharded_init(self, worker_init_fn: Callable[[int], None] | None) -> Callable[[int], None] | None:
+        """`worker_init_fn`, preceded for a DataPipe by torch's sharding among workers and ranks."""
         if not isinstance(self.dataset, _PIPES):
             return worker_init_fn
         return functools.partial(dataloader._sharding_worker_init_fn, worker_init_fn, self._world_size, self._rank)
 
     def shard_in_place(self) -> None:
+        """Shard a DataPipe among the ranks, as torch does when there are no workers."""
         if isinstance(self.dataset, _PIPES):
             graph_settings.apply_sharding(self.dataset, self._world_size, self._rank)
 
@@ -101,6 +108,8 @@ class TorchIterator(dataloader._BaseDataLoaderIter):
 
 
 class _WithSampler:
+    """A view of a loader that shows torch's base iterator another index sampler."""
+
     def __init__(self, loader: DataLoader[Any], sampler: Iterable[Any]) -> None:
         self._loader, self._index_sampler = loader, sampler
 
@@ -116,11 +125,27 @@ class Pinner:
         self._index = torch.accelerator.current_device_index()
 
     def adopt_thread(self) -> None:
+        """Set up the calling thread as torch sets up its pinning thread."""
         torch.set_num_threads(1)
         torch.accelerator.set_device_index(self._index)
 
     def __call__(self, batch: Any) -> Any:
         return _utils.pin_memory.pin_memory(batch, self._device)
+
+
+def uses_iterator_factory() -> bool:
+    """Whether torch's loader still has `ITERATOR_FACTORY`, and calls it."""
+    if not hasattr(DataLoader, ITERATOR_FACTORY):
+        return False
+    # Another library may have replaced `__iter__` with a wrapper that hides torch's code.
+    is_hidden = getattr(inspect.unwrap(DataLoader.__iter__), "__globals__", None) is not vars(dataloader)
+    return is_hidden or ITERATOR_FACTORY in names_used_by(*vars(DataLoader).values())
+
+
+def names_used_by(*methods: object) -> set[str]:
+    """The attributes and globals that the code of these functions names. Other objects are passed over."""
+    functions = [inspect.unwrap(method) for method in methods if isinstance(method, FunctionType)]
+    return {name for function in functions if hasattr(function, "__code__") for name in function.__code__.co_names}
 
 
 def index_sampler(loader: DataLoader[Any]) -> Any:
@@ -138,22 +163,10 @@ def become_worker(worker_id: int, num_workers: int, base_seed: int, dataset: Any
     torch.set_num_threads(1)
     seed = base_seed + worker_id
     random.seed(seed)
-    with _without_stacks():  # it formats the stack for each accelerator's deferred seeding, which takes milliseconds
-        torch.manual_seed(seed)
+    torch.manual_seed(seed)
     np.random.seed(_utils.worker._generate_state(base_seed, worker_id))
     info = _utils.worker.WorkerInfo(id=worker_id, num_workers=num_workers, seed=seed, dataset=dataset)
     _utils.worker._worker_info = info
-
-
-@contextlib.contextmanager
-def _without_stacks() -> Iterator[None]:
-    before = {name: value for name, value in vars(sys).items() if name == "tracebacklimit"}
-    sys.tracebacklimit = 0
-    try:
-        yield
-    finally:
-        del sys.tracebacklimit
-        vars(sys).update(before)
 
 
 def seed_pipe(dataset: Any, seed: int | None) -> None:

@@ -23,7 +23,7 @@ each_dataset = pytest.mark.parametrize("dataset", [Augmented, AugmentedStream])
 
 @pytest.fixture(autouse=True)
 def clean_slate(monkeypatch):
-    monkeypatch.setattr("resilient_loader.integrations.installation._reporter", Reporter())
+    monkeypatch.setattr("resilient_loader.integrations.patching._reporter", Reporter())
     yield
     uninstall()
     AcceleratorState._reset_state(reset_partial_state=True)

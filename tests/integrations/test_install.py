@@ -20,7 +20,7 @@ from tests.support.faults import Augmented, AugmentedStream, Faults, corrupt, ki
 
 @pytest.fixture(autouse=True)
 def clean_slate(monkeypatch):
-    monkeypatch.setattr("resilient_loader.integrations.installation._reporter", Reporter())
+    monkeypatch.setattr("resilient_loader.integrations.patching._reporter", Reporter())
     uninstall()
     yield
     uninstall()

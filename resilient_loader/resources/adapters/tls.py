@@ -1,16 +1,15 @@
 """SSL contexts, rebuilt from what can be read of them. The copy never trusts more than the original does."""
 
-import ctypes
 import logging
-import sys
 from typing import Any
 
+from resilient_loader.compat import openssl
 from resilient_loader.errors import ResourceError
 from resilient_loader.resources.adapters.base import Adapter, Reduction, with_state
 
 logger = logging.getLogger("resilient_loader")
 
-# In this order: checking host names forbids CERT_NONE.
+# They are set in this order, because `verify_mode` cannot become CERT_NONE while `check_hostname` is on.
 _SETTINGS = (
     "check_hostname",
     "verify_mode",
@@ -23,23 +22,22 @@ _SETTINGS = (
 )
 
 
-def _has_own_certificate(context: Any) -> bool:
-    """`ssl` cannot say whether `load_cert_chain` was called, so ask OpenSSL, whose context is the first field."""
+def _refuse_client_certificate(context: Any) -> None:
     try:
-        certificate_of = ctypes.CDLL(getattr(sys.modules["_ssl"], "__file__", None)).SSL_CTX_get0_certificate
-    except (AttributeError, OSError, TypeError):
+        has_certificate = openssl.has_certificate(context)
+    except openssl.UnknownLayoutError:
+        raise ResourceError("it may have a client certificate, which this version of Python does not show") from None
+    if has_certificate:
+        raise ResourceError("its client certificate and key cannot be read back")
+    if has_certificate is None:
         logger.info("an SSL context goes to the workers without its client certificate, if it has one")
-        return False
-    certificate_of.argtypes, certificate_of.restype = [ctypes.c_void_p], ctypes.c_void_p
-    return certificate_of(ctypes.c_void_p.from_address(id(context) + object.__basicsize__)) is not None
 
 
 def _describe(context: Any) -> tuple[Any, ...]:
     store = context.cert_store_stats()
     if store["crl"] or store["x509"] > store["x509_ca"]:
         raise ResourceError("its revocation lists or pinned certificates cannot be read back")
-    if _has_own_certificate(context):
-        raise ResourceError("its client certificate and key cannot be read back")
+    _refuse_client_certificate(context)
     ciphers = [cipher["name"] for cipher in context.get_ciphers() if cipher["protocol"] != "TLSv1.3"]
     return (
         {name: int(getattr(context, name)) for name in _SETTINGS},  # Python 3.10 cannot pickle combined flags
