@@ -14,6 +14,7 @@ from resilient_loader.fetch.dataset_state import AttributeSnapshot
 from resilient_loader.integrations import accelerate, installation
 from resilient_loader.iterators.context import LoaderHistory
 from resilient_loader.random_state import GlobalRngState
+from resilient_loader.resources.attribute_snapshot import AttributeSnapshot
 from resilient_loader.transport.messages import StreamProgress, StreamSnapshot, WorkerState
 
 # Pickled records are rebuilt from their values alone, so a record below keeps its order and gains fields at its end.

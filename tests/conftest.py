@@ -1,7 +1,11 @@
+import gc
 import os
 import runpy
 import sys
+import threading
 from pathlib import Path
+
+import pytest
 
 pytest_plugins = ["tests.support.services", "tests.support.store"]
 
@@ -24,3 +28,10 @@ if sys.version_info >= (3, 14):
     folder = Path(__file__).parent / "support" / "fork_by_default"
     runpy.run_path(str(folder / "sitecustomize.py"))
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))
+
+
+@pytest.fixture(autouse=True)
+def no_earlier_iterators():
+    """An error that an earlier test caught may keep its iterator alive, which would log into this test as it closes."""
+    if any(thread.name.startswith("resilient_loader.") for thread in threading.enumerate()):
+        gc.collect()

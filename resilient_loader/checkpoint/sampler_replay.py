@@ -16,8 +16,9 @@ from torch.utils.data import BatchSampler
 
 from resilient_loader.checkpoint.rng_registry import RngRegistry, RngStates, changed, epochs_in
 from resilient_loader.checksum import checksum_of
-from resilient_loader.fetch.dataset_state import AttributeSnapshot, content_of, dump_state, is_stateful
+from resilient_loader.fetch.dataset_state import dump_state, is_stateful, state_checksum
 from resilient_loader.reporting import log
+from resilient_loader.resources.attribute_snapshot import AttributeSnapshot
 
 _END: Any = object()
 _MAX_LAYERS = 8

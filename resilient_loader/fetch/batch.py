@@ -1,4 +1,4 @@
-"""A batch to fetch, and a batch fetched."""
+"""What goes into a fetcher, and what comes out."""
 
 from __future__ import annotations
 
@@ -7,32 +7,46 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from resilient_loader.errors import name_index
-from resilient_loader.fetch.retrier import WorkLabel
-from resilient_loader.transport.messages import SampleFailure
+from resilient_loader.transport.batches import pack
+from resilient_loader.transport.messages import Payload, SampleFailure
 from resilient_loader.transport.status import WHOLE_BATCH
 
-_NAMED = 8  # indices, in a message about a whole batch
+_NAMED_INDICES = 8  # in a message about a whole batch
+
+
+class WorkLabel(NamedTuple):
+    """How messages and events name a sample, a batch or other work."""
+
+    name: str
+    index: Any = None
+
+    def packed_index(self) -> Payload:
+        try:
+            return pack(self.index)
+        except Exception:  # without workers, an index need not pickle
+            return pack(repr(self.index))
 
 
 @dataclass
-class BatchIndices:
-    """One batch to fetch. A position counts through its indices, and then on through the spares."""
+class BatchRequest:
+    """One batch to fetch. A sample's position counts through `indices`, and then on through `spares`."""
 
     number: int
     item: Any  # as the sampler gave it
     indices: Sequence[Any]
-    spares: Sequence[Any] = ()
-    failed: dict[int, str] = field(default_factory=dict)
-    one_at_a_time: bool = False
+    spares: Sequence[Any] = ()  # other indices of this epoch, which may replace a lost sample
+    failed: dict[int, str] = field(default_factory=dict)  # positions that have used up their restarts, and how
+    one_at_a_time: bool = False  # so that a crash shows which sample caused it
 
     def index_at(self, position: int) -> Any:
         return self.indices[position] if position < len(self.indices) else self.spares[position - len(self.indices)]
 
     def label(self, position: int = WHOLE_BATCH) -> WorkLabel:
         if position < 0 and len(self.indices) != 1:
-            more = f" and {len(self.indices) - _NAMED} more" if len(self.indices) > _NAMED else ""
-            return WorkLabel(f"the batch with {name_index(list(self.indices[:_NAMED]))}{more}")
-        return WorkLabel.sample(self.index_at(max(position, 0)))
+            more = f" and {len(self.indices) - _NAMED_INDICES} more" if len(self.indices) > _NAMED_INDICES else ""
+            return WorkLabel(f"the batch with {name_index(list(self.indices[:_NAMED_INDICES]))}{more}")
+        index = self.index_at(max(position, 0))
+        return WorkLabel(name_index(index), index)
 
 
 def list_indices(item: Any, batched: bool) -> Sequence[Any]:
@@ -43,6 +57,6 @@ def list_indices(item: Any, batched: bool) -> Sequence[Any]:
 
 class FetchedBatch(NamedTuple):
     batch: Any
-    tried: int
-    samples: int
+    tried: int  # samples asked for
+    samples: int  # samples in the batch
     losses: tuple[SampleFailure, ...] = ()

@@ -1,4 +1,4 @@
-"""All that a worker is made from."""
+"""What a fetcher is built from: the loader's settings, and the user's objects."""
 
 from __future__ import annotations
 
@@ -7,10 +7,12 @@ from typing import Any
 
 from resilient_loader.options import Options
 
+UserObjects = dict[str, Any]
+
 
 @dataclass(frozen=True)
 class FetchConfig:
-    """The part that is plain data."""
+    """The settings, as they were when the iterator was made."""
 
     options: Options
     num_workers: int
@@ -22,22 +24,27 @@ class FetchConfig:
     drop_last: bool
     persistent: bool
     shares_buffers: bool
-    for_checkpoints: bool  # a dataset's own state must be exact after every batch
+    for_checkpoints: bool  # a dataset's own state must then be exact after every batch
     snapshot_every: int = 1
 
     @property
+    def in_worker(self) -> bool:
+        """If not, the fetcher shares its process, and so the global generators, with the training loop."""
+        return self.num_workers > 0
+
+    @property
     def num_threads(self) -> int:
-        """Threads that run user code."""
+        """The threads that run user code: the one that collates, and those of `concurrency`."""
         return 1 + (self.options.concurrency if self.options.concurrency > 1 else 0)
 
     @property
     def plain(self) -> FetchConfig:
-        """Without the user's objects: those that a worker needs are among the roots."""
+        """A copy that pickles. The callables that a worker needs travel among the `UserObjects`."""
         return replace(self, options=replace(self.options, reinit_fn=None, retry_on=(), keep_shared=(), on_event=None))
 
 
-def collect_user_objects(dataset: Any, collate_fn: Any, worker_init_fn: Any, options: Options) -> dict[str, Any]:
-    """The user's objects, under the names that messages use for them."""
+def collect_user_objects(dataset: Any, collate_fn: Any, worker_init_fn: Any, options: Options) -> UserObjects:
+    """The keys begin the attribute paths in messages, as in `dataset.reader.conn`."""
     return {
         "dataset": dataset,
         "collate_fn": collate_fn,

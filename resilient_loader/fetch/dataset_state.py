@@ -6,7 +6,7 @@ import functools
 import itertools
 import pickle
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import cloudpickle
@@ -16,11 +16,11 @@ from torch.utils.data import Dataset, IterableDataset
 from resilient_loader import random_state
 from resilient_loader.checksum import checksum_of
 from resilient_loader.errors import describe
+from resilient_loader.resources.attribute_snapshot import ABSENT, AttributeSnapshot, assign
 from resilient_loader.resources.edges import attributes_of
 from resilient_loader.resources.object_graph import ObjectGraph
 from resilient_loader.transport.messages import Advice
 
-_ABSENT: Any = object()
 _MAY_BE_OLD = b"old"  # after the end of a pickle, where `loads` does not look
 _CHEAP = 0.005  # seconds of computing for one `state_dict` that are not worth sparing
 _SAVING_SHARE = 0.1  # of a worker's time, at most, goes into one that costs more
@@ -37,14 +37,14 @@ def _needs_arguments(method: Any) -> bool:
     return code is not None and code.co_argcount - len(method.__defaults__ or ()) > 1
 
 
-def _stateful_parts(wrapper: object, seen: set[int]) -> Iterator[Any]:
+def _inner_stateful_datasets(wrapper: object, seen: set[int]) -> Iterator[Any]:
     """The outermost datasets with a state inside `Subset`, `ConcatDataset` and the like."""
     for value in list(attributes_of(wrapper).values()):
         members = value.values() if type(value) is dict else value if type(value) in (list, tuple) else [value]
         for member in itertools.takewhile(_is_map_style, members):
             if id(member) not in seen:
                 seen.add(id(member))
-                yield from [member] if is_stateful(member) else _stateful_parts(member, seen)
+                yield from [member] if is_stateful(member) else _inner_stateful_datasets(member, seen)
 
 
 def _is_map_style(obj: object) -> bool:
@@ -52,7 +52,9 @@ def _is_map_style(obj: object) -> bool:
     return looks_like_one and not issubclass(type(obj), IterableDataset)
 
 
-class _Parts:
+class _InnerDatasets:
+    """Gives a wrapper without `state_dict` the states of the datasets inside it."""
+
     def __init__(self, parts: list[Any]) -> None:
         self._parts = parts
 
@@ -64,46 +66,17 @@ class _Parts:
             part.load_state_dict(state)
 
 
-class AttributeSnapshot:
-    """A shallow copy of some objects' attributes, to undo what is assigned to them next."""
-
-    def __init__(self, objects: list[Any]) -> None:
-        self._copies = [(live, dict(live)) for live in map(attributes_of, objects)]
-
-    def changes(self) -> Iterator[tuple[dict[str, Any], str, Any, Any]]:
-        for live, copy in self._copies:
-            for name in live.keys() | copy.keys():
-                if live.get(name, _ABSENT) is not copy.get(name, _ABSENT):
-                    yield live, name, copy.get(name, _ABSENT), live.get(name, _ABSENT)
-
-    def restore(self) -> None:
-        for live, name, old, _ in list(self.changes()):
-            _assign(live, name, old)
-
-
-def assign_again(changes: Iterable[tuple[dict[str, Any], str, Any, Any]]) -> None:
-    for live, name, _, new in changes:
-        _assign(live, name, new)
-
-
-def _assign(attributes: dict[str, Any], name: str, value: object) -> None:
-    if value is _ABSENT:
-        attributes.pop(name, None)
-    else:
-        attributes[name] = value
-
-
 class DatasetState:
     """Saves and loads one dataset's state. It outlives an epoch, because a load may linger into the next.
 
     Hugging Face's streams, for one, start every later iteration from the last state that was loaded. The user asked
-    for no load, so the loader has to notice that (`echo`) and take the load back.
+    for no load, so the loader has to notice that, by `state_after_load`, and undo the load.
     """
 
     def __init__(self, dataset: Any) -> None:
         self.dataset = dataset
-        self.echo: bytes | None = None  # the state one sample after the latest load
-        self.epochs = 0
+        self.state_after_load: bytes | None = None  # the state one sample after the latest load
+        self.iterators = 0  # how many the main process has made over this dataset
         self._usable = True
         self._not_before = 0.0
         self._latest: bytes | None = None
@@ -114,8 +87,8 @@ class DatasetState:
     def _owner(self) -> Any:
         if is_stateful(self.dataset) or isinstance(self.dataset, IterableDataset):
             return self.dataset
-        parts = list(_stateful_parts(self.dataset, {id(self.dataset)}))
-        return _Parts(parts) if parts else None
+        parts = list(_inner_stateful_datasets(self.dataset, {id(self.dataset)}))
+        return _InnerDatasets(parts) if parts else None
 
     @property
     def is_due(self) -> bool:
@@ -168,15 +141,15 @@ class DatasetState:
         if state is not None:
             iterator.load_state_dict(state)
 
-    def take_back_loads(self) -> None:
+    def undo_loads(self) -> None:
         """Undo the assignments of `load_state_dict` that nothing has overwritten since."""
         for (_, name), (live, original, loaded) in self._assigned.items():
-            if live.get(name, _ABSENT) is loaded:
-                _assign(live, name, original)
+            if live.get(name, ABSENT) is loaded:
+                assign(live, name, original)
         self._assigned.clear()
 
 
-def content_of(saved: bytes | None) -> int:
+def state_checksum(saved: bytes | None) -> int:
     """A checksum to compare states by: equal ones can have different pickles."""
     return 0 if saved is None else checksum_of(pickle.loads(saved))
 

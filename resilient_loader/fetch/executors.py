@@ -1,178 +1,212 @@
-"""`concurrency`: many samples in flight, delivered in order, with random draws in order where the user asks."""
+"""How the samples of a batch are run: in turn, or on the threads of `concurrency`."""
 
 from __future__ import annotations
 
-import itertools
-import queue
 import threading
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import Future
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple, Protocol
 
 from resilient_loader import random_state
-from resilient_loader.fetch.batch import BatchIndices, FetchedBatch
-from resilient_loader.fetch.map_style import MapFetcher
-from resilient_loader.fetch.ordering import Turns, current
+from resilient_loader.fetch.batch import BatchRequest
+from resilient_loader.fetch.config import FetchConfig
 from resilient_loader.fetch.retrier import Retrier
-from resilient_loader.fetch.rng_rewind import Rewind
+from resilient_loader.fetch.rng_turns import RngTurns, ThreadedRun
+from resilient_loader.fetch.sample import SampleFetcher, SampleRun
+from resilient_loader.fetch.thread_pool import FetchThreadPool
 from resilient_loader.random_state import GlobalRngState
 from resilient_loader.resources import per_worker
 from resilient_loader.retry.policy import Fatal
-from resilient_loader.torch_modes import TorchModes
-from resilient_loader.transport.messages import Advice
-from resilient_loader.transport.status import IDLE, POSITION, TASK, StatusPage, adopt_row, off_the_clock
+from resilient_loader.transport.status import IDLE, POSITION, TASK, StatusPage
 
-_STRAY_DRAWS = Advice(
-    "stray draws",
-    "under concurrency, threads drew random numbers in whatever order they ran, so this run cannot be repeated. "
-    "Wrap the random transform in resilient_loader.ordered(), and give hooks and per_worker factories a generator "
-    "of their own",
-)
+_WATCHED_SAMPLES = 1024
+_NEAR_FREE = 30e-6  # seconds: beside a cheaper sample, the 2 µs of saving the generators would show
 
 
-class _Sample(Rewind):
-    """One sample's attempts, among threads. Only draws made while it has the turn can be undone."""
+class Executor(Protocol):
+    """For each request, in order: `submit`, and later `begin`, `run` once or more, and `end`."""
 
-    def __init__(self, fetcher: ThreadedFetcher, ticket: int, status_row: memoryview) -> None:
-        super().__init__(None)
-        self._fetcher, self._ticket, self._status_row = fetcher, ticket, status_row
-        self._gate = fetcher.retrier.gate
+    def submit(self, request: BatchRequest) -> None: ...
 
-    def fetch(self, samples: Any, index: Any) -> Any:
-        with self._gate.inside(self._status_row):
-            self.began = time.monotonic()
-            return samples[index]
+    def begin(self, request: BatchRequest) -> GlobalRngState:
+        """Returns the generators as the batch finds them."""
 
-    def take_turn(self) -> None:
-        if self._before is None:
-            with off_the_clock(self._status_row):
-                self._gate.leave()  # an earlier sample's hook may need everyone out
-                self._fetcher.turns.wait(self._ticket)
-                self._gate.enter()
-            self._before = self._fetcher.check_draws()
+    def run(self, request: BatchRequest, rng: GlobalRngState) -> Iterable[Any]:
+        """Each sample or its `Lost`, in order. The iterable is lazy where samples may be lost."""
 
-    def finish(self) -> None:
-        if self._before is not None:
-            self._fetcher.expected = random_state.save()
-        self._status_row[POSITION] = IDLE
-        self._fetcher.turns.finish(self._ticket)
+    def end(self, request: BatchRequest) -> None: ...
+
+    def close(self) -> None: ...
 
 
-class ThreadedFetcher:
-    """`start` a job as early as possible, and `fetch` the jobs in that order."""
+class RedoBatch(Exception):
+    """A sample failed, and the generators from before it were not saved. Its error is `args[0]`."""
 
-    def __init__(self, serial: MapFetcher, retrier: Retrier, status: StatusPage, *, owns_generators: bool) -> None:
-        self.retrier, self.turns = retrier, Turns()
-        self.expected = random_state.save()
-        self._serial, self._status_row, self._owns_generators = serial, status.status_rows[0], owns_generators
-        self._tickets = itertools.count()
-        self._queue: queue.SimpleQueue[tuple[BatchIndices, int, int, Future[Any]] | None] = queue.SimpleQueue()
-        self._started: dict[int, tuple[list[Future[Any]], int]] = {}
-        self._held_back: deque[BatchIndices] = deque()
-        self._starting = threading.Lock()
-        self._modes = TorchModes.capture()
+
+class SerialExecutor:
+    """Runs samples in turn, on the caller's thread.
+
+    A retry needs the generators from just before its sample. They are saved before each one, except while samples are
+    near-free and none of the first thousand, or any since, has drawn a number.
+    """
+
+    def __init__(self, samples: SampleFetcher, status_row: memoryview) -> None:
+        self._samples, self._status_row = samples, status_row
+        self._saves_each_sample = True
+        self._has_drawn = False
+        self._samples_seen = 0
+
+    def submit(self, request: BatchRequest) -> None:
+        pass
+
+    def begin(self, request: BatchRequest) -> GlobalRngState:
+        self._rng, self._began = random_state.save(), time.perf_counter()
+        return self._rng
+
+    def run(self, request: BatchRequest, rng: GlobalRngState) -> Iterable[Any]:
+        if not request.failed and self._samples.on_error == "raise":
+            return self._run_without_losses(request, rng)
+        return (
+            self._samples.fetch(request, position, SampleRun(self._status_row, random_state.save()))
+            for position in range(len(request.indices))
+        )
+
+    def end(self, request: BatchRequest) -> None:
+        self._samples_seen += len(request.indices)
+        self._has_drawn = self._has_drawn or random_state.save() != self._rng
+        slow = time.perf_counter() - self._began > _NEAR_FREE * len(request.indices)
+        self._saves_each_sample = self._has_drawn or slow or self._samples_seen < _WATCHED_SAMPLES
+
+    def close(self) -> None:
+        pass
+
+    def _run_without_losses(self, request: BatchRequest, rng: GlobalRngState) -> list[Any]:
+        """The usual case. The first attempt is made inline, because each call here shows beside near-free samples."""
+        source, status_row, samples = self._samples.source, self._status_row, []
+        saving, rng_before = self._saves_each_sample, rng
+        for position, index in enumerate(request.indices):
+            status_row[POSITION] = position
+            if saving and position:
+                rng_before = random_state.save()
+            try:
+                samples.append(source[index])
+            except Exception as error:
+                unsaved = position and not saving and random_state.save() != rng
+                if unsaved and self._samples.retrier.policy.is_retryable(error):
+                    self._saves_each_sample = True
+                    raise RedoBatch(error) from None
+                samples.append(self._samples.retry(request, position, SampleRun(status_row, rng_before), error))
+        return samples
+
+
+class _StartedBatch(NamedTuple):
+    tickets: range  # its samples' places in the order of all samples
+    futures: list[Future[Any]]
+
+
+class ThreadExecutor:
+    """Runs samples on a pool of threads, across batch boundaries, from the moment that they are submitted.
+
+    A batch that must be fetched one sample at a time, or a second time, goes to `serial`.
+    """
+
+    def __init__(
+        self, serial: SerialExecutor, samples: SampleFetcher, config: FetchConfig, retrier: Retrier, status: StatusPage
+    ) -> None:
+        self._serial, self._samples, self._retrier = serial, samples, retrier
+        self._status_row, self._in_worker = status.status_rows[0], config.in_worker
+        self._turns = RngTurns(retrier.report)
+        self._next_ticket = 0
+        self._started: dict[int, _StartedBatch] = {}
+        self._held_back: deque[BatchRequest] = deque()
+        self._submitting = threading.Lock()
+        self._current: _StartedBatch | None = None
+        self._gathered = False
         retrier.thread_safety.review()
-        # Daemons, unlike an executor's threads: one that hangs must not keep the process from ending.
-        self._threads = [
-            threading.Thread(target=self._serve, args=(status_row,), name="resilient_loader.fetch", daemon=True)
-            for status_row in status.status_rows[1:]
-        ]
-        for thread in self._threads:
-            thread.start()
-        self.idents = [thread.ident for thread in self._threads]
+        self._pool = FetchThreadPool(
+            status.status_rows[1:], partial(per_worker.join_threads, retrier.thread_safety.admit)
+        )
 
-    def start(self, batch: BatchIndices) -> None:
-        """Nothing starts while a job that is to be fetched alone is still ahead of it."""
-        with self._starting:
-            if batch.one_at_a_time or self._held_back:
-                self._held_back.append(batch)
+    def submit(self, request: BatchRequest) -> None:
+        """Nothing starts while a batch that is to be fetched one sample at a time is still ahead of it."""
+        with self._submitting:
+            if request.one_at_a_time or self._held_back:
+                self._held_back.append(request)
             else:
-                self._start(batch)
+                self._start(request)
 
-    def _resume_after(self, batch: BatchIndices) -> None:
-        with self._starting:
-            if self._held_back and self._held_back[0] is batch:
+    def begin(self, request: BatchRequest) -> GlobalRngState:
+        self._current, self._gathered = self._started.pop(request.number, None), False
+        if self._current is None:
+            return self._serial.begin(request)
+        if not self._in_worker:
+            self._turns.accept_draws()  # the training loop has drawn since the last batch
+        rng = self._turns.expected
+        self._turns.open_until(self._current.tickets.stop)
+        return rng
+
+    def run(self, request: BatchRequest, rng: GlobalRngState) -> Iterable[Any]:
+        if self._current is None or self._gathered:
+            return self._serial.run(request, rng)
+        self._gathered = True
+        return self._gather(self._current.futures)
+
+    def end(self, request: BatchRequest) -> None:
+        if (batch := self._current) is None:
+            self._serial.end(request)
+        else:  # after an error, some of its samples are still to come
+            self._current = None
+            self._turns.cancel(batch.tickets)
+            for future in batch.futures:
+                future.cancel()
+        self._turns.accept_draws()
+        with self._submitting:
+            if self._held_back and self._held_back[0] is request:
                 self._held_back.popleft()
             while self._held_back and not self._held_back[0].one_at_a_time:
                 self._start(self._held_back.popleft())
 
-    def _start(self, batch: BatchIndices) -> None:
-        futures: list[Future[Any]] = []
-        for position in range(len(batch.indices)):
-            futures.append(Future())
-            self._queue.put((batch, position, ticket := next(self._tickets), futures[-1]))
-            self._started[batch.number] = futures, ticket + 1
-
-    def fetch(self, batch: BatchIndices) -> FetchedBatch:
-        try:
-            return self._gather(batch) if batch.number in self._started else self._serial.fetch(batch)
-        finally:
-            self.expected = random_state.save()
-            self._resume_after(batch)
-
-    def _gather(self, batch: BatchIndices) -> FetchedBatch:
-        futures, last_ticket = self._started.pop(batch.number)
-        if not self._owns_generators:
-            self.expected = random_state.save()  # the training loop has drawn since the last batch
-        start = self.expected
-        self.turns.open_until(last_ticket)
-
-        def outcomes() -> Iterator[Any]:
-            self._status_row[POSITION] = IDLE
-            yield from (future.result() for future in futures)
-            self.check_draws()
-            try:
-                self.retrier.thread_safety.review_now_and_then()
-            except ValueError as refusal:
-                raise Fatal(refusal) from None
-
-        try:
-            return self._serial.settle(batch, start, lambda: self._serial.assemble(batch, outcomes()))
-        except BaseException:
-            self.turns.void(range(last_ticket - len(futures), last_ticket))
-            for future in futures:
-                future.cancel()
-            raise
-
-    def check_draws(self) -> GlobalRngState:
-        now = random_state.save()
-        if now != self.expected:
-            self.retrier.tell(_STRAY_DRAWS)
-            self.expected = now
-        return now
-
     def close(self) -> None:
-        self.retrier.closed = True
-        self.turns.abandon()
-        for _ in self._threads:
-            self._queue.put(None)
-        deadline = time.monotonic() + 1
-        for thread in self._threads:
-            if thread is not threading.current_thread():
-                thread.join(max(deadline - time.monotonic(), 0))
+        self._retrier.closed = True
+        self._turns.cancel_all()
+        self._pool.close()
 
-    def _serve(self, status_row: memoryview) -> None:
-        adopt_row(status_row)
-        self._modes.apply()
-        per_worker.join_threads(self.retrier.thread_safety.admit)
-        while (work := self._queue.get()) is not None:
-            batch, position, ticket, future = work
-            sample = _Sample(self, ticket, status_row)
-            current.take_turn = sample.take_turn
-            status_row[TASK] = batch.number
-            if self.retrier.closed or not future.set_running_or_notify_cancel():
-                sample.finish()
-                continue
-            try:
-                outcome = self._serial.fetch_sample(batch, position, status_row, sample)
-            except BaseException as error:
-                self.turns.void(range(ticket + 1, ticket - position + len(batch.indices)))
-                sample.finish()
-                future.set_exception(error)
-            else:
-                sample.finish()
-                future.set_result(outcome)
-                del outcome
-            del work, future
+    def _start(self, request: BatchRequest) -> None:
+        if not request.indices:
+            return
+        tickets = range(self._next_ticket, self._next_ticket + len(request.indices))
+        self._next_ticket = tickets.stop
+        self._started[request.number] = batch = _StartedBatch(tickets, [Future() for _ in tickets])
+        for position, future in enumerate(batch.futures):
+            self._pool.submit(partial(self._run_sample, request, position, tickets[position:], future))
+
+    def _gather(self, futures: list[Future[Any]]) -> Iterator[Any]:
+        self._status_row[POSITION] = IDLE  # the watchdog judges the threads that this one waits for
+        yield from (future.result() for future in futures)
+        self._turns.check_draws()
+        try:
+            self._retrier.thread_safety.review_now_and_then()
+        except ValueError as refusal:
+            raise Fatal(refusal) from None
+
+    def _run_sample(
+        self, request: BatchRequest, position: int, tickets: range, future: Future[Any], status_row: memoryview
+    ) -> None:
+        """On a thread of the pool. `tickets` are this sample's and those of the rest of its batch."""
+        status_row[TASK] = request.number
+        run = ThreadedRun(status_row, tickets[0], self._turns, self._retrier.hook_lock)
+        if self._retrier.closed or not future.set_running_or_notify_cancel():
+            run.finish()
+            return
+        try:
+            outcome = self._samples.fetch(request, position, run)
+        except BaseException as error:
+            self._turns.cancel(tickets[1:])
+            run.finish()
+            future.set_exception(error)
+        else:
+            run.finish()
+            future.set_result(outcome)

@@ -7,7 +7,7 @@ from resilient_loader.compat import linux
 _WINDOW = 0.1  # seconds
 
 
-class IdleGauge:
+class IdleMeter:
     def __init__(self) -> None:
         self._since, self._busy = time.perf_counter(), _busy_seconds()
         self._share = 0.0

@@ -1,60 +1,59 @@
-"""The rules for lost samples that hold whatever `on_error` says."""
+"""Samples that could not be had, and the rule on losses in a row, which holds whatever `on_error` says."""
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
 from resilient_loader.errors import annotate, describe
-from resilient_loader.fetch.retrier import WorkLabel
-from resilient_loader.retry.policy import GaveUp
-from resilient_loader.transport.exceptions import pack_error, unpack_error
+from resilient_loader.fetch.batch import WorkLabel
+from resilient_loader.retry.policy import Fatal, GaveUp
+from resilient_loader.transport.exceptions import pack_error
 from resilient_loader.transport.messages import SampleFailure
 
 LOST_IN_A_ROW = 10
 _EXHAUSTED_IN_A_ROW = 3
-_ALWAYS_TOLERATED = 10
 
 
-def describe_loss(label: WorkLabel, position: int, failure: GaveUp, outcome: str) -> SampleFailure:
-    message = f"{label.name} was {outcome}: {describe(failure.error)}"
-    return SampleFailure(message, label.packed(), pack_error(failure.error), position, failure.exhausted)
+class Lost(NamedTuple):
+    """The outcome of a sample that could not be had. Any other outcome is the sample itself."""
+
+    failure: GaveUp
+    replacements: Sequence[Any] = ()  # one sample, or none
+
+    def report(self, label: WorkLabel, position: int) -> SampleFailure:
+        error = self.failure.error
+        message = f"{label.name} was {'replaced' if self.replacements else 'skipped'}: {describe(error)}"
+        return SampleFailure(message, label.packed_index(), pack_error(error), position, self.failure.exhausted)
 
 
-class Streak:
+class LossStreak:
     """Losses with no success between them point to a bug or an outage, and not to bad samples."""
 
     def __init__(self) -> None:
-        self._next = self._lost = self._exhausted = 0
+        self._next_position = self._lost = self._exhausted = 0
 
-    def add(self, position: int, exhausted: bool) -> str | None:
-        """Count a loss, and give the reason to stop if there is one."""
-        if position != self._next:
+    def add(self, position: int, failure: GaveUp) -> BaseException | None:
+        """Count a loss. If it is one too many, return its error, with a note that says why it must be raised."""
+        if position != self._next_position:
             self._lost = self._exhausted = 0
-        self._next, self._lost, self._exhausted = position + 1, self._lost + 1, self._exhausted + exhausted
+        self._next_position = position + 1
+        self._lost += 1
+        self._exhausted += failure.exhausted
         if self._exhausted >= _EXHAUSTED_IN_A_ROW:
-            return f"{self._exhausted} samples in a row ran out of attempts: on_error does not hide an outage."
-        if self._lost >= LOST_IN_A_ROW:
-            return f"{self._lost} samples in a row were lost: on_error does not hide a bug or an outage."
-        return None
-
-
-class LossBudget:
-    """One epoch's losses, in the order of delivery."""
-
-    def __init__(self, max_failure_rate: float) -> None:
-        self._max_rate = max_failure_rate
-        self._streak = Streak()
-        self._tried = self._lost = 0
-
-    def spend(self, tried: int, losses: tuple[SampleFailure, ...]) -> BaseException | None:
-        """Count a batch, and give the error to raise in its place if it is one too many."""
-        start, self._tried, self._lost = self._tried, self._tried + tried, self._lost + len(losses)
-        if not losses:
+            reason = f"{self._exhausted} samples in a row ran out of attempts: on_error does not hide an outage."
+        elif self._lost >= LOST_IN_A_ROW:
+            reason = f"{self._lost} samples in a row were lost: on_error does not hide a bug or an outage."
+        else:
             return None
-        reasons = [self._streak.add(start + loss.position, loss.exhausted) for loss in losses]
-        reason = next(filter(None, reasons), None)
-        if reason is None and self._lost > max(_ALWAYS_TOLERATED, self._max_rate * self._tried):
-            reason = f"{self._lost} of {self._tried} samples were lost, more than max_failure_rate={self._max_rate}."
-        if reason is None:
-            return None
-        error = unpack_error(losses[-1].error)
-        annotate(error, reason)
-        return error
+        annotate(failure.error, reason)
+        return failure.error
+
+
+def limit_losses(outcomes: Iterable[Any]) -> Iterator[Any]:
+    """Pass outcomes on until a streak raises `Fatal`. Given a lazy iterable, that spares the samples after it."""
+    streak = LossStreak()
+    for position, outcome in enumerate(outcomes):
+        if type(outcome) is Lost and (error := streak.add(position, outcome.failure)) is not None:
+            raise Fatal(error)
+        yield outcome

@@ -1,4 +1,4 @@
-"""`ordered`: under `concurrency`, samples take turns at the random generators."""
+"""`ordered`, with which the user marks the part of a sample that draws random numbers."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import Any, ParamSpec, TypeVar
 P = ParamSpec("P")
 T = TypeVar("T")
 
-current = threading.local()  # a fetch thread's `take_turn`
+current = threading.local()  # on a fetch thread, `take_turn` waits for its sample's turn: see `rng_turns`
 
 
 def ordered(transform: Callable[P, T]) -> Callable[P, T]:
@@ -54,58 +54,3 @@ class _Ordered:
 
     def __repr__(self) -> str:
         return f"ordered({self._ordered!r})"
-
-
-class Unwanted(BaseException):
-    """This sample's batch is no longer wanted. Not an Exception: many datasets catch those and try again for ever."""
-
-
-class Turns:
-    """A ticket's turn comes when all earlier tickets are done and its batch is the one being waited for."""
-
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._next = self._open_until = 0
-        self._done: set[int] = set()
-        self._void: set[int] = set()
-        self._waiting: dict[int, threading.Event] = {}
-        self._abandoned = False
-
-    def wait(self, ticket: int) -> None:
-        with self._lock:
-            self._waiting[ticket] = called = threading.Event()
-            self._call_next()
-        called.wait()
-        if self._abandoned or ticket in self._void:
-            raise Unwanted
-
-    def finish(self, ticket: int) -> None:
-        with self._lock:
-            self._done.add(ticket)
-            self._void.discard(ticket)
-            while self._next in self._done:
-                self._done.remove(self._next)
-                self._next += 1
-            self._call_next()
-
-    def open_until(self, ticket: int) -> None:
-        with self._lock:
-            self._open_until = ticket
-            self._call_next()
-
-    def void(self, tickets: range) -> None:
-        """Their batch has failed, and a serial run would not have reached them: they must not draw."""
-        with self._lock:
-            self._void.update(ticket for ticket in tickets if ticket >= self._next and ticket not in self._done)
-            self._call_next()
-
-    def abandon(self) -> None:
-        with self._lock:
-            self._abandoned = True
-            self._call_next()
-
-    def _call_next(self) -> None:
-        turned_away = self._waiting if self._abandoned else self._void
-        for ticket in [*turned_away, *([self._next] if self._next < self._open_until else [])]:
-            if called := self._waiting.pop(ticket, None):
-                called.set()

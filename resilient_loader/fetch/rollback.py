@@ -33,7 +33,7 @@ _BETWEEN_PROCESSES = (
 
 
 class MutationDetector:
-    """The numbers, strings and container sizes within a dataset's reach: they change if it counts something."""
+    """Tells whether iterating has changed a dataset, by the numbers, strings and container sizes within its reach."""
 
     def __init__(self, graph: ObjectGraph) -> None:
         self._values: dict[str, list[object]] = {}
@@ -46,7 +46,7 @@ class MutationDetector:
         self.is_complete = not graph.generators and not any(map(_is_used_up_by_reading, held))
 
     def has_changed(self, dataset: Any) -> bool:
-        """What has been built since, in the place of a None, does not count."""
+        """A cache or a client that has been built in the place of a None is no change."""
         now = MutationDetector(ObjectGraph({"dataset": dataset}))
         return any(now._values.get(path) != values for path, values in self._values.items()) or (
             self.is_complete and not now.is_complete
@@ -54,7 +54,7 @@ class MutationDetector:
 
 
 class DatasetRollback:
-    """What iterating commonly changes: counters, the order of lists, own generators and positions in files.
+    """Restores what iterating commonly changes: counters, the order of lists, generators and file positions.
 
     Only what a dataset holds itself is put back. Anything further away may belong to the training loop.
     """
@@ -63,23 +63,23 @@ class DatasetRollback:
         self._dataset = dataset
         graph = ObjectGraph({"dataset": dataset})
         self.mutations = MutationDetector(graph)
-        self._steps: list[Callable[[], object]] = []
+        self._restorers: list[Callable[[], object]] = []
         self._counters: list[tuple[dict[str, Any], dict[str, Any]]] = []
-        self._when_paused: tuple[list[dict[str, Any]], list[int]] | None = None
+        self._at_pause: tuple[list[dict[str, Any]], list[int]] | None = None
         self._lists: list[tuple[Any, list[Any]]] = []
         self._probes: list[tuple[Callable[[], object], object]] = []
-        self._room = _MAX_ITEMS
+        self._items_left = _MAX_ITEMS
         held = [node for node in graph.instances(object) if not node.in_handle]
         self.reads_a_queue = any(_is(node, _QUEUES) for node in held)
         self.shares_a_source = any(_is(node, _BETWEEN_PROCESSES) or _is_pipe(node) for node in held)
         self._may_use_up = self.shares_a_source
         for node in held:
-            marked = False
+            remembered = False
             with contextlib.suppress(Exception):  # closed, or it cannot seek
-                marked = self._mark(node)
-            self._may_use_up |= not marked and _is_used_up_by_reading(node)
+                remembered = self._remember(node)
+            self._may_use_up |= not remembered and _is_used_up_by_reading(node)
 
-    def _mark(self, node: Node) -> bool:
+    def _remember(self, node: Node) -> bool:
         obj, parent = node.obj, node.parent
         is_stage = parent is not None and type(parent.obj) is list and _is(parent.parent, Dataset)
         if _is(node, Dataset) or (is_stage and node.adapter is None):
@@ -95,28 +95,28 @@ class DatasetRollback:
             return True
         if _is(node, GENERATORS) and random_state.is_own(obj):
             self._watch(partial(random_state.state_of, obj), partial(random_state.set_state_of, obj))
-        elif type(obj) in (list, deque) and len(obj) <= self._room:
-            self._room -= len(obj)
+        elif type(obj) in (list, deque) and len(obj) <= self._items_left:
+            self._items_left -= len(obj)
             self._lists.append((obj, list(obj)))
-        elif type(obj) is np.ndarray and obj.base is None and obj.flags.writeable and obj.size <= self._room:
-            self._room -= obj.size
-            self._steps.append(partial(np.copyto, obj, obj.copy()))
+        elif type(obj) is np.ndarray and obj.base is None and obj.flags.writeable and obj.size <= self._items_left:
+            self._items_left -= obj.size
+            self._restorers.append(partial(np.copyto, obj, obj.copy()))
             self._probes.append((lambda: obj.flat[:1024].tobytes(), obj.flat[:1024].tobytes()))
         return False
 
     def _watch(self, get: Callable[[], object], put: Callable[[Any], object]) -> None:
-        self._steps.append(partial(put, value := get()))
+        self._restorers.append(partial(put, value := get()))
         self._probes.append((get, value))
 
     def pause(self) -> None:
-        """The stream stands still while a hook runs or, without workers, the training loop."""
-        self._when_paused = [dict(live) for live, _ in self._counters], [len(live) for live, _ in self._lists]
+        """Call this before other code runs: a hook or, without workers, the training loop."""
+        self._at_pause = [dict(live) for live, _ in self._counters], [len(live) for live, _ in self._lists]
 
-    def go_on(self) -> None:
-        """What others have changed meanwhile, such as the next mirror or a curriculum, is not to be undone."""
-        if self._when_paused is None:
+    def resume(self) -> None:
+        """Stop restoring what has changed since `pause`: other code chose it, as a hook chooses the next mirror."""
+        if self._at_pause is None:
             return
-        (attributes, lengths), self._when_paused = self._when_paused, None
+        (attributes, lengths), self._at_pause = self._at_pause, None
         for before, (live, values) in zip(attributes, self._counters, strict=True):
             for key in [key for key in values if live.get(key) is not before.get(key)]:
                 del values[key]
@@ -129,17 +129,17 @@ class DatasetRollback:
             return True
         return moved or self._may_use_up or self.mutations.has_changed(self._dataset)
 
-    def go_back(self, *, counters: bool) -> None:
-        """`counters` covers lists that only grew. They may be a position or an epoch, but may also record errors."""
+    def restore(self, *, counters: bool) -> None:
+        """`counters` restores numbers, and lists that only grew, too. Those may count positions, or else errors."""
         for live, values in self._counters if counters else ():
             live.update({key: value for key, value in values.items() if key in live})
         for live_items, items in self._lists:
             if counters or len(live_items) < len(items) or any(map(operator.is_not, live_items, items)):
                 live_items.clear()
                 live_items.extend(items)
-        for step in self._steps:
+        for restorer in self._restorers:
             with contextlib.suppress(OSError, ValueError):  # a hook has closed the file
-                step()
+                restorer()
 
 
 def _is(node: Node | None, kinds: type | tuple[type, ...]) -> bool:

@@ -1,14 +1,8 @@
 """Fetch batches from an iterable dataset, and find the place again after an error, a death or a checkpoint.
 
-An iterator that has raised is finished, so a recovery opens a new one at an earlier snapshot and runs it forward. What it
-gives on the way must match the checksum of what was delivered. These ways back are tried in turn:
-
-1. One sample back, by `state_dict`. Only after a first error, because it means saving the state after every sample.
-2. The anchor: the latest saved state but one, so that there is a batch to check.
-3. The start of the epoch. This is the way for a stream without `state_dict`, and for one whose state
-   leaves something out, such as a shuffle buffer.
-4. The same, after undoing what iterating did to the dataset, such as a shuffle in place. See `DatasetRollback`.
-5. The latest saved state, on trust and with a warning: a stream with `state_dict` need not be repeatable.
+An iterator that has raised is finished, so a new one is opened at an earlier snapshot and replayed from there. What it
+gives must match the checksum of what was delivered. After a first error the state is saved for every sample, so that
+going back one sample usually does. Otherwise each `_Strategy` is tried in turn.
 """
 
 from __future__ import annotations
@@ -18,16 +12,16 @@ import functools
 import itertools
 import time
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from resilient_loader import random_state
 from resilient_loader.checksum import checksum_of
 from resilient_loader.errors import ReplayError, annotate, describe
-from resilient_loader.fetch.batch import FetchedBatch
-from resilient_loader.fetch.dataset_state import content_of
-from resilient_loader.fetch.retrier import WorkLabel
+from resilient_loader.fetch.batch import BatchRequest, FetchedBatch, WorkLabel
+from resilient_loader.fetch.config import FetchConfig
+from resilient_loader.fetch.dataset_state import state_checksum
 from resilient_loader.fetch.rollback import DatasetRollback, MutationDetector
-from resilient_loader.fetch.stream_reader import Mismatch, Outcome, Source, StreamReader, stream_label
+from resilient_loader.fetch.stream_reader import Outcome, ReplayMismatch, StreamReader, StreamSource, stream_label
 from resilient_loader.random_state import GlobalRngState
 from resilient_loader.resources.object_graph import ObjectGraph
 from resilient_loader.retry.policy import Failure, Fatal, GaveUp
@@ -43,53 +37,69 @@ _FROM_A_QUEUE = "holds a queue, and what it took from that is gone"
 _REMEDY = "Give the dataset state_dict() and load_state_dict(), or make its order and content follow from the seed"
 
 
-class _Way(enum.Enum):
-    ANCHOR, START, REWOUND, LOADED_START, TRUST = range(5)
+class _Strategy(enum.Enum):
+    """Where a replay begins."""
+
+    PREVIOUS_SNAPSHOT = enum.auto()  # the latest but one, so that there is a batch to check
+    START = enum.auto()  # for a stream without `state_dict`, or whose state leaves out, say, a shuffle buffer
+    ROLLED_BACK_START = enum.auto()  # after undoing what iterating did to the dataset, such as a shuffle in place
+    LOADED_START = enum.auto()  # after loading the state from the start of the epoch
+    UNCHECKED = enum.auto()  # the latest snapshot, with a warning: a stream with `state_dict` need not be repeatable
 
 
 class StreamFetcher:
-    """One process's share of a stream. `repeats` says that the same dataset will serve, or has served, other epochs."""
+    """A `Fetcher` for one process's share of a stream. It goes on from `state`, and the next batch finds the place."""
 
-    def __init__(self, source: Source, *, repeats: bool, snapshot_every: int = 1) -> None:
-        self._source, self._own, self._retrier = source, source.own, source.retrier
-        self._repeats, self._snapshot_every = repeats, snapshot_every
+    def __init__(
+        self,
+        source: StreamSource,
+        config: FetchConfig,
+        serialize: Callable[[Any], Any],
+        state: WorkerState,
+        *,
+        interrupted: bool,
+    ) -> None:
+        self._source, self._dataset_state, self._retrier = source, source.dataset_state, source.retrier
+        self._serialize, self._snapshot_every = serialize, config.snapshot_every
+        self._serves_many_epochs = config.persistent if config.in_worker else self._dataset_state.iterators > 1
         self._progress = StreamProgress(epoch=-1)
         self._epoch_start: StreamSnapshot | None = None
         self._previous: StreamSnapshot | None = None
         self._latest: StreamSnapshot | None = None
         self._reader: StreamReader | None = None
-        self._ways: list[_Way] = []  # not empty during a recovery
+        self._strategies: list[_Strategy] = []  # not empty during a recovery
         self._untouched = True  # this process has not iterated the dataset
-        self._interrupted = self._troubled = False
-        self._error: Exception | None = None
-        self._in_hand: tuple[int, int] | None = None
-        self._furthest = 0
+        self._interrupted = interrupted
+        self._has_failed = False
+        self._error: Exception | None = None  # the one that is being recovered from
+        self._partial_batch: tuple[int, int] | None = None  # the count and checksum of samples read before it
+        self._furthest_sample = 0
         self._mutations: MutationDetector | None = None
         self._rollback: DatasetRollback | None = None  # only without `state_dict`
         # Without workers, the training loop draws from the same generators between batches. A replay must draw what
-        # the stream drew, so this keeps the digest and the generators before each batch that they jumped to.
+        # the stream drew, so this keeps the checksum and the generators before each batch that follows such draws.
         self._rng_jumps: dict[int, tuple[int, GlobalRngState]] = {}
-        self._entry = self._exit = random_state.save()
-
-    @property
-    def epoch(self) -> int:
-        return self._progress.epoch
-
-    def state(self, rng: GlobalRngState | None) -> WorkerState:
-        return WorkerState(rng, None, self._epoch_start, self._previous, self._latest, self._progress)
-
-    def resume(self, state: WorkerState, *, interrupted: bool = False) -> None:
-        """Take over from another process, which may have read on. The next batch finds the place."""
-        self._interrupted = interrupted
+        self._rng_at_fetch = self._rng_after_batch = random_state.save()
         if interrupted or state.progress is not None:
-            self._rollback = None if self._own.save() else DatasetRollback(self._own.dataset)
+            self._rollback = None if self._dataset_state.save() else DatasetRollback(self._dataset_state.dataset)
         if state.progress is not None:
             self._epoch_start, self._previous, self._latest = state.epoch_start, state.previous, state.latest
             self._progress = state.progress
             self._rng_jumps = {batches: (checksum, rng) for batches, checksum, rng in state.progress.rng_jumps}
-            self._mutations, self._exit = self._watch_mutations(), state.rng or self._exit
+            self._mutations, self._rng_after_batch = self._watch_mutations(), state.rng or self._rng_after_batch
 
-    def begin(self, epoch: int) -> None:
+    def state(self) -> WorkerState:
+        return WorkerState(random_state.save(), None, self._epoch_start, self._previous, self._latest, self._progress)
+
+    def submit(self, request: BatchRequest) -> None:
+        pass
+
+    def close(self) -> None:
+        pass
+
+    def begin_epoch(self, epoch: int) -> None:
+        if epoch == self._progress.epoch:
+            return
         try:
             self._check_takeover()
         except Exception as error:
@@ -97,16 +107,16 @@ class StreamFetcher:
             raise error.error if isinstance(error, Fatal) else error from None
         self._mutations = self._watch_mutations()
         self._progress = StreamProgress(epoch, counts_epochs=self._progress.counts_epochs)
-        self._epoch_start = epoch_start = StreamSnapshot(0, 0, 0, random_state.save(), self._own.save())
-        self._rollback = None if epoch_start.saved else DatasetRollback(self._own.dataset)
-        self._previous = self._latest = self._in_hand = self._error = None
-        self._ways, self._rng_jumps, self._furthest, self._untouched = [], {}, 0, False
+        self._epoch_start = epoch_start = StreamSnapshot(0, 0, 0, random_state.save(), self._dataset_state.save())
+        self._rollback = None if epoch_start.saved else DatasetRollback(self._dataset_state.dataset)
+        self._previous = self._latest = self._partial_batch = self._error = None
+        self._strategies, self._rng_jumps, self._furthest_sample, self._untouched = [], {}, 0, False
 
         attempts = itertools.count()
 
         def open_stream() -> StreamReader:
             if next(attempts) and (rollback := self._rollback) and rollback.may_have_moved():
-                self._prove_start(rollback, epoch_start, doubtful=True)
+                self._check_start_repeats(rollback, epoch_start, doubtful=True)
             return StreamReader(self._source, epoch_start, load=False)
 
         try:
@@ -114,28 +124,27 @@ class StreamFetcher:
         except Exception:
             self._progress = self._progress._replace(ended=True)
             raise
-        if self._own.echo is not None:
-            reader.after_first_draw = lambda: self._check_echo(reader)
-        self._exit = random_state.save()
+        if self._dataset_state.state_after_load is not None:
+            reader.after_first_sample = lambda: self._check_load_does_not_linger(reader)
+        self._rng_after_batch = random_state.save()
         if self._rollback:
             self._rollback.pause()
 
-    def fetch(self) -> FetchedBatch | None:
-        """The next batch, or None at the end."""
+    def fetch(self, request: BatchRequest) -> FetchedBatch | None:
         if self._progress.ended:
             return None
-        self._entry = random_state.save()
+        self._rng_at_fetch = random_state.save()
         try:
             outcome: Outcome = self._with_retries(self._advance)
         except Exception:
             self._progress = self._progress._replace(ended=True)
-            random_state.restore(self._entry)
+            random_state.restore(self._rng_at_fetch)
             raise
         self._record(outcome)
         if self._rollback:
             self._rollback.pause()
         if not isinstance(outcome, Exception):
-            return outcome
+            return outcome and outcome._replace(batch=self._serialize(outcome.batch))
         try:
             raise outcome
         finally:
@@ -147,7 +156,7 @@ class StreamFetcher:
                 return attempt()
             except Exception as error:
                 return self._retrier.retry(
-                    error, attempt, self._label, self._source.status_row, progress=lambda: self._furthest
+                    error, attempt, self._label, self._source.status_row, progress=lambda: self._furthest_sample
                 )
         except Failure as failure:
             if isinstance(failure, GaveUp) and failure.exhausted:
@@ -155,51 +164,54 @@ class StreamFetcher:
             raise failure.error from failure.error.__cause__
 
     def _label(self) -> WorkLabel:
-        return stream_label(self._furthest)
+        return stream_label(self._furthest_sample)
 
     def _advance(self, *, only_catch_up: bool = False) -> Outcome:
         if self._rollback:
-            self._rollback.go_on()
+            self._rollback.resume()
         while True:
             try:
                 reader = self._catch_up()
                 if only_catch_up and not self._progress.ended:
                     return None
-                outcome = reader.step(None if self._ways[:1] == [_Way.TRUST] else self._in_hand)
+                outcome = reader.read_batch(
+                    None if self._strategies[:1] == [_Strategy.UNCHECKED] else self._partial_batch
+                )
                 is_empty = outcome is None and self._error is not None and reader.samples == 0
-                if is_empty and (self._rollback or DatasetRollback(self._own.dataset)).may_have_moved():
-                    raise Mismatch  # the pass that raised may have used it up
+                if is_empty and (self._rollback or DatasetRollback(self._dataset_state.dataset)).may_have_moved():
+                    raise ReplayMismatch  # the pass that raised may have used it up
                 return outcome
-            except Mismatch as mismatch:
-                self._reader, self._ways = None, self._ways[1:] if self._ways else [_Way.START]
-                if not self._ways:
-                    raise self._refusal("did not give the same samples again", mismatch.__cause__) from None
+            except ReplayMismatch as mismatch:
+                self._reader, self._strategies = None, self._strategies[1:] if self._strategies else [_Strategy.START]
+                if not self._strategies:
+                    raise self._replay_error("did not give the same samples again", mismatch.__cause__) from None
             except Exception as error:
                 self._note_error(error)
                 raise
 
     def _note_error(self, error: Exception) -> None:
-        self._troubled, self._error = True, error
+        self._has_failed, self._error = True, error
         if self._rollback:
             self._rollback.pause()
         if (reader := self._reader) is not None:
-            self._furthest = max(self._furthest, reader.samples)
-            in_hand = len(reader.in_hand) if reader.batches == self._progress.batches else 0
-            if in_hand > (self._in_hand or (0,))[0]:
-                self._in_hand = in_hand, checksum_of(reader.in_hand)
+            self._furthest_sample = max(self._furthest_sample, reader.samples)
+            partial_batch = len(reader.partial_batch) if reader.batches == self._progress.batches else 0
+            if partial_batch > (self._partial_batch or (0,))[0]:
+                self._partial_batch = partial_batch, checksum_of(reader.partial_batch)
 
     def _catch_up(self) -> StreamReader:
+        """A reader that stands after the last batch that was delivered."""
         reader = self._reader
-        if reader is not None and not reader.broken and not self._ways:
+        if reader is not None and not reader.broken and not self._strategies:
             return reader
-        self._ways = self._ways or self._list_ways()
-        if reader is None or (reader.broken and not reader.repair()):
+        self._strategies = self._strategies or self._list_strategies()
+        if reader is None or (reader.broken and not reader.step_back()):
             self._reader = None
-            self._reader = reader = self._reopen(self._ways[0])
-        reader.saves_each_sample = self._troubled and reader.save() is not None
-        self._replay(reader, check=self._ways[0] is not _Way.TRUST)
+            self._reader = reader = self._reopen(self._strategies[0])
+        reader.saves_each_sample = self._has_failed and reader.save() is not None
+        self._replay(reader, check=self._strategies[0] is not _Strategy.UNCHECKED)
         if not reader.tried:
-            random_state.restore(self._entry)
+            random_state.restore(self._rng_at_fetch)
         return reader
 
     def _replay(self, reader: StreamReader, *, check: bool) -> None:
@@ -209,86 +221,91 @@ class StreamFetcher:
             if count >= _LONG_REPLAY or time.monotonic() - began > _SLOW_REPLAY:
                 cost = f"a stream is being replayed to find its place: about {count} samples are read again and dropped"
                 remedy = "state_dict() and load_state_dict() that cover all of its state would avoid that"
-                self._retrier.tell(Advice("replay", f"{cost}, which takes as long as they first did. {remedy}"))
+                self._retrier.report(Advice("replay", f"{cost}, which takes as long as they first did. {remedy}"))
                 count, began = 0, float("inf")
             if not reader.tried and reader.batches in self._rng_jumps:
                 self._apply_rng_jump(reader)
-            outcome = reader.step()
+            outcome = reader.read_batch()
             wanted = {1: goal.first_checksum, goal.batches: goal.checksum}.get(reader.batches, reader.checksum)
             if outcome is None or (check and reader.checksum != wanted):
-                raise Mismatch from outcome if isinstance(outcome, Exception) else None
+                raise ReplayMismatch from outcome if isinstance(outcome, Exception) else None
         reader.checksum = goal.checksum
 
     def _apply_rng_jump(self, reader: StreamReader) -> None:
         checksum, rng = self._rng_jumps[reader.batches]
         random_state.restore(rng)
         if len(self._rng_jumps) >= _SHIPPED_RNG_JUMPS and reader.batches == next(iter(self._rng_jumps)):
-            reader.checksum = checksum  # earlier detours may be forgotten, so the check begins again here
+            reader.checksum = checksum  # earlier jumps may be forgotten, so the check begins again here
 
-    def _list_ways(self) -> list[_Way]:
+    def _list_strategies(self) -> list[_Strategy]:
         possible = {
-            _Way.ANCHOR: self._previous,
-            _Way.START: self._epoch_start,
-            _Way.REWOUND: self._rollback,
-            _Way.LOADED_START: self._epoch_start and self._epoch_start.saved,
-            _Way.TRUST: self._latest or (self._epoch_start and self._epoch_start.saved and not self._progress.batches),
+            _Strategy.PREVIOUS_SNAPSHOT: self._previous,
+            _Strategy.START: self._epoch_start,
+            _Strategy.ROLLED_BACK_START: self._rollback,
+            _Strategy.LOADED_START: self._epoch_start and self._epoch_start.saved,
+            _Strategy.UNCHECKED: self._latest
+            or (self._epoch_start and self._epoch_start.saved and not self._progress.batches),
         }
-        return [way for way, means in possible.items() if means]
+        return [strategy for strategy, means in possible.items() if means]
 
-    def _reopen(self, way: _Way) -> StreamReader:
+    def _reopen(self, strategy: _Strategy) -> StreamReader:
         assert self._epoch_start is not None
-        snapshot = {_Way.ANCHOR: self._previous, _Way.TRUST: self._latest}.get(way) or self._epoch_start
-        if way is _Way.TRUST:
+        snapshot = {_Strategy.PREVIOUS_SNAPSHOT: self._previous, _Strategy.UNCHECKED: self._latest}.get(
+            strategy
+        ) or self._epoch_start
+        if strategy is _Strategy.UNCHECKED:
             message = "a stream does not repeat itself, so it goes on from its state_dict() without a check"
-            self._retrier.tell(Advice("trust", message))
+            self._retrier.report(Advice("trust", message))
         try:
-            if way is _Way.REWOUND and self._rollback:
-                self._rollback.go_back(counters=True)
-            load = way is not _Way.START or self._start_needs_load(self._epoch_start)
+            if strategy is _Strategy.ROLLED_BACK_START and self._rollback:
+                self._rollback.restore(counters=True)
+            load = strategy is not _Strategy.START or self._start_needs_load(self._epoch_start)
             return StreamReader(self._source, snapshot, load=load)
         except Exception as error:
             if isinstance(error, Fatal) or self._retrier.policy.is_retryable(error):
                 raise
-            raise Mismatch from error
+            raise ReplayMismatch from error
         finally:
             self._untouched = False
 
     def _start_needs_load(self, epoch_start: StreamSnapshot) -> bool:
         """A state taken before `__iter__` ran may be left from an earlier pass, so load it only if need be."""
-        self._own.take_back_loads()
+        self._dataset_state.undo_loads()
         if epoch_start.saved is not None:
-            as_it_was = self._untouched and content_of(self._own.save()) == content_of(epoch_start.saved)
+            as_it_was = self._untouched and state_checksum(self._dataset_state.save()) == state_checksum(
+                epoch_start.saved
+            )
             return not as_it_was and not self._rewinds_itself(epoch_start)
-        if self._rollback and not self._progress.batches and self._in_hand is None and self._error is not None:
-            self._prove_start(self._rollback, epoch_start, doubtful=self._rollback.may_have_moved())
+        if self._rollback and not self._progress.batches and self._partial_batch is None and self._error is not None:
+            self._check_start_repeats(self._rollback, epoch_start, doubtful=self._rollback.may_have_moved())
         return False
 
-    def _prove_start(self, rollback: DatasetRollback, epoch_start: StreamSnapshot, *, doubtful: bool) -> None:
+    def _check_start_repeats(self, rollback: DatasetRollback, epoch_start: StreamSnapshot, *, doubtful: bool) -> None:
         """With no sample to check a new start by, a stream that may have used something up must repeat itself."""
         if rollback.reads_a_queue:
-            raise self._refusal(_FROM_A_QUEUE)
+            raise self._replay_error(_FROM_A_QUEUE)
         if not doubtful:
             return
-        repeats = self._rewinds_itself(epoch_start, functools.partial(rollback.go_back, counters=False))
-        working = DatasetRollback(self._own.dataset)
+        repeats = self._rewinds_itself(epoch_start, functools.partial(rollback.restore, counters=False))
+        working = DatasetRollback(self._dataset_state.dataset)
         try:
-            repeats = self._rewinds_itself(epoch_start, functools.partial(rollback.go_back, counters=True))
+            repeats = self._rewinds_itself(epoch_start, functools.partial(rollback.restore, counters=True))
         except Exception:
             if not repeats:
                 raise
-            working.go_back(counters=True)  # the error came back with the counters, so they count attempts
+            working.restore(counters=True)  # the error came back with the counters, so they count attempts
         if not repeats:
-            raise self._refusal("does not start again when it is iterated again")
+            raise self._replay_error("does not start again when it is iterated again")
 
-    def _rewinds_itself(self, epoch_start: StreamSnapshot, go_back: Callable[[], None] = lambda: None) -> bool:
+    def _rewinds_itself(self, epoch_start: StreamSnapshot, restore: Callable[[], None] = lambda: None) -> bool:
         def peek() -> int | None:
-            go_back()
+            restore()
             reader = StreamReader(self._source, epoch_start, load=False)
-            sample = next(reader.iterator, Mismatch)
-            return None if sample is Mismatch else checksum_of(sample, content_of(reader.save()))
+            sample = next(reader.iterator, ReplayMismatch)
+            return None if sample is ReplayMismatch else checksum_of(sample, state_checksum(reader.save()))
 
         repeats = (first := peek()) is not None and first == peek()
-        go_back()
+        restore()
         return repeats
 
     def _check_takeover(self) -> None:
@@ -296,39 +313,38 @@ class StreamFetcher:
         if not self._untouched:
             return
         if self._interrupted:
-            rollback, epoch_start = (
-                self._rollback or DatasetRollback(self._own.dataset),
-                StreamSnapshot(0, 0, 0, random_state.save(), None),
-            )
+            rollback = self._rollback or DatasetRollback(self._dataset_state.dataset)
+            epoch_start = StreamSnapshot(0, 0, 0, random_state.save(), None)
             doubtful = self._rollback is not None and rollback.shares_a_source
             with random_state.preserved():
-                self._with_retries(lambda: self._prove_start(rollback, epoch_start, doubtful=doubtful))
+                self._with_retries(lambda: self._check_start_repeats(rollback, epoch_start, doubtful=doubtful))
         if self._progress.counts_epochs:  # and this copy of the dataset has missed the earlier epochs
             if self._latest is None:
-                raise self._refusal(_COUNTS_EPOCHS)
-            self._entry = random_state.save()
+                raise self._replay_error(_COUNTS_EPOCHS)
+            self._rng_at_fetch = random_state.save()
             with random_state.preserved():
                 self._with_retries(lambda: self._advance(only_catch_up=True))
 
-    def _check_echo(self, reader: StreamReader) -> None:
-        echo, self._own.echo = self._own.echo, None
-        if reader.save() == echo:
-            raise Mismatch
+    def _check_load_does_not_linger(self, reader: StreamReader) -> None:
+        """Some streams start every later epoch from the last state that was loaded."""
+        state_after_load, self._dataset_state.state_after_load = self._dataset_state.state_after_load, None
+        if reader.save() == state_after_load:
+            raise ReplayMismatch
 
     def _record(self, outcome: Outcome) -> None:
         reader, progress, now = self._reader, self._progress, random_state.save()
         assert reader is not None
-        self._ways, self._in_hand, self._error, self._furthest = [], None, None, reader.samples
+        self._strategies, self._partial_batch, self._error, self._furthest_sample = [], None, None, reader.samples
         rng_jumps = progress.rng_jumps
-        if self._entry != self._exit and self._entry != now:
-            self._rng_jumps[progress.batches] = rng_jump = progress.checksum, self._entry.where_moved(now)
+        if self._rng_at_fetch != self._rng_after_batch and self._rng_at_fetch != now:
+            self._rng_jumps[progress.batches] = rng_jump = progress.checksum, self._rng_at_fetch.where_moved(now)
             rng_jumps = (*rng_jumps, (progress.batches, *rng_jump))[-_SHIPPED_RNG_JUMPS:]
             if len(self._rng_jumps) > _MAX_RNG_JUMPS:
                 del self._rng_jumps[next(iter(self._rng_jumps))]
-        self._exit = now
+        self._rng_after_batch = now
         counts = progress.counts_epochs
-        if self._repeats and not counts and (outcome is None or reader.batches == 1):
-            counts = self._mutations is None or self._mutations.has_changed(self._own.dataset)
+        if self._serves_many_epochs and not counts and (outcome is None or reader.batches == 1):
+            counts = self._mutations is None or self._mutations.has_changed(self._dataset_state.dataset)
         first = reader.checksum if reader.batches == 1 else progress.first_checksum
         self._progress = StreamProgress(
             progress.epoch, reader.batches, reader.checksum, first, outcome is None, counts, rng_jumps
@@ -337,18 +353,20 @@ class StreamFetcher:
             self._save_snapshot(reader, now)
 
     def _save_snapshot(self, reader: StreamReader, rng: GlobalRngState) -> None:
-        if self._own.is_due and (saved := reader.save()) is not None:
-            self._previous, self._latest = (
-                self._latest,
-                StreamSnapshot(reader.batches, reader.samples, reader.checksum, rng, saved),
-            )
+        if self._dataset_state.is_due and (saved := reader.save()) is not None:
+            self._previous = self._latest
+            self._latest = StreamSnapshot(reader.batches, reader.samples, reader.checksum, rng, saved)
 
     def _watch_mutations(self) -> MutationDetector | None:
         """None if there is no telling whether the dataset counts its epochs, or no need."""
-        mutations = MutationDetector(ObjectGraph({"dataset": self._own.dataset})) if self._repeats else None
+        mutations = (
+            MutationDetector(ObjectGraph({"dataset": self._dataset_state.dataset}))
+            if self._serves_many_epochs
+            else None
+        )
         return mutations if mutations and mutations.is_complete else None
 
-    def _refusal(self, reason: str, cause: BaseException | None = None) -> Fatal:
+    def _replay_error(self, reason: str, cause: BaseException | None = None) -> Fatal:
         after = f" after {describe(self._error)}" if self._error else ""
         error = ReplayError(f"the stream cannot go on where it was{after}, because it {reason}. {_REMEDY}")
         error.__cause__ = cause or self._error

@@ -11,12 +11,12 @@ from typing import Any
 from resilient_loader import random_state
 from resilient_loader.checksum import checksum_of
 from resilient_loader.errors import annotate
-from resilient_loader.fetch.batch import FetchedBatch
+from resilient_loader.fetch.batch import FetchedBatch, WorkLabel
 from resilient_loader.fetch.dataset_state import DatasetState
-from resilient_loader.fetch.losses import Streak, describe_loss
-from resilient_loader.fetch.retrier import Retrier, WorkLabel
+from resilient_loader.fetch.losses import Lost, limit_losses
+from resilient_loader.fetch.retrier import Retrier
 from resilient_loader.random_state import GlobalRngState
-from resilient_loader.retry.policy import GaveUp
+from resilient_loader.retry.policy import Fatal, GaveUp
 from resilient_loader.transport.messages import StreamSnapshot
 from resilient_loader.transport.status import COLLATE, POSITION
 
@@ -28,15 +28,15 @@ _CANNOT_PASS = (
 Outcome = FetchedBatch | Exception | None  # a batch, the permanent error that used it up, or the end
 
 
-class Mismatch(Exception):
-    """The stream is not where it should be."""
+class ReplayMismatch(Exception):
+    """A stream that was opened again does not give what it gave before."""
 
 
 @dataclass(frozen=True)
-class Source:
-    """A stream, and how to cut it."""
+class StreamSource:
+    """A stream, and how to cut it into batches."""
 
-    own: DatasetState
+    dataset_state: DatasetState
     batch_size: int | None
     drop_last: bool
     collate: Callable[[Any], Any]
@@ -49,56 +49,63 @@ def stream_label(position: int) -> WorkLabel:
 
 
 class StreamReader:
-    """Raises only transient errors and `Mismatch`. After a transient error it is `broken`."""
+    """One iterator over the stream, opened at a snapshot. With `load`, the snapshot's state is loaded first.
 
-    def __init__(self, source: Source, snapshot: StreamSnapshot, *, load: bool) -> None:
+    It keeps a running checksum of its batches. It raises only transient errors, after which it is `broken`, and
+    `ReplayMismatch`. A permanent error is returned, as the outcome of the batch that it used up.
+    """
+
+    def __init__(self, source: StreamSource, snapshot: StreamSnapshot, *, load: bool) -> None:
         self._source = source
         self.batches, self.samples, self.checksum = snapshot.batches, snapshot.samples, snapshot.checksum
-        self.in_hand: list[Any] = []
+        self.partial_batch: list[Any] = []
         self.tried = 0  # in this batch
         self.broken = False
-        self.saves_each_sample = False
-        self.after_first_draw: Callable[[], None] | None = None
+        self.saves_each_sample = False  # which lets `step_back` work
+        self.after_first_sample: Callable[[], None] | None = None
         self._ended = False
         self._lost: list[tuple[int, Exception]] = []
         self._just_failed: Exception | None = None
-        self._spare: list[Any] = []  # a good sample, for a batch that loses all of its own
+        self._spare: list[Any] = []  # a good sample, for a batch that loses all of its dataset_state
         self._read_ahead: list[Any] = []
-        self._trail: deque[tuple[bytes | None, GlobalRngState]] = deque(maxlen=2)
+        self._recent_states: deque[tuple[bytes | None, GlobalRngState]] = deque(maxlen=2)
         self._open(snapshot.saved if load else None, snapshot.rng)
 
     def _open(self, saved: bytes | None, rng: GlobalRngState) -> None:
-        own = self._source.own
+        dataset_state = self._source.dataset_state
         self._source.status_row[POSITION] = self.samples
         if saved is not None:
-            own.load(saved)
+            dataset_state.load(saved)
         random_state.restore(rng)
-        self.iterator = iter(own.dataset)
+        self.iterator = iter(dataset_state.dataset)
         if saved is not None:
-            own.load_iterator(saved, self.iterator)
-            self.after_first_draw = lambda: setattr(own, "echo", self.save() if self.samples > 1 else None)
+            dataset_state.load_iterator(saved, self.iterator)
+            self.after_first_sample = self._note_state_after_load
+
+    def _note_state_after_load(self) -> None:
+        self._source.dataset_state.state_after_load = self.save() if self.samples > 1 else None
 
     def save(self) -> bytes | None:
-        return self._source.own.save(self.iterator)
+        return self._source.dataset_state.save(self.iterator)
 
-    def repair(self) -> bool:
+    def step_back(self) -> bool:
         """Go on from the last sample, if the saved state from before it gives that sample again."""
-        if len(self._trail) < 2 or self._trail[0][0] is None or not self.in_hand or self._lost:
+        if len(self._recent_states) < 2 or self._recent_states[0][0] is None or not self.partial_batch or self._lost:
             return False
-        (saved, rng), (_, rng_after) = self._trail
+        (saved, rng), (_, rng_after) = self._recent_states
         self._open(saved, rng)
         again = next(self.iterator, self)
-        self._first_drawn()
+        self._run_first_sample_check()
         random_state.restore(rng_after)
-        self.broken = checksum_of(again) != checksum_of(self.in_hand[-1])
+        self.broken = checksum_of(again) != checksum_of(self.partial_batch[-1])
         return not self.broken
 
-    def step(self, expected: tuple[int, int] | None = None) -> Outcome:
-        """Finish the batch. `expected` is the count and checksum of samples that were in hand before an error."""
+    def read_batch(self, expected: tuple[int, int] | None = None) -> Outcome:
+        """Finish the batch. `expected` is the count and checksum of the samples that it had before an error."""
         outcome: Outcome
         try:
             outcome = self._collate() if self._fill(expected) else None
-        except Mismatch:
+        except ReplayMismatch:
             raise
         except StopIteration:
             outcome = None  # from the collate function, which ends torch's stream too
@@ -106,11 +113,11 @@ class StreamReader:
             if self._source.retrier.policy.is_retryable(error):
                 self.broken = True
                 raise
-            if expected is not None and len(self.in_hand) < expected[0]:
-                raise Mismatch from error
+            if expected is not None and len(self.partial_batch) < expected[0]:
+                raise ReplayMismatch from error
             outcome = error
-        self.in_hand, self.tried, self._lost = [], 0, []
-        self._trail.clear()
+        self.partial_batch, self.tried, self._lost = [], 0, []
+        self._recent_states.clear()
         if outcome is not None:
             self.batches += 1
             self.checksum = checksum_of(outcome.batch if isinstance(outcome, FetchedBatch) else "error", self.checksum)
@@ -120,24 +127,24 @@ class StreamReader:
         size = self._source.batch_size or 1
         count, checksum = expected or (-1, 0)
         while self.tried < size and not self._ended:
-            if self.saves_each_sample and not self._trail:
-                self._trail.append((self.save(), random_state.save()))
-            self._draw()
-            if len(self.in_hand) == count and checksum_of(self.in_hand) != checksum:
-                raise Mismatch
+            if self.saves_each_sample and not self._recent_states:
+                self._recent_states.append((self.save(), random_state.save()))
+            self._read_sample()
+            if len(self.partial_batch) == count and checksum_of(self.partial_batch) != checksum:
+                raise ReplayMismatch
             if self.saves_each_sample:
-                self._trail.append((self.save(), random_state.save()))
-        if len(self.in_hand) < count:
-            raise Mismatch
+                self._recent_states.append((self.save(), random_state.save()))
+        if len(self.partial_batch) < count:
+            raise ReplayMismatch
         return self.tried == size or (self.tried > 0 and not self._source.drop_last)
 
-    def _draw(self) -> None:
+    def _read_sample(self) -> None:
         self._source.status_row[POSITION] = self.samples
         try:
-            self.in_hand.append(self._read_ahead.pop() if self._read_ahead else next(self.iterator))
+            self.partial_batch.append(self._read_ahead.pop() if self._read_ahead else next(self.iterator))
         except StopIteration:
             self._ended = True
-            self._first_drawn()
+            self._run_first_sample_check()
             if self._just_failed is not None:
                 annotate(self._just_failed, _CANNOT_PASS)
                 raise self._just_failed from self._just_failed.__cause__
@@ -148,11 +155,11 @@ class StreamReader:
             self._just_failed = None
         self.samples += 1
         self.tried += 1
-        if self.after_first_draw is not None:
-            self._first_drawn()
+        if self.after_first_sample is not None:
+            self._run_first_sample_check()
 
-    def _first_drawn(self) -> None:
-        check, self.after_first_draw = self.after_first_draw, None
+    def _run_first_sample_check(self) -> None:
+        check, self.after_first_sample = self.after_first_sample, None
         if check is not None:
             check()
 
@@ -170,36 +177,34 @@ class StreamReader:
         self._lost.append((self.tried, error))
 
     def _collate(self) -> FetchedBatch:
-        source, samples, losses = self._source, list(self.in_hand), []
+        source, samples, losses = self._source, list(self.partial_batch), []
         replace = source.retrier.options.on_error == "replace"
-        stand_ins = self.in_hand or self._spare or self._look_ahead()
+        replacements = self.partial_batch or self._spare or self._look_ahead()
         for position, error in self._lost:
-            if substituted := replace or not samples:
-                samples.insert(position, stand_ins[position % len(stand_ins)])
+            replacement = [replacements[position % len(replacements)]] if replace or not samples else []
+            samples[position:position] = replacement
             label = stream_label(self.samples - self.tried + position)
-            fate = "replaced" if substituted else "skipped"
-            losses.append(describe_loss(label, position, GaveUp(error, exhausted=False), fate))
+            losses.append(Lost(GaveUp(error, exhausted=False), replacement).report(label, position))
         if source.retrier.options.on_error != "raise":
-            self._spare = stand_ins[-1:]
+            self._spare = replacements[-1:]
         source.status_row[POSITION] = COLLATE
         try:
             batch = source.collate(samples if source.batch_size else samples[0])
         except Exception:
-            self._trail.clear()  # the samples may have been edited
-            self.in_hand = []
+            self._recent_states.clear()  # the samples may have been edited
+            self.partial_batch = []
             raise
         return FetchedBatch(batch, self.tried, len(samples), tuple(losses))
 
     def _look_ahead(self) -> list[Any]:
-        """The stream's very first batch lost all its samples."""
-        error = self._lost[-1][1]
-        streak = Streak()
-        reason = next(filter(None, [streak.add(position, False) for position, _ in self._lost]), None)
-        if reason is None:
-            try:
-                self._read_ahead.append(next(self.iterator))
-                return list(self._read_ahead)
-            except StopIteration:
-                reason = _CANNOT_PASS
-        annotate(error, reason)
+        """The stream's very first batch lost all its samples, so the next sample has to replace them."""
+        try:
+            *_, last = limit_losses(Lost(GaveUp(error, exhausted=False)) for _, error in self._lost)
+            self._read_ahead.append(next(self.iterator))
+        except Fatal as failure:
+            error = failure.error
+        except StopIteration:
+            annotate(error := last.failure.error, _CANNOT_PASS)
+        else:
+            return list(self._read_ahead)
         raise error

@@ -1,4 +1,4 @@
-"""What the two iterators have in common: drawing indices, and handing a batch or an error to the training loop."""
+"""What the iterators with and without workers have in common."""
 
 from __future__ import annotations
 
@@ -19,9 +19,11 @@ from resilient_loader.compat.torch_internals import TorchIterator
 from resilient_loader.events import Event
 from resilient_loader.fetch.batch import list_indices
 from resilient_loader.fetch.config import FetchConfig
-from resilient_loader.fetch.losses import LOST_IN_A_ROW, LossBudget
+from resilient_loader.fetch.losses import LOST_IN_A_ROW
 from resilient_loader.iterators.context import EpochStart, IteratorContext
+from resilient_loader.iterators.loss_budget import LossBudget
 from resilient_loader.reporting import logger
+from resilient_loader.retry.policy import GaveUp
 from resilient_loader.transport.batches import unpack
 from resilient_loader.transport.exceptions import unpack_error
 from resilient_loader.transport.messages import SampleFailure, WorkerState
@@ -34,10 +36,13 @@ END: Any = object()
 
 
 class BaseIterator(TorchIterator):
+    """Takes indices from the sampler, applies the loss budget, and counts. It runs on the training loop's thread."""
+
     def __init__(self, loader: DataLoader[Any], iterator_context: IteratorContext) -> None:
         self.options, self.history, self.tracker = iterator_context
         super().__init__(loader, self.tracker.sampler if self.tracker else None)
         self.reporter = self.history.reporter
+        self._has_workers = loader.num_workers > 0
         self._needs_spares = self.options.on_error != "raise" and not self.is_stream
         self._recent: deque[Any] = deque(maxlen=_SPARES)
         self._read_ahead: deque[Any] = deque()
@@ -45,6 +50,7 @@ class BaseIterator(TorchIterator):
         self._began = time.perf_counter()
 
     def settle_start(self, base_seed: int, states: list[WorkerState], epoch: int) -> EpochStart:
+        """Reset what belongs to one epoch. Returns where the epoch begins, which a checkpoint may have moved."""
         self._budget = LossBudget(self.options.max_failure_rate)
         self._recent.clear()
         self._read_ahead.clear()
@@ -98,7 +104,7 @@ class BaseIterator(TorchIterator):
     def _next_copy(self) -> Any:
         """A sampler may yield an iterator, or refill the list that it yielded, and a retry needs the indices again."""
         item = END if self._drained else next(self.indices, END)
-        self._drained = item is END and not self._num_workers  # only with workers does torch ask again
+        self._drained = item is END and not self._has_workers  # only with workers does torch ask again
         if isinstance(item, list | np.ndarray):
             return copy.copy(item)
         if isinstance(item, torch.Tensor):
@@ -109,13 +115,15 @@ class BaseIterator(TorchIterator):
         self.reporter.summarise()
 
     def check_losses(self, worker: int | None, tried: int, losses: tuple[SampleFailure, ...]) -> None:
-        if (error := self._budget.spend(tried, losses)) is not None:
+        """Report a batch's lost samples. Raises the error of one of them if the epoch has lost too many."""
+        failures = {loss.position: GaveUp(unpack_error(loss.error), exhausted=loss.exhausted) for loss in losses}
+        if (error := self._budget.spend(tried, failures)) is not None:
             try:
                 raise error
             finally:
-                del error
+                del error, failures  # or the traceback would keep its own error, and this iterator, alive
         for loss in losses:
-            index, cause = unpack(loss.sample), unpack_error(loss.error)
+            index, cause = unpack(loss.sample), failures[loss.position].error
             event = Event(kind="lost", message=loss.message, worker=worker, index=index, error=cause)
             tell_user(self.options.on_event, [self.reporter.record(event)])
 

@@ -15,11 +15,11 @@ from resilient_loader.transport.messages import WorkerState
 
 @dataclass
 class LoaderHistory:
-    """What outlives an epoch. A copy of a loader starts without it."""
+    """What a loader keeps from one epoch to the next. A pickled or deep-copied loader starts with an empty one."""
 
     reporter: Reporter = field(default_factory=Reporter)
     launch_history: LaunchHistory = field(default_factory=LaunchHistory)
-    dataset_state: DatasetState | None = None  # of a stream that the main process reads
+    dataset_state: DatasetState | None = None  # without workers
 
     def __reduce__(self) -> tuple[Any, ...]:
         return LoaderHistory, ()

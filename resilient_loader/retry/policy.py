@@ -16,7 +16,7 @@ from resilient_loader.retry.transient import is_expired_token, is_transient, ret
 T = TypeVar("T")
 
 _JITTER = 0.25
-_NAP = 0.05
+_HEARTBEAT_SECONDS = 0.05
 _jitter_rng = random.SystemRandom()  # not the user's generator, and not alike in forked workers
 
 
@@ -40,13 +40,13 @@ class Fatal(Failure):
 
 
 class Work(Protocol):
-    """What the policy needs from the one who is retrying."""
+    """The steps between two attempts, which the caller provides."""
 
     def announce(self, error: BaseException, attempt: int, delay: float) -> None: ...
 
     def renew(self, error: BaseException, attempt: int) -> None: ...
 
-    def beat(self) -> None:
+    def heartbeat(self) -> None:
         """Show the watchdog that this is a backoff, and no stall."""
 
 
@@ -101,20 +101,20 @@ class RetryPolicy:
             annotate(latest, f"Gave up after {tries} attempt{'s' * (tries > 1)}.")
             raise GaveUp(latest, exhausted=True)
 
-        def rest(seconds: float) -> None:
+        def back_off(seconds: float) -> None:
             work.announce(latest, tries, seconds)
             until = time.monotonic() + seconds
             while (left := until - time.monotonic()) > 0:
-                work.beat()
-                time.sleep(min(left, _NAP))
-            work.beat()
+                work.heartbeat()
+                time.sleep(min(left, _HEARTBEAT_SECONDS))
+            work.heartbeat()
 
         retrying = tenacity.Retrying(
             retry=tenacity.retry_if_exception(self.is_retryable),
             after=note_failure,
             stop=lambda state: tries >= self._options.max_attempts or tokens_expired > 1,
             wait=lambda state: self.delay(latest, tries),
-            sleep=rest,
+            sleep=back_off,
             retry_error_callback=give_up,
         )
         try:

@@ -1,25 +1,22 @@
-"""A worker's life: set up, then answer tasks until the channel closes."""
+"""A worker's life: set up, then run tasks until the channel closes."""
 
 from __future__ import annotations
 
 import queue
 import threading
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import Any
 
 from resilient_loader import random_state
 from resilient_loader.compat import torch_internals
 from resilient_loader.errors import annotate, describe
-from resilient_loader.fetch.batch import BatchIndices, FetchedBatch, list_indices
-from resilient_loader.fetch.config import FetchConfig
-from resilient_loader.fetch.dataset_state import AttributeSnapshot, DatasetState
-from resilient_loader.fetch.executors import ThreadedFetcher
-from resilient_loader.fetch.idleness import IdleGauge
-from resilient_loader.fetch.map_style import MapFetcher
-from resilient_loader.fetch.retrier import Retrier, WorkLabel
-from resilient_loader.fetch.stream import StreamFetcher
-from resilient_loader.fetch.stream_reader import Source
+from resilient_loader.fetch.batch import BatchRequest, WorkLabel, list_indices
+from resilient_loader.fetch.config import FetchConfig, UserObjects
+from resilient_loader.fetch.dataset_state import DatasetState
+from resilient_loader.fetch.idleness import IdleMeter
+from resilient_loader.fetch.pipeline import Fetcher, build_fetcher
+from resilient_loader.fetch.retrier import Retrier
+from resilient_loader.resources.attribute_snapshot import AttributeSnapshot
 from resilient_loader.resources.isolation import Isolation
 from resilient_loader.resources.manager import ResourceManager
 from resilient_loader.resources.object_graph import ObjectGraph
@@ -28,211 +25,209 @@ from resilient_loader.transport import batches
 from resilient_loader.transport.buffers import BufferPool
 from resilient_loader.transport.channel import Channel
 from resilient_loader.transport.exceptions import pack_error
-from resilient_loader.transport.messages import Advice, ReleaseBuffers, Task, TaskResult, WorkerInit, WorkerState
+from resilient_loader.transport.messages import Advice, ReleaseBuffers, Task, TaskResult, WorkerInit
 from resilient_loader.transport.status import IDLE, POSITION, PROVEN, SETUP, TASK, StatusPage
-from resilient_loader.worker.memory_limit import MemoryGauge
-from resilient_loader.worker.rng_advice import OwnGenerators, restarted_generator
+from resilient_loader.worker.memory_limit import MemoryLimit
+from resilient_loader.worker.rng_advice import RepeatedDrawDetector, restarted_generator
 
-Inheritance = tuple[ObjectGraph, Isolation | None]
+Inheritance = tuple[ObjectGraph, Isolation | None]  # what a fork has from its parent, and must make its own
 
 
 class Worker:
-    def __init__(self, config: FetchConfig, user_objects: dict[str, Any], channel: Channel, status: StatusPage) -> None:
+    """Reads tasks from its channel, has its `Fetcher` fetch them, and sends each result with the changes to its state.
+
+    It runs on the worker's main thread. Under `concurrency`, a second thread reads the tasks ahead.
+    """
+
+    def __init__(self, config: FetchConfig, user_objects: UserObjects, channel: Channel, status: StatusPage) -> None:
         self._config, self._user_objects, self._channel, self._status = config, user_objects, channel, status
         self._dataset, self._status_row = user_objects["dataset"], status.status_rows[0]
-        assignment: WorkerInit = channel.receive()
-        self._id, self._shipped, self._is_replacement = assignment
+        init: WorkerInit = channel.receive()
+        self._id, self._sent_state, self._is_replacement = init.worker, init.state, init.is_replacement
+        self._began_with_replay = init.state.progress is not None and init.state.latest is None
         self._resources = ResourceManager(user_objects, lambda *advice: channel.send(Advice(*advice)), in_worker=True)
-        self._retrier = Retrier(
-            replace(config.options, retry_on=user_objects["retry_on"]), self._resources, channel.send
-        )
+        self._dataset_state = DatasetState(self._dataset)
         self._buffer_pool = BufferPool(channel.send) if config.shares_buffers else None
         self._collation = batches.DirectCollation(self._buffer_pool)
-        self._own = DatasetState(self._dataset)
-        self._memory = MemoryGauge(config.options.max_worker_memory)
-        self._idleness = IdleGauge()
-        self._generators: OwnGenerators | None = None
-        self._stream: StreamFetcher | None = None
-        self._threads: ThreadedFetcher | None = None
-        self._broken: bytes | None = None
-        self._replays = self._shipped.progress is not None and self._shipped.latest is None
+        self._memory_limit = MemoryLimit(config.options.max_worker_memory)
+        self._idle_meter = IdleMeter()
+        self._repeated_draws: RepeatedDrawDetector | None = None
+        self._fetcher: Fetcher | None = None  # None if the set-up failed
+        self._setup_error: bytes | None = None
+        self._epoch = -1
 
     def run(self, inheritance: Inheritance | None) -> None:
         self._status_row[POSITION] = SETUP
         try:
-            self._set_up(inheritance)
+            self._fetcher = self._set_up(inheritance)
         except Exception as error:
-            self._broken = self._pack(error.error if isinstance(error, Failure) else error)
+            self._setup_error = self._pack_error(error.error if isinstance(error, Failure) else error)
         self._status_row[POSITION] = IDLE
-        for task, batch in self._work():
+        for task, request in self._tasks():
             self._status_row[TASK] = task.number
-            result = self._answer(task, batch)
+            result = self._run_task(task, request, self._fetcher) if self._fetcher else self._refuse_task(task)
             self._status_row[POSITION] = IDLE
             self._status.header[PROVEN] = 1
             if result.batch is not None:
-                self._point_out_mistakes()
+                self._send_advice()
             self._channel.send(result)
             if result.over_memory_limit:
                 return
 
-    def _point_out_mistakes(self) -> None:
-        if self._generators is not None and (advice := self._generators.advice()):
-            self._channel.send(advice)
-        if warning := self._resources.cut.swallowed(self._user_objects):
-            self._channel.send(Advice("cut connection", warning))
-
-    def _set_up(self, inheritance: Inheritance | None) -> None:
-        config, state = self._config, self._shipped
+    def _set_up(self, inheritance: Inheritance | None) -> Fetcher:
+        config, state = self._config, self._sent_state
         graph = inheritance[0] if inheritance else self._resources.graph()
         if inheritance:
             self._resources.after_fork(*inheritance)
         if self._id == 0 and state.rng is None and (config.num_workers > 1 or not config.persistent):
-            self._generators = OwnGenerators(graph)
+            self._repeated_draws = RepeatedDrawDetector(graph)
+        fetcher = build_fetcher(
+            config,
+            self._resources,
+            self._dataset_state,
+            self._status,
+            state=state,
+            report=self._channel.send,
+            collate=self._collate,
+            serialize=lambda batch: batches.draft(batch, self._buffer_pool),
+            initialize=lambda retrier: self._initialize(graph, retrier),
+            interrupted=self._is_replacement,
+        )
+        lost_its_state = state.rng is not None and state.saved is None and not config.is_stream
+        if lost_its_state and (advice := restarted_generator(self._resources.graph())):
+            self._channel.send(advice)
+        return fetcher
+
+    def _initialize(self, graph: ObjectGraph, retrier: Retrier) -> None:
+        """Seed this process as torch would, and run the hooks and `worker_init_fn`."""
+        config, worker_init_fn = self._config, self._user_objects["worker_init_fn"]
         attributes = AttributeSnapshot([self._dataset])
 
-        def initialize() -> None:
+        def attempt() -> None:
             attributes.restore()  # a failed worker_init_fn may have sharded the dataset already
             torch_internals.become_worker(self._id, config.num_workers, config.base_seed, self._dataset)
             torch_internals.seed_pipe(self._dataset, config.pipe_seed)
             with random_state.preserved():
-                self._retrier.run_hooks(self._resources.hooks(graph))
-            if self._user_objects["worker_init_fn"] is not None:
-                self._user_objects["worker_init_fn"](self._id)
+                retrier.run_hooks(self._resources.hooks(graph))
+            if worker_init_fn is not None:
+                worker_init_fn(self._id)
 
         try:
-            initialize()
+            attempt()
         except Exception as error:
-            self._retrier.retry(
-                error, initialize, lambda: WorkLabel("the worker's start-up"), self._status_row, hooks=False
-            )
-        if state.saved is not None:
-            self._own.load(state.saved)
-        if state.rng is not None:
-            random_state.restore(state.rng)
-            stateless = state.saved is None and not config.is_stream
-            if stateless and (advice := restarted_generator(self._resources.graph())):
-                self._channel.send(advice)
-        self._make_fetchers()
+            retrier.retry(error, attempt, lambda: WorkLabel("the worker's start-up"), self._status_row, hooks=False)
 
-    def _make_fetchers(self) -> None:
-        config = self._config
-        if config.is_stream:
-            source = Source(
-                self._own, config.batch_size, config.drop_last, self._collate, self._retrier, self._status_row
-            )
-            self._stream = StreamFetcher(source, repeats=config.persistent, snapshot_every=config.snapshot_every)
-            self._stream.resume(self._shipped, interrupted=self._is_replacement)
-            return
-        self._map = MapFetcher(self._dataset, config, self._collate_and_draft, self._retrier, self._status_row)
-        if config.num_threads > 1:
-            self._threads = ThreadedFetcher(self._map, self._retrier, self._status, owns_generators=True)
-
-    def _work(self) -> Iterator[tuple[Task, BatchIndices | Exception]]:
-        """Under concurrency another thread reads ahead, so that later batches' samples start at once."""
-        if self._threads is None:
-            messages = self._read()
-        else:
-            inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
-
-            def read_ahead() -> None:
-                try:
-                    for message in self._read():
-                        inbox.put(message)
-                finally:
-                    inbox.put(None)
-
-            threading.Thread(target=read_ahead, daemon=True).start()
-            messages = iter(inbox.get, None)
-        for message in messages:
+    def _tasks(self) -> Iterator[tuple[Task, BatchRequest | Exception]]:
+        threaded = self._config.num_threads > 1 and self._fetcher is not None
+        for message in _read_ahead(self._messages()) if threaded else self._messages():
             if not isinstance(message, ReleaseBuffers):
                 yield message
             elif self._buffer_pool is not None:
                 self._buffer_pool.take_back(message)
 
-    def _read(self) -> Iterator[Any]:
+    def _messages(self) -> Iterator[Any]:
+        """Each task is submitted to the fetcher as soon as it is read."""
         while True:
             try:
                 message = self._channel.receive()
             except EOFError:
                 return
-            yield message if isinstance(message, ReleaseBuffers) else (message, self._prepare(message))
+            yield message if isinstance(message, ReleaseBuffers) else (message, self._submit(message))
 
-    def _prepare(self, task: Task) -> BatchIndices | Exception:
+    def _submit(self, task: Task) -> BatchRequest | Exception:
         try:
             item, spares = batches.unpack(task.indices)
-            batch = BatchIndices(task.number, item, list_indices(item, self._config.batched), spares, dict(task.failed))
+            indices = list_indices(item, self._config.batched)
         except Exception as error:
             return error
-        batch.one_at_a_time = task.one_at_a_time
-        if self._threads is not None:
-            self._threads.start(batch)
-        return batch
+        request = BatchRequest(task.number, item, indices, spares, dict(task.failed), task.one_at_a_time)
+        if self._fetcher is not None:
+            self._fetcher.submit(request)
+        return request
 
-    def _answer(self, task: Task, batch: BatchIndices | Exception) -> TaskResult:
-        if self._broken is not None:
-            error, self._broken = self._broken, b"" if self._config.is_stream else self._broken
-            return TaskResult(task.number, {}, error=error or None)
+    def _refuse_task(self, task: Task) -> TaskResult:
+        """After a failed set-up, every batch raises its error. A stream raises it once, and then has ended."""
+        result = TaskResult(task.number, {}, error=self._setup_error)
+        if self._config.is_stream:
+            self._setup_error = None
+        return result
+
+    def _run_task(self, task: Task, request: BatchRequest | Exception, fetcher: Fetcher) -> TaskResult:
         result = TaskResult(task.number, {})
         try:
-            if isinstance(batch, Exception):
-                raise batch
-            if (fetched := self._fetch(task, batch)) is not None:
-                packed = batches.seal(fetched.batch, self._buffer_pool)
+            if isinstance(request, Exception):
+                raise request
+            self._follow_epoch(task, fetcher)
+            if (fetched := fetcher.fetch(request)) is not None:
+                batch = batches.seal(fetched.batch, self._buffer_pool)
                 result = result._replace(
-                    batch=packed, tried=fetched.tried, samples=fetched.samples, losses=fetched.losses
+                    batch=batch, tried=fetched.tried, samples=fetched.samples, losses=fetched.losses
                 )
-        except Exception as failure:
-            result = TaskResult(task.number, {}, error=self._pack(failure), tried=len(getattr(batch, "indices", ())))
-        lent = sum(size for _, size in result.batch.buffers) if result.batch else 0
+        except Exception as error:
+            result = result._replace(error=self._pack_error(error), tried=len(getattr(request, "indices", ())))
+        shared_bytes = sum(size for _, size in result.batch.buffers) if result.batch else 0
         return result._replace(
-            changes=self._ship_state(),
-            dropped_buffers=self._buffer_pool.trim(lent) if self._buffer_pool else (),
-            idle_share=self._idleness.share(),
-            over_memory_limit=self._over_memory_limit() if result.batch else 0,
+            changes=self._state_changes(fetcher),
+            dropped_buffers=self._buffer_pool.trim(shared_bytes) if self._buffer_pool else (),
+            idle_share=self._idle_meter.share(),
+            over_memory_limit=self._check_memory() if result.batch else 0,
         )
 
-    def _fetch(self, task: Task, batch: BatchIndices) -> FetchedBatch | None:
-        if self._stream is None:
-            return (self._threads or self._map).fetch(batch)
-        if self._own.epochs != task.epoch + 1:
-            self._own.epochs = task.epoch + 1
+    def _follow_epoch(self, task: Task, fetcher: Fetcher) -> None:
+        if task.epoch != self._epoch:
+            self._epoch = task.epoch
             if task.epoch:
                 torch_internals.seed_pipe(self._dataset, task.pipe_seed)
-            if task.epoch != self._stream.epoch:
-                self._stream.begin(task.epoch)
-        fetched = self._stream.fetch()
-        return fetched and fetched._replace(batch=batches.draft(fetched.batch, self._buffer_pool))
+            fetcher.begin_epoch(task.epoch)
 
     def _collate(self, samples: Any) -> Any:
         with self._collation:
             return self._user_objects["collate_fn"](samples)
 
-    def _collate_and_draft(self, samples: Any) -> batches.PickledBatch:
-        return batches.draft(self._collate(samples), self._buffer_pool)
-
-    def _ship_state(self) -> dict[str, Any]:
-        rng = random_state.save()
-        save = self._own.save if self._config.for_checkpoints else self._own.save_sparingly
-        state = self._stream.state(rng) if self._stream else WorkerState(rng, save())
-        if advice := self._own.take_advice():
+    def _state_changes(self, fetcher: Fetcher) -> dict[str, Any]:
+        state = fetcher.state()
+        if advice := self._dataset_state.take_advice():
             self._channel.send(advice)
-        changes, self._shipped = state.changes_since(self._shipped), state
+        changes, self._sent_state = state.changes_since(self._sent_state), state
         return changes
 
-    def _over_memory_limit(self) -> int:
-        size = self._memory.excess()
-        if size and self._replays and not self._memory.was_within:
+    def _send_advice(self) -> None:
+        if self._repeated_draws is not None and (advice := self._repeated_draws.advice()):
+            self._channel.send(advice)
+        if warning := self._resources.cut.swallowed(self._user_objects):
+            self._channel.send(Advice("cut connection", warning))
+
+    def _check_memory(self) -> int:
+        """This worker's private bytes if it should be replaced because of them, and otherwise 0."""
+        size = self._memory_limit.excess()
+        if size and self._began_with_replay and not self._memory_limit.was_within:
             # The replay that found the stream's place has leaked as much again, and so would the next.
             message = "a worker is past max_worker_memory, but replaying its stream fills a new one as much"
-            self._channel.send(Advice("swollen stream", f"{message}. Give the dataset state_dict(), or mend the leak"))
-            self._memory = MemoryGauge(None)
+            self._channel.send(Advice("leaking stream", f"{message}. Give the dataset state_dict(), or mend the leak"))
+            self._memory_limit = MemoryLimit(None)
             return 0
         return size
 
-    def _pack(self, error: BaseException) -> bytes:
+    def _pack_error(self, error: BaseException) -> bytes:
+        where = f"in DataLoader worker process {self._id}"
         try:
-            return pack_error(error, f"in DataLoader worker process {self._id}")
+            return pack_error(error, where)
         except Exception as trouble:
-            stand_in = RuntimeError(describe(error))
-            annotate(stand_in, f"The error itself could not be sent: {describe(trouble)}")
-            return pack_error(stand_in, f"in DataLoader worker process {self._id}")
+            substitute = RuntimeError(describe(error))
+            annotate(substitute, f"The error itself could not be sent: {describe(trouble)}")
+            return pack_error(substitute, where)
+
+
+def _read_ahead(messages: Iterator[Any]) -> Iterator[Any]:
+    """The same messages, read on another thread as soon as they arrive."""
+    inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
+
+    def read() -> None:
+        try:
+            for message in messages:
+                inbox.put(message)
+        finally:
+            inbox.put(None)
+
+    threading.Thread(target=read, name="resilient_loader.tasks", daemon=True).start()
+    return iter(inbox.get, None)

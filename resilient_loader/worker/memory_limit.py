@@ -8,12 +8,14 @@ import psutil
 from resilient_loader.compat import linux
 
 
-class MemoryGauge:
+class MemoryLimit:
+    """Asked after each batch. A limit of None is never exceeded."""
+
     def __init__(self, limit: float | None) -> None:
         self._limit = limit
         self._process = psutil.Process(os.getpid()) if limit else None
-        self._shared = 0  # resident bytes that were not private, at the last look
-        self._next_look = 0.0
+        self._shared = 0  # resident bytes that were not private, when last measured
+        self._next_measurement = 0.0
         self.was_within = False
 
     def excess(self) -> int:
@@ -21,13 +23,13 @@ class MemoryGauge:
         if self._limit is None or self._process is None:
             return 0
         size = self._process.memory_info().rss
-        # Private memory is dear to measure. It grows with the resident size, or slowly as inherited pages are copied.
-        if size - self._shared > self._limit or (size > self._limit and time.monotonic() > self._next_look):
+        # Private memory is costly to measure. It grows with the resident size, or slowly as inherited pages are copied.
+        if size - self._shared > self._limit or (size > self._limit and time.monotonic() > self._next_measurement):
             began = time.thread_time()
             linux.release_freed_memory()
             memory = self._process.memory_full_info()
             self._shared = memory.rss - memory.uss
-            self._next_look = time.monotonic() + 10 * (time.thread_time() - began)
+            self._next_measurement = time.monotonic() + 10 * (time.thread_time() - began)
             if memory.uss > self._limit:
                 return int(memory.uss)
         self.was_within = True

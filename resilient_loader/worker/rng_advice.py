@@ -16,8 +16,8 @@ _WATCHED_BATCHES = 16
 _HORIZON = 1_000_000  # raw draws; a batch that takes more is not recognised
 
 
-class OwnGenerators:
-    """Made before `worker_init_fn`, and asked after each batch. Seeding anew, anywhere, is the cure."""
+class RepeatedDrawDetector:
+    """Made before `worker_init_fn`, and asked after each batch. A generator that was seeded anew gets no advice."""
 
     def __init__(self, graph: ObjectGraph) -> None:
         self._before = [(node, _copy(node.obj)) for node in _own_generators(graph)[:16]]

@@ -1,0 +1,54 @@
+"""Keep threads out of the dataset while a hook runs, since it may close the clients that they use."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Iterator
+
+from resilient_loader.transport.status import off_the_clock
+
+
+class HookLock:
+    """A readers-writer lock: calls into the dataset share it, and hooks hold it exclusively.
+
+    Time spent waiting for it is not counted by the watchdog, which times the thread that holds it.
+    """
+
+    def __init__(self) -> None:
+        self._changed = threading.Condition()
+        self._readers: set[int] = set()
+        self._has_writer = False
+
+    def acquire_shared(self) -> None:
+        with self._changed:
+            self._changed.wait_for(lambda: not self._has_writer)
+            self._readers.add(threading.get_ident())
+
+    def release_shared(self) -> None:
+        with self._changed:
+            self._readers.discard(threading.get_ident())
+            if self._has_writer:
+                self._changed.notify_all()
+
+    @contextlib.contextmanager
+    def shared(self, status_row: memoryview) -> Iterator[None]:
+        try:
+            with off_the_clock(status_row):
+                self.acquire_shared()
+            yield
+        finally:
+            self.release_shared()
+
+    @contextlib.contextmanager
+    def exclusive(self, status_row: memoryview) -> Iterator[None]:
+        with off_the_clock(status_row), self._changed:
+            self._changed.wait_for(lambda: not self._has_writer)
+            self._has_writer = True
+            self._changed.wait_for(lambda: not self._readers)
+        try:
+            yield
+        finally:
+            with self._changed:
+                self._has_writer = False
+                self._changed.notify_all()

@@ -1,0 +1,89 @@
+"""The interface that every source of batches has, and the function that builds one."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, Protocol
+
+from resilient_loader import random_state
+from resilient_loader.fetch.batch import BatchRequest, FetchedBatch
+from resilient_loader.fetch.config import FetchConfig
+from resilient_loader.fetch.dataset_state import DatasetState
+from resilient_loader.fetch.executors import Executor, SerialExecutor, ThreadExecutor
+from resilient_loader.fetch.map_style import BulkFetcher, MapFetcher
+from resilient_loader.fetch.retrier import Retrier
+from resilient_loader.fetch.sample import SampleFetcher, has_bulk_read, single_samples
+from resilient_loader.fetch.stream import StreamFetcher
+from resilient_loader.fetch.stream_reader import StreamSource
+from resilient_loader.resources.manager import ResourceManager
+from resilient_loader.transport.messages import Advice, SampleFailure, WorkerState
+from resilient_loader.transport.status import StatusPage
+
+
+class Fetcher(Protocol):
+    """Fetches the batches of one process, in the order of their requests.
+
+        fetcher.begin_epoch(0)
+        fetcher.submit(request)
+        fetched, state = fetcher.fetch(request), fetcher.state()
+
+    `submit` may be called from another thread than the rest.
+    """
+
+    def begin_epoch(self, epoch: int) -> None:
+        """Open a stream for this epoch, unless its restored state is from this epoch already."""
+
+    def submit(self, request: BatchRequest) -> None:
+        """Announce a request as early as possible, so that threads can start on it."""
+
+    def fetch(self, request: BatchRequest) -> FetchedBatch | None:
+        """The batch, or None at the end of a stream. Raises the user's error, with a note that names the sample."""
+
+    def state(self) -> WorkerState:
+        """What another fetcher needs in order to go on after the latest batch."""
+
+    def close(self) -> None: ...
+
+
+def build_fetcher(
+    config: FetchConfig,
+    resources: ResourceManager,
+    dataset_state: DatasetState,
+    status: StatusPage,
+    *,
+    state: WorkerState,
+    report: Callable[[SampleFailure | Advice], None],
+    collate: Callable[[Any], Any],
+    serialize: Callable[[Any], Any] = lambda batch: batch,
+    initialize: Callable[[Retrier], None] = lambda retrier: None,
+    interrupted: bool = False,
+) -> Fetcher:
+    """A fetcher that goes on from `state`.
+
+    Args:
+        resources: The user's objects, and what they hold.
+        status: Where each thread shows the watchdog which sample it is on.
+        report: Hears of each retry and each piece of advice, on any thread.
+        serialize: Turns a collated batch into what `fetch` returns.
+        initialize: A worker's own start-up. It runs before `state` is restored, because it seeds the generators.
+        interrupted: The fetcher that left `state` was killed, and may have read on.
+    """
+    dataset, status_row = dataset_state.dataset, status.status_rows[0]
+    retrier = Retrier(replace(config.options, retry_on=resources.roots["retry_on"]), resources, report)
+    initialize(retrier)
+    if state.saved is not None:
+        dataset_state.load(state.saved)
+    if state.rng is not None and config.in_worker:  # in the main process, the checkpoint decides about these
+        random_state.restore(state.rng)
+
+    if config.is_stream:
+        source = StreamSource(dataset_state, config.batch_size, config.drop_last, collate, retrier, status_row)
+        return StreamFetcher(source, config, serialize, state, interrupted=interrupted)
+
+    samples = SampleFetcher(single_samples(dataset, config), config, retrier)
+    serial = SerialExecutor(samples, status_row)
+    executor: Executor = ThreadExecutor(serial, samples, config, retrier, status) if config.num_threads > 1 else serial
+    in_bulk = config.batched and config.num_threads == 1 and has_bulk_read(dataset)
+    cls = BulkFetcher if in_bulk else MapFetcher
+    return cls(dataset_state, config, samples, executor, lambda batch: serialize(collate(batch)), retrier, status_row)
