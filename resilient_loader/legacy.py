@@ -10,7 +10,6 @@ from typing import Any
 from resilient_loader.checkpoint.records import Checkpoint, EpochPosition, LoaderSpec
 from resilient_loader.checkpoint.sampler_replay import RngEntry, SamplerPosition, SamplerTrace
 from resilient_loader.fetch import ordering
-from resilient_loader.fetch.dataset_state import AttributeSnapshot
 from resilient_loader.integrations import accelerate, installation
 from resilient_loader.iterators.context import LoaderHistory
 from resilient_loader.random_state import GlobalRngState

@@ -27,7 +27,7 @@ _get_torch_state = torch.default_generator.get_state
 
 
 class GlobalRngState(NamedTuple):
-    """The states of the three global generators, comparable with `==`. A part that is None is left alone by `restore`."""
+    """The three global generators' states, comparable with `==`. `restore` leaves a part that is None alone."""
 
     torch: bytes | None
     python: TwisterState | None

@@ -13,12 +13,12 @@ from resilient_loader.checkpoint.sampler_replay import SamplerReplay
 from resilient_loader.checkpoint.tracker import EpochTracker
 from resilient_loader.checkpoint.validation import STREAM, check_compatible, rank_of, spec_of
 from resilient_loader.compat import torch_internals
-from resilient_loader.fetch.dataset_state import AttributeSnapshot, assign_again
 from resilient_loader.integrations import lightning
 from resilient_loader.iterators.base import BaseIterator
 from resilient_loader.iterators.factory import make_iterator
 from resilient_loader.loader import ResilientDataLoader
 from resilient_loader.options import check_number
+from resilient_loader.resources.attribute_snapshot import AttributeSnapshot, assign_again
 
 T_co = TypeVar("T_co", covariant=True)
 
@@ -85,12 +85,12 @@ class StatefulDataLoader(ResilientDataLoader[T_co]):
 
     def _get_iterator(self) -> BaseIterator:
         resume, sampler_replay = self._loaded, self._sampler_replay()
-        own = resume is not None and resume.rank == rank_of(sampler_replay)
-        if resume is not None and own:
+        same_rank = resume is not None and resume.rank == rank_of(sampler_replay)
+        if resume is not None and same_rank:
             sampler_replay.rngs.set(self._rngs_to_restore(resume, sampler_replay.rngs.read()))
         # What the script has set since the load, as with `set_epoch`, is newer than the last epoch's state.
         set_since_load = list(self._attributes_at_load.changes())
-        tracker = EpochTracker(self, sampler_replay, resume, own, self.snapshot_every_n_steps or 1)
+        tracker = EpochTracker(self, sampler_replay, resume, same_rank, self.snapshot_every_n_steps or 1)
         assign_again(set_since_load)
         iterator = make_iterator(self, self._iterator_context()._replace(tracker=tracker))
         assign_again(change for change in set_since_load if change[0] is getattr(self.dataset, "__dict__", None))
@@ -129,7 +129,7 @@ class StatefulDataLoader(ResilientDataLoader[T_co]):
             return Checkpoint(*head, sampler_replay.trace, sampler_replay.save())
         position = lightning.position_to_save(self, tracker.history)
         if not position.finished:
-            position = position._replace(place=sampler_replay.with_current_state(position.place))
+            position = position._replace(sampler_position=sampler_replay.with_current_state(position.sampler_position))
             return Checkpoint(*head, sampler_replay.trace, None, position, tracker.rngs_before_next(position))
         if self.num_workers and not self.persistent_workers:
             position = position._replace(workers=())  # The next epoch starts new workers.

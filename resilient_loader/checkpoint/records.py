@@ -28,8 +28,8 @@ class EpochPosition(NamedTuple):
     workers: tuple[WorkerState, ...]  # without workers, the main process is the only one
     next_worker: int = 0
     batches: int = 0
-    place: SamplerPosition = SamplerPosition()  # the sampler's items up to here are all delivered
-    beyond: tuple[int, ...] = ()  # and so are these later ones, with `in_order=False`
+    sampler_position: SamplerPosition = SamplerPosition()  # the sampler's items up to here are all delivered
+    delivered_out_of_order: tuple[int, ...] = ()  # and so are these later ones, with `in_order=False`
     finished: bool = False
 
 
@@ -44,7 +44,7 @@ class Checkpoint(NamedTuple):
     sampler: bytes | None  # the sampler's own state, between epochs
     position: EpochPosition | None = None  # None until the first `iter()`
     # Without workers: the generator states from before a batch that a framework has prefetched and not trained on.
-    ahead: RngStates | None = None
+    rngs_before_prefetch: RngStates | None = None
 
     @property
     def between_epochs(self) -> bool:

@@ -104,7 +104,7 @@ class SamplerReplay:
 
     def load(self, saved: bytes | None) -> None:
         """Load what `save` gave. That may hold the position in an earlier pass, which `__iter__` would have reset."""
-        if saved is None or content_of(saved) == content_of(self.save()):
+        if saved is None or state_checksum(saved) == state_checksum(self.save()):
             return
 
         def first_item(state: bytes | None) -> int:
@@ -138,7 +138,7 @@ class SamplerReplay:
         for saved, start in _replay_starts(trace, target):
             attributes = AttributeSnapshot(self.layers)
             iterator, at_target, prefetched, end = self._replay(trace, saved, start, target)
-            if end.checksum == trace.checksum and content_of(at_target.saved) == content_of(target.saved):
+            if end.checksum == trace.checksum and state_checksum(at_target.saved) == state_checksum(target.saved):
                 break
             attributes.restore()
         else:

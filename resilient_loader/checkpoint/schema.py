@@ -160,8 +160,8 @@ _EPOCH_POSITION = _record(
         "workers": ("workers", _each(_WORKER_STATE)),
         "next_worker": ("next_worker", _PLAIN),
         "batches": ("batches", _PLAIN),
-        "pull": ("place", _SAMPLER_POSITION),
-        "beyond": ("beyond", _each(_PLAIN)),
+        "pull": ("sampler_position", _SAMPLER_POSITION),
+        "beyond": ("delivered_out_of_order", _each(_PLAIN)),
         "finished": ("finished", _PLAIN),
     },
 )
@@ -175,6 +175,6 @@ CHECKPOINT = _record(
         "trail": ("trace", _SAMPLER_TRACE),
         "sampler": ("sampler", _USER_STATE),
         "position": ("position", _optional(_EPOCH_POSITION)),
-        "ahead": ("ahead", _RNG),
+        "ahead": ("rngs_before_prefetch", _RNG),
     },
 )

@@ -51,7 +51,7 @@ class TrackedSampler:
 
     def deliver(self, ordinal: int, last: EpochPosition) -> tuple[SamplerPosition, tuple[int, ...]]:
         """Returns the position up to which every item is now delivered, and the later items that are delivered too."""
-        place, beyond = last.place, {*last.beyond, self._taken_by_ordinal.pop(ordinal)}
+        place, beyond = last.sampler_position, {*last.delivered_out_of_order, self._taken_by_ordinal.pop(ordinal)}
         while place.taken + 1 in beyond and place.taken + 1 in self._positions:
             place = self._positions.pop(place.taken + 1)
             beyond.remove(place.taken)
@@ -74,7 +74,7 @@ class EpochTracker:
     It lives in the main process. The iterator calls `begin`, `delivered` and `finished` on the thread that iterates.
     The caller restores the generator states before it makes the tracker.
 
-    `own` says that this rank saved the checkpoint. Another rank's gives only the position, because its generator states
+    `same_rank` says that this rank saved the checkpoint. Another rank's gives only the position, because its generator states
     would make every rank draw the same numbers.
     """
 
@@ -83,7 +83,7 @@ class EpochTracker:
         loader: DataLoader[Any],
         sampler_replay: SamplerReplay,
         resume: Checkpoint | None,
-        own: bool,
+        same_rank: bool,
         snapshot_every: int,
     ) -> None:
         self.sampler_replay, self.snapshot_every = sampler_replay, snapshot_every
@@ -92,14 +92,14 @@ class EpochTracker:
         self._is_stream = isinstance(loader.dataset, IterableDataset)
         self._tracked_sampler = TrackedSampler(sampler_replay)
         self.sampler: Any = sampler_replay.sampler if self._is_stream else self._tracked_sampler
-        self._resume, self._same_rank = resume, own
-        self._same_workers = resume is not None and own and resume.num_workers == loader.num_workers
+        self._resume, self._same_rank = resume, same_rank
+        self._same_workers = resume is not None and same_rank and resume.num_workers == loader.num_workers
         self._continues_workers = self._same_workers and loader.persistent_workers
         self._rngs_before_seed: RngStates = {}
         self._rngs_after_first_batch: RngStates = {}
         if resume is None:
             return
-        if own and not self._is_stream:
+        if same_rank and not self._is_stream:
             self._restore_sampler(resume)
         # The saved run opened its sampler and drew its base seed long ago. torch's iterator is about to do both.
         if resume.position and (self._continues_workers or not resume.between_epochs):
@@ -110,11 +110,13 @@ class EpochTracker:
     def _restore_sampler(self, resume: Checkpoint) -> None:
         position, trace = resume.position, resume.trace
         if position is not None and not position.finished:
-            self._tracked_sampler.resume_with(self.sampler_replay.reopen(trace, position.place), position.beyond)
+            self._tracked_sampler.resume_with(
+                self.sampler_replay.reopen(trace, position.sampler_position), position.delivered_out_of_order
+            )
             return
-        if position is not None and position.place.saved is not None:
+        if position is not None and position.sampler_position.saved is not None:
             # A sampler may learn that its pass is over only by running into the end.
-            self.sampler_replay.reopen(trace, position.place)
+            self.sampler_replay.reopen(trace, position.sampler_position)
         with self.sampler_replay.rngs.preserved():
             self.sampler_replay.rngs.set(epochs_in(resume.rngs))
             self.sampler_replay.load(resume.sampler)
@@ -141,38 +143,47 @@ class EpochTracker:
 
     def _resume_mid_epoch(self, resume: Checkpoint, saved: EpochPosition, fresh: EpochPosition) -> EpochPosition:
         if self._same_workers:
-            if resume.ahead:
+            if resume.rngs_before_prefetch:
                 self._rngs_after_first_batch = self._rngs_before_seed
-                self.sampler_replay.rngs.set(resume.ahead)
+                self.sampler_replay.rngs.set(resume.rngs_before_prefetch)
             return saved
         if any(state.saved for state in saved.workers):
             whose = "another num_workers" if self._same_rank else f"rank {resume.rank}"
             log(f"the state is from {whose}, so the position is restored and the dataset's own state_dict() is not")
         # The generators do not move on the rank that saved the state, and ranks that draw alike must still do so.
         with random_state.preserved():
-            place = saved.place if self._same_rank else self._skip_like_other_rank(resume, saved)
+            place = saved.sampler_position if self._same_rank else self._skip_like_other_rank(resume, saved)
         # New workers need a seed that neither the saved epoch nor the next one uses. Drawing the base seed has been
         # undone, so the next epoch may draw `fresh.base_seed` again.
         base_seed = saved.base_seed if self._same_rank else fresh.base_seed
         seed = (base_seed + (saved.batches + 1) * _SEED_STEP) % 2**62
-        return fresh._replace(base_seed=seed, batches=saved.batches, place=place, beyond=saved.beyond)
+        return fresh._replace(
+            base_seed=seed,
+            batches=saved.batches,
+            sampler_position=place,
+            delivered_out_of_order=saved.delivered_out_of_order,
+        )
 
     def _skip_like_other_rank(self, resume: Checkpoint, saved: EpochPosition) -> SamplerPosition:
         """Skip as many items of this rank's own order as the rank that saved the checkpoint had delivered."""
         epochs = epochs_in(resume.trace.rng_entries[0].rng_states if resume.trace.rng_entries else resume.rngs)
         self.sampler_replay.rngs.set(epochs)
         items, place = self.sampler_replay.open(), SamplerPosition()
-        for place, _ in itertools.islice(items, saved.place.taken):
+        for place, _ in itertools.islice(items, saved.sampler_position.taken):
             self.sampler_replay.forget_rng_entries(place.taken)
-        if place.taken < saved.place.taken:
-            raise ValueError(f"the state is {saved.place.taken} batches into its epoch, and this sampler has fewer")
-        self._tracked_sampler.resume_with(items, saved.beyond)
+        if place.taken < saved.sampler_position.taken:
+            raise ValueError(
+                f"the state is {saved.sampler_position.taken} batches into its epoch, and this sampler has fewer"
+            )
+        self._tracked_sampler.resume_with(items, saved.delivered_out_of_order)
         trace = resume.trace
         used_generator = any(
             rng_states.keys() - epochs.keys()
             for rng_states in (trace.at_iter, *(entry.rng_states for entry in trace.rng_entries))
         )
-        order_is_unknown = used_generator or saved.beyond or (saved.place.saved and not epochs)
+        order_is_unknown = (
+            used_generator or saved.delivered_out_of_order or (saved.sampler_position.saved and not epochs)
+        )
         if saved.batches and order_is_unknown:
             log(
                 f"the state is rank {resume.rank}'s and does not tell this rank's order, so in the rest of this epoch "
@@ -188,7 +199,7 @@ class EpochTracker:
         if ordinal is None:
             self.history[-1] = last._replace(workers=workers, next_worker=next_worker)
             return
-        place = (last.place, ()) if self._is_stream else self._tracked_sampler.deliver(ordinal, last)
+        place = (last.sampler_position, ()) if self._is_stream else self._tracked_sampler.deliver(ordinal, last)
         self.history.append(EpochPosition(last.epoch, last.base_seed, workers, next_worker, last.batches + 1, *place))
         if self._rngs_after_first_batch:
             self.sampler_replay.rngs.set(self._rngs_after_first_batch)

@@ -9,15 +9,15 @@ from typing import Any
 ProcessIdentity = tuple[int, ...]
 
 
-def inherited_config() -> dict[str, Any]:
+def inherited_config() -> dict[str, Any] | None:
     """The settings that multiprocessing copies from this process to each one that it starts. Edits take effect."""
-    config: dict[str, Any] = vars(multiprocessing.current_process()).get("_config", {})
-    return config
+    config = getattr(multiprocessing.current_process(), "_config", None)
+    return config if isinstance(config, dict) else None
 
 
 def allow_children() -> None:
     """Let this process start others, which multiprocessing forbids to a daemon."""
-    inherited_config()["daemon"] = False
+    (inherited_config() or {})["daemon"] = False
 
 
 def reserve_identity(context: Any) -> ProcessIdentity:

@@ -125,9 +125,9 @@ class ThreadExecutor:
         self._submitting = threading.Lock()
         self._current: _StartedBatch | None = None
         self._gathered = False
-        retrier.thread_safety.review()
+        retrier.thread_safety.check()
         self._pool = FetchThreadPool(
-            status.status_rows[1:], partial(per_worker.join_threads, retrier.thread_safety.admit)
+            status.status_rows[1:], partial(per_worker.register_fetch_thread, retrier.thread_safety.check_client)
         )
 
     def submit(self, request: BatchRequest) -> None:
@@ -188,7 +188,7 @@ class ThreadExecutor:
         yield from (future.result() for future in futures)
         self._turns.check_draws()
         try:
-            self._retrier.thread_safety.review_now_and_then()
+            self._retrier.thread_safety.check_periodically()
         except ValueError as refusal:
             raise Fatal(refusal) from None
 

@@ -6,7 +6,7 @@ import contextlib
 import threading
 from collections.abc import Iterator
 
-from resilient_loader.transport.status import off_the_clock
+from resilient_loader.transport.status import watchdog_paused
 
 
 class HookLock:
@@ -34,7 +34,7 @@ class HookLock:
     @contextlib.contextmanager
     def shared(self, status_row: memoryview) -> Iterator[None]:
         try:
-            with off_the_clock(status_row):
+            with watchdog_paused(status_row):
                 self.acquire_shared()
             yield
         finally:
@@ -42,7 +42,7 @@ class HookLock:
 
     @contextlib.contextmanager
     def exclusive(self, status_row: memoryview) -> Iterator[None]:
-        with off_the_clock(status_row), self._changed:
+        with watchdog_paused(status_row), self._changed:
             self._changed.wait_for(lambda: not self._has_writer)
             self._has_writer = True
             self._changed.wait_for(lambda: not self._readers)

@@ -70,7 +70,7 @@ def build_fetcher(
         interrupted: The fetcher that left `state` was killed, and may have read on.
     """
     dataset, status_row = dataset_state.dataset, status.status_rows[0]
-    retrier = Retrier(replace(config.options, retry_on=resources.roots["retry_on"]), resources, report)
+    retrier = Retrier(replace(config.options, retry_on=resources.user_objects["retry_on"]), resources, report)
     initialize(retrier)
     if state.saved is not None:
         dataset_state.load(state.saved)

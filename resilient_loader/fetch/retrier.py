@@ -21,7 +21,7 @@ from resilient_loader.retry.policy import Failure, Fatal, GaveUp, RetryPolicy
 from resilient_loader.retry.transient import ended_its_connection
 from resilient_loader.transport.exceptions import pack_error
 from resilient_loader.transport.messages import Advice, SampleFailure
-from resilient_loader.transport.status import BEATS, off_the_clock
+from resilient_loader.transport.status import BEATS, watchdog_paused
 
 T = TypeVar("T")
 Hook = Callable[[], object]
@@ -38,7 +38,7 @@ class Retrier:
         self.options, self.resources, self.report = options, resources, report
         self.policy = RetryPolicy(options)
         self.hook_lock = HookLock()
-        self.thread_safety = ThreadSafety(resources.roots, options.concurrency, resources.warn)
+        self.thread_safety = ThreadSafety(resources.user_objects, options.concurrency, resources.warn)
         self.closed = False
         self._renewing = threading.Lock()
         self._renewed_at = self._pools_renewed_at = -_POOL_RENEWAL_INTERVAL
@@ -90,7 +90,7 @@ class Retrier:
     def renew_among_threads(self, error: BaseException, began: float, repeated: bool, status_row: memoryview) -> None:
         """A burst of failures renews once: a call that began before the latest renewal has been served by it."""
         with contextlib.ExitStack() as held:
-            with off_the_clock(status_row):
+            with watchdog_paused(status_row):
                 held.enter_context(self._renewing)
             graph = self.resources.graph(error)
             due = began > self._renewed_at
@@ -108,7 +108,7 @@ class Retrier:
         if hooks:
             with self.hook_lock.exclusive(status_row):
                 # A hook may build a client that threads cannot share, or whose pool is too narrow for them.
-                self.run_hooks(hooks if self.options.concurrency == 1 else [*hooks, self.thread_safety.review])
+                self.run_hooks(hooks if self.options.concurrency == 1 else [*hooks, self.thread_safety.check])
 
 
 @dataclass
@@ -143,7 +143,7 @@ class _RetriedWork:
 
     def raise_if_connection_was_cut(self, error: BaseException) -> None:
         """No retry helps against a connection that isolation has cut and that does not reconnect."""
-        if explanation := self.retrier.resources.cut.explain(error):
+        if explanation := self.retrier.resources.cut_connections.explain(error):
             explanation.__cause__ = error
             annotate(explanation, f"Raised for {self.label().name}.")
             raise Fatal(explanation) from None

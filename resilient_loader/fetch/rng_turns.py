@@ -13,7 +13,7 @@ from resilient_loader.fetch.hook_lock import HookLock
 from resilient_loader.fetch.sample import SampleRun
 from resilient_loader.random_state import GlobalRngState
 from resilient_loader.transport.messages import Advice
-from resilient_loader.transport.status import IDLE, POSITION, off_the_clock
+from resilient_loader.transport.status import IDLE, POSITION, watchdog_paused
 
 _STRAY_DRAWS = Advice(
     "stray draws",
@@ -113,7 +113,7 @@ class ThreadedRun(SampleRun):
 
     def _take_turn(self) -> None:
         if self._rng_before is None:
-            with off_the_clock(self.status_row):
+            with watchdog_paused(self.status_row):
                 self._hook_lock.release_shared()  # an earlier sample may have to run the hooks before it can finish
                 self._turns.wait(self._ticket)
                 self._hook_lock.acquire_shared()

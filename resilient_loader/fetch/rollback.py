@@ -20,7 +20,7 @@ import numpy as np
 from torch.utils.data import Dataset
 
 from resilient_loader import random_state
-from resilient_loader.resources.edges import GENERATORS, GLANCE, SCALARS, attributes_of, edges_of
+from resilient_loader.resources.edges import GENERATORS, MAX_ITEMS_READ, SCALARS, attributes_of, edges_of
 from resilient_loader.resources.object_graph import Node, ObjectGraph
 
 _MAX_ITEMS = 1_000_000  # copied, from all the containers together
@@ -39,9 +39,11 @@ class MutationDetector:
         self._values: dict[str, list[object]] = {}
         held = [node for node in graph.instances(object) if not node.in_handle]
         for node in held:
-            if node.adapter is None and not node.lent:
+            if node.adapter is None and not node.is_per_thread:
                 with contextlib.suppress(Exception):
-                    values = [obj for _, obj, _, _ in islice(edges_of(node.obj), GLANCE) if type(obj) in SCALARS]
+                    values = [
+                        obj for _, obj, _, _ in islice(edges_of(node.obj), MAX_ITEMS_READ) if type(obj) in SCALARS
+                    ]
                     self._values.setdefault(node.path, []).extend(value for value in values if value is not None)
         self.is_complete = not graph.generators and not any(map(_is_used_up_by_reading, held))
 

@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Sequence
 
 from resilient_loader.torch_modes import TorchModes
-from resilient_loader.transport.status import adopt_row
+from resilient_loader.transport.status import set_thread_row
 
 Work = Callable[[memoryview], None]  # is called with its thread's row of the status page
 
@@ -52,7 +52,7 @@ class FetchThreadPool:
                 thread.join(max(deadline - time.monotonic(), 0))
 
     def _serve(self, status_row: memoryview) -> None:
-        adopt_row(status_row)
+        set_thread_row(status_row)
         self._modes.apply()
         self._initializer()
         while (work := self._queue.get()) is not None:

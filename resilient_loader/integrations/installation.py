@@ -6,7 +6,6 @@ loader, to warn of a subclass that never calls that method.
 
 from __future__ import annotations
 
-import multiprocessing
 import numbers
 import pickle
 from collections.abc import Callable
@@ -16,6 +15,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
+from resilient_loader.compat.multiprocessing_internals import inherited_config
 from resilient_loader.compat.torch_internals import ITERATOR_FACTORY, names_used_by
 from resilient_loader.integrations import patching
 from resilient_loader.integrations.accelerate import is_our_class
@@ -57,7 +57,7 @@ def uninstall() -> None:
     """Undo `install()`. Iterators that exist stay protected."""
     global _installed
     _installed = None
-    if (config := _inherited_config()) is not None:
+    if (config := inherited_config()) is not None:
         config.pop(__name__, None)
     patching.remove_collate_fn_hooks()
     patching.unwrap_method(ITERATOR_FACTORY)
@@ -69,7 +69,7 @@ def _activate(installation: _Installation) -> None:
     patching.check_iterator_factory()
     patching.wrap_method(ITERATOR_FACTORY, _get_iterator)
     patching.add_collate_fn_hook(_check_new_loader)
-    if (config := _inherited_config()) is not None:
+    if (config := inherited_config()) is not None:
         config[__name__] = installation
     else:
         patching.warn_once(
@@ -105,12 +105,6 @@ def _has_own_iterator(cls: type[DataLoader[Any]]) -> bool:
         if "__iter__" in methods and names_used_by(*methods.values()).isdisjoint({"__iter__", ITERATOR_FACTORY}):
             return True
     return False
-
-
-def _inherited_config() -> dict[str, Any] | None:
-    """The private dict that multiprocessing copies to each new process, to pass on its authentication key."""
-    config = getattr(multiprocessing.current_process(), "_config", None)
-    return config if isinstance(config, dict) else None
 
 
 def _pickle_if_stateless(value: object) -> bytes | None:

@@ -183,7 +183,8 @@ class MultiProcessIterator(BaseIterator):
             ):
                 self.reporter.advise(
                     "unsharded",
-                    f"all {self._worker_count} workers yield the same samples, so an epoch has each {self._worker_count} times. "
+                    f"all {self._worker_count} workers yield the same samples, "
+                    f"so an epoch has each {self._worker_count} times. "
                     "In __iter__, use torch.utils.data.get_worker_info() to give each worker its share",
                 )
 

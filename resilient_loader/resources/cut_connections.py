@@ -44,7 +44,7 @@ class CutConnections:
                 return ResourceError(f"{culprit} {_CAUSE}, and it does not reconnect ({describe(link)}). {_REMEDY}")
         return None
 
-    def swallowed(self, roots: Mapping[str, Any]) -> str | None:
+    def hidden_error_warning(self, roots: Mapping[str, Any]) -> str | None:
         """After a batch that succeeded, a warning if the dataset wrote to a cut connection and still holds it."""
         if not self._written_to:
             return None

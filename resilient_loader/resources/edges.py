@@ -30,7 +30,7 @@ from torch.utils.data import Dataset
 from resilient_loader.resources.adapters import loaded_adapters
 
 GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
-GLANCE = 128  # items read from a container, unless they prove to hold handles
+MAX_ITEMS_READ = 128  # items read from a container, unless they prove to hold handles
 SCALARS = frozenset({bool, bytes, complex, float, int, str, type(None)})
 _OPAQUE = (torch.Tensor, np.ndarray, np.generic, *GENERATORS)
 _OPAQUE_PACKAGES = frozenset({"logging", "pandas", "pyarrow", "typing"})
@@ -91,7 +91,7 @@ def edges_of(obj: Any) -> Iterator[Edge]:
     elif cls is property:
         yield "", obj.fget, None, None
     elif cls is _CACHED_FUNCTION:
-        yield from (("()", held, None, None) for held in gc.get_referents(obj)[:GLANCE])
+        yield from (("()", held, None, None) for held in gc.get_referents(obj)[:MAX_ITEMS_READ])
     else:
         yield from _instance_edges(obj)
 

@@ -22,15 +22,15 @@ class ResourceManager:
     `rebuild_per_worker_clients` and `hooks`.
     """
 
-    def __init__(self, roots: Mapping[str, Any], warn: Warn, *, in_worker: bool) -> None:
-        self.roots, self.warn, self._in_worker = roots, warn, in_worker
-        self.cut = CutConnections()
+    def __init__(self, user_objects: Mapping[str, Any], warn: Warn, *, in_worker: bool) -> None:
+        self.user_objects, self.warn, self._in_worker = user_objects, warn, in_worker
+        self.cut_connections = CutConnections()
 
     def after_fork(self, graph: ObjectGraph, isolation: Isolation | None) -> None:
         """Make the inherited files, locks and clients safe to use in this worker."""
         if isolation is not None:
             isolation.apply_to_worker(self.warn)
-            self.cut = CutConnections(isolation)
+            self.cut_connections = CutConnections(isolation)
         for node in held_locks(graph, self.warn):
             message = f"{node.path} was held when the workers started, and has been freed in them"
             self.warn(node.path, f"{message}. What it guards may be half changed: finish that work before iterating")
@@ -50,13 +50,13 @@ class ResourceManager:
             for depth, frame in enumerate(frames)
             if _is_outside_loader(frame)
         }
-        return ObjectGraph({**self.roots, **clients})
+        return ObjectGraph({**self.user_objects, **clients})
 
     def hooks(self, graph: ObjectGraph) -> list[Callable[[], object]]:
         """The user's hooks, in the order to run them: inner datasets, then their wrappers, and `reinit_fn` last."""
         hooks = [node.obj.reinit_resources for node in reversed(graph.hooked)]
-        reinit_fn = self.roots["reinit_fn"]
-        return hooks if reinit_fn is None else [*hooks, lambda: reinit_fn(self.roots["dataset"])]
+        reinit_fn = self.user_objects["reinit_fn"]
+        return hooks if reinit_fn is None else [*hooks, lambda: reinit_fn(self.user_objects["dataset"])]
 
     def renew_pools(self, graph: ObjectGraph) -> None:
         for node in graph.handles:

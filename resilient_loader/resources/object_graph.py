@@ -20,7 +20,7 @@ from resilient_loader.resources.adapters import Adapter, loaded_adapters
 from resilient_loader.resources.edges import (
     COLLECTIONS,
     GENERATORS,
-    GLANCE,
+    MAX_ITEMS_READ,
     SCALARS,
     Edge,
     attributes_of,
@@ -61,7 +61,7 @@ class Node:
         return any(not adapter.one_thread_per_part for adapter in self._ancestor_adapters())
 
     @property
-    def lent(self) -> bool:
+    def is_per_thread(self) -> bool:
         """Whether it lies in a `threading.local` or a queue, so that only one thread has it at a time."""
         return any(adapter.one_thread_per_part for adapter in self._ancestor_adapters())
 
@@ -139,7 +139,7 @@ class ObjectGraph:
         if node.adapter or hooked or issubclass(cls, Dataset):
             self._extend_search(node)
         if node.adapter:
-            if node.adapter.thread_unsafe and node.lent:
+            if node.adapter.thread_unsafe and node.is_per_thread:
                 node.adapter = replace(node.adapter, thread_unsafe=None)
             self.handles.append(node)
             parts = node.adapter.parts(obj) if node.adapter.parts else ()
@@ -149,7 +149,7 @@ class ObjectGraph:
                 return
         edges = edges_of(obj)
         if issubclass(cls, (dict, *COLLECTIONS)):
-            head, node.unread_edges = list(islice(edges, GLANCE)), edges
+            head, node.unread_edges = list(islice(edges, MAX_ITEMS_READ)), edges
             self._enqueue(node, head, deferred=len(head) > _LARGE_CONTAINER)
         else:
             self._enqueue(node, edges)

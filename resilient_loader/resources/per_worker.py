@@ -122,11 +122,11 @@ def _client_of(proxy: PerWorker) -> Any:
             return built[owner]
         # A rebuilt client must leave the same random numbers as one that lasted. With other threads drawing too,
         # undoing the factory's draws would undo theirs.
-        if (admit := getattr(_clients.thread, "admit", None)) is None:
+        if (check_client := getattr(_clients.thread, "check_client", None)) is None:
             with random_state.preserved():
                 client = factory()
         else:
-            admit(client := factory(), per_thread)
+            check_client(client := factory(), per_thread)
         built[owner] = client
         if per_thread:
             _clients.drop_when_thread_ends()
@@ -156,6 +156,6 @@ def shared_client(proxy: PerWorker) -> Any:
     return _clients.built.get(proxy._per_worker[0], {}).get(None)
 
 
-def join_threads(admit: Callable[[Any, bool], None]) -> None:
-    """Declare that this thread fetches beside others. `admit(client, per_thread)` checks each client that it builds."""
-    _clients.thread.admit = admit
+def register_fetch_thread(check_client: Callable[[Any, bool], None]) -> None:
+    """Declare that this thread fetches beside others. `check_client(client, per_thread)` checks each client that it builds."""
+    _clients.thread.check_client = check_client

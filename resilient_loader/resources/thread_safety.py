@@ -25,23 +25,23 @@ class ThreadSafety:
         self._batches = 0
         self._positions: dict[str, int] = {}
 
-    def review(self) -> None:
+    def check(self) -> None:
         """Enlarge every pool to the number of threads. Raises ValueError for a handle that threads cannot share."""
         self._widen(ObjectGraph(self._roots))
         graph = ObjectGraph({"dataset": self._roots["dataset"]})
         refuse_thread_unsafe(graph, self._warn)
         self._refuse_moving_buffers(graph)
         for node in graph.instances(per_worker.PerWorker):
-            self.admit(per_worker.shared_client(node.obj), per_thread=False)
+            self.check_client(per_worker.shared_client(node.obj), per_thread=False)
 
-    def review_now_and_then(self) -> None:
+    def check_periodically(self) -> None:
         """Review before batches 1, 2, 4, 8 and so on, because the walk is slow. After a refusal, review every time."""
         next_is_power_of_two = self._batches & (self._batches + 1) == 0
         if next_is_power_of_two:
-            self.review()
+            self.check()
         self._batches += 1
 
-    def admit(self, client: object, per_thread: bool) -> None:
+    def check_client(self, client: object, per_thread: bool) -> None:
         """Check a client that a `per_worker` factory has just built."""
         if not per_thread:
             self._widen(graph := ObjectGraph({"per_worker(...)": client}))
@@ -53,7 +53,7 @@ class ThreadSafety:
         One that lies in a container is allowed, because it may serve a single sample.
         """
         for node in graph.instances((io.BytesIO, mmap.mmap)):
-            if not (node.in_handle or node.lent or node.obj.closed or "[" in node.path):
+            if not (node.in_handle or node.is_per_thread or node.obj.closed or "[" in node.path):
                 position = node.obj.tell()
                 if self._positions.setdefault(node.path, position) != position:
                     self._positions[node.path] = -1
@@ -66,7 +66,7 @@ class ThreadSafety:
 
 def refuse_thread_unsafe(graph: ObjectGraph, warn: Warn) -> None:
     for node in graph.handles:
-        if not node.in_handle and not node.lent and call_adapter(node, "thread_unsafe", warn):
+        if not node.in_handle and not node.is_per_thread and call_adapter(node, "thread_unsafe", warn):
             raise _refusal(node)
 
 

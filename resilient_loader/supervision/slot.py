@@ -107,7 +107,7 @@ class WorkerSlot:
         self._policy.add_task(task)
         self._deliver_failed_results()
         if self._policy.pending and (worker := self.connected_worker):
-            if release := worker.buffers.released():
+            if release := worker.buffers.take_released():
                 worker.channel.post(release)
             worker.channel.post(task)
 
@@ -212,7 +212,9 @@ class WorkerSlot:
 
     def _handle_message(self, message: object, worker: WorkerProcess) -> None:
         if isinstance(message, TaskResult):
-            storages = [worker.buffers.borrow(*buffer) for buffer in message.batch.buffers] if message.batch else []
+            storages = (
+                [worker.buffers.storage_for(*buffer) for buffer in message.batch.buffers] if message.batch else []
+            )
             worker.buffers.drop(message.dropped_buffers)
             self._deliver(message, storages)
             if not worker.size:

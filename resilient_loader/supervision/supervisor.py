@@ -28,7 +28,7 @@ from resilient_loader.transport.batches import unpack
 from resilient_loader.transport.channel import socket_pair
 from resilient_loader.transport.exceptions import pack_error
 from resilient_loader.transport.messages import Task, WorkerState
-from resilient_loader.transport.status import LEAVING
+from resilient_loader.transport.status import SHUTTING_DOWN
 
 _FINISH_BATCH_SECONDS = 1.0  # at shutdown, for a worker to finish its batch
 _FINALIZER_SECONDS = 5.0  # after that, for one that has left its loop and is running the user's finalizers
@@ -202,7 +202,7 @@ def _wait_for_exits(workers: list[WorkerProcess]) -> None:
         return not worker.process.is_alive()
 
     def is_finalizing(worker: WorkerProcess) -> bool:
-        return not has_exited(worker) and bool(worker.status.header[LEAVING]) and not worker.is_stopped()
+        return not has_exited(worker) and bool(worker.status.header[SHUTTING_DOWN]) and not worker.is_stopped()
 
     if not wait_until(lambda: all(map(has_exited, workers)), _FINISH_BATCH_SECONDS):
         wait_until(lambda: not any(map(is_finalizing, workers)), _FINALIZER_SECONDS)

@@ -6,7 +6,7 @@ import signal
 from typing import Any, NamedTuple
 
 from resilient_loader.errors import describe, name_index
-from resilient_loader.fetch.batch import BatchIndices, list_indices
+from resilient_loader.fetch.batch import BatchRequest, list_indices
 from resilient_loader.fetch.config import FetchConfig
 from resilient_loader.supervision.process_handles import UNKNOWN_EXIT
 from resilient_loader.supervision.restart_policy import START_UP, RestartPolicy, StallVerdict, WorkUnit
@@ -66,7 +66,7 @@ def locate(unit: WorkUnit, policy: RestartPolicy, config: FetchConfig) -> tuple[
     if config.is_stream:
         return f"on {name_index(unit.position)} of its stream", unit.position
     item, spares = unpack(task.indices)
-    label = BatchIndices(task.number, item, list_indices(item, config.batched), spares).label(unit.position)
+    label = BatchRequest(task.number, item, list_indices(item, config.batched), spares).label(unit.position)
     doing = {COLLATE: "while collating", IDLE: "before delivering"}.get(unit.position, "on")
     return f"{doing} {label.name}", label.index
 

@@ -17,7 +17,7 @@ from resilient_loader.supervision.watchdog import Activity
 from resilient_loader.transport.buffers import BufferMap
 from resilient_loader.transport.channel import Channel, socket_pair
 from resilient_loader.transport.endpoints import WorkerEndpoints
-from resilient_loader.transport.status import IDLE, PID, PROVEN, STARTED, TCP_BYTES, StatusPage, ThreadState
+from resilient_loader.transport.status import FINISHED_A_TASK, IDLE, PID, STARTED, TCP_BYTES, StatusPage, ThreadState
 
 _DUMP_SECONDS = 1.0  # for a worker to write its stack
 _DEATH_SECONDS = 1.5  # for SIGKILL to take effect, after which the process is abandoned
@@ -84,7 +84,7 @@ class WorkerProcess:
 
     def is_deadlocked_at_start(self) -> bool:
         """Whether it waits on a lock before its first sample, as a fork does that has inherited a held lock."""
-        at_start = not self.status.header[PROVEN] and all(
+        at_start = not self.status.header[FINISHED_A_TASK] and all(
             thread_state.position <= 0 for thread_state in self.status.thread_states()
         )
         return at_start and linux.waits_on_lock(self.pid)

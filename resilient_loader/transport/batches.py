@@ -15,7 +15,7 @@ import numpy as np
 import torch
 
 from resilient_loader.compat import cpython, torch_internals
-from resilient_loader.transport.buffers import SHARED_FROM, Buffer, BufferPool, view_of
+from resilient_loader.transport.buffers import MIN_SHARED_BYTES, Buffer, BufferPool, view_of
 from resilient_loader.transport.class_refs import class_reference
 from resilient_loader.transport.messages import Payload
 
@@ -25,14 +25,14 @@ _unpacking = threading.local()
 
 
 class PickledBatch(NamedTuple):
-    """A pickled batch whose buffers still belong to the worker. Drop the batch itself, and then call `seal`."""
+    """A pickled batch whose buffers still belong to the worker. Drop the batch itself, and then call `export_buffers`."""
 
     data: bytes
     buffers: list[tuple[Buffer, int]]
     reserved: list[torch.UntypedStorage]
 
 
-def draft(batch: object, buffer_pool: BufferPool | None) -> PickledBatch:
+def pickle_batch(batch: object, buffer_pool: BufferPool | None) -> PickledBatch:
     """Pickle a batch. Its large tensors and arrays are put into the pool's buffers, if they are not there yet."""
     file = io.BytesIO()
     pickler = _BatchPickler(file, buffer_pool)
@@ -40,7 +40,7 @@ def draft(batch: object, buffer_pool: BufferPool | None) -> PickledBatch:
     return PickledBatch(file.getvalue(), pickler.buffers, pickler.reserved)
 
 
-def seal(pickled: PickledBatch, buffer_pool: BufferPool | None) -> Payload:
+def export_buffers(pickled: PickledBatch, buffer_pool: BufferPool | None) -> Payload:
     """Export the batch's buffers to the main process. One that the worker still has a view of is copied first."""
     if buffer_pool is None:
         return Payload(pickled.data)
@@ -55,7 +55,7 @@ def seal(pickled: PickledBatch, buffer_pool: BufferPool | None) -> Payload:
 
 def pack(value: object) -> Payload:
     """Pickle a value without shared buffers, so that all its bytes are inside the message."""
-    return Payload(draft(value, None).data)
+    return Payload(pickle_batch(value, None).data)
 
 
 def unpack(packed: Payload, storages: Sequence[torch.UntypedStorage] = ()) -> Any:
@@ -92,7 +92,7 @@ class DirectCollation:
             return torch_internals.collate_tensors(batch, collate_fn_map=collate_fn_map)
         shape, size = (len(batch), *first.shape), len(batch) * first.nbytes
         # As in torch's workers, the batch takes the dtype of its first sample.
-        if size >= SHARED_FROM and self._buffer_pool is not None and self._thread == threading.get_ident():
+        if size >= MIN_SHARED_BYTES and self._buffer_pool is not None and self._thread == threading.get_ident():
             out = first.new_empty(0).set_(self._buffer_pool.allocate(size), 0, shape)  # type: ignore[call-overload]
         else:
             out = first.new_empty(shape)
@@ -134,7 +134,7 @@ class _BatchPickler(pickle.Pickler):
             return _reduce_special_tensor(obj)
         if cls is torch.UntypedStorage and obj.device.type == "cpu":
             return self._reduce_storage(obj)
-        if cls is np.ndarray and self._buffer_pool and obj.nbytes >= SHARED_FROM:
+        if cls is np.ndarray and self._buffer_pool and obj.nbytes >= MIN_SHARED_BYTES:
             plain = obj.dtype.isnative and not obj.dtype.hasobject  # a pickle may swap bytes, which torch needs
             return self._reduce_array(obj, self._buffer_pool) if plain else NotImplemented
         if isinstance(obj, type):
@@ -153,7 +153,7 @@ class _BatchPickler(pickle.Pickler):
 
     def _reduce_storage(self, storage: torch.UntypedStorage) -> Any:
         size = storage.nbytes()
-        if size < SHARED_FROM or self._buffer_pool is None:
+        if size < MIN_SHARED_BYTES or self._buffer_pool is None:
             return _inline_storage, (bytes((ctypes.c_char * size).from_address(storage.data_ptr())) if size else b"",)
         buffer = self._buffer_pool.buffer_of(storage)
         if buffer is None:

@@ -21,7 +21,7 @@ import torch
 from resilient_loader.compat import linux
 from resilient_loader.transport.messages import NewBuffer, ReleaseBuffers
 
-SHARED_FROM = 32 << 10  # bytes; anything smaller is cheaper inside the message
+MIN_SHARED_BYTES = 32 << 10  # bytes; anything smaller is cheaper inside the message
 
 _RECENT_BATCHES = 16
 _MAX_LIVE_VIEWS = 4096  # Linux allows a process 65,530 mappings: past this, kept batches are copied out
@@ -76,7 +76,7 @@ class BufferPool:
     """A worker's shared buffers. The worker's main thread allocates and exports them.
 
     A buffer goes round: `allocate` gives a storage to fill, `export` hands it to the main process with a batch, and
-    `take_back` frees it when the main process's `BufferMap` has released it. `announce` sends each new buffer's
+    `release` frees it when the main process's `BufferMap` has released it. `announce` sends each new buffer's
     descriptor to the main process, once.
     """
 
@@ -129,7 +129,7 @@ class BufferPool:
         view.copy_(source)
         return vars(view)["keeps"][1].buffer, view
 
-    def take_back(self, release: ReleaseBuffers) -> None:
+    def release(self, release: ReleaseBuffers) -> None:
         """Free the buffers that the main process has finished with, and forget those that it has retired."""
         for buffer_id in release.reusable:
             self._local[buffer_id] = buffer = self._sent.pop(buffer_id)
@@ -185,7 +185,7 @@ class _BufferUse(weakref.ref[_ViewToken]):
 class BufferMap:
     """The main process's mappings of one worker's shared buffers. The supervisor's thread calls it.
 
-    `add` maps a new buffer, `borrow` gives a storage over it for one batch, and `released` lists the buffers whose
+    `add` maps a new buffer, `storage_for` gives a storage over it for one batch, and `take_released` lists the buffers whose
     batches have since been dropped, on any thread, so that the worker's `BufferPool` may fill them again.
     """
 
@@ -200,7 +200,7 @@ class BufferMap:
         finally:
             os.close(fd)
 
-    def borrow(self, buffer_id: int | bytes, size: int) -> torch.UntypedStorage:
+    def storage_for(self, buffer_id: int | bytes, size: int) -> torch.UntypedStorage:
         """The storage for one entry of `Payload.buffers`. The buffer is in use until the last view of it is gone."""
         if isinstance(buffer_id, bytes):
             ctypes.memmove((storage := torch.UntypedStorage(size)).data_ptr(), buffer_id, size)
@@ -217,7 +217,7 @@ class BufferMap:
         for buffer_id in buffer_ids:
             self._mapped.pop(buffer_id, None)
 
-    def released(self) -> ReleaseBuffers | None:
+    def take_released(self) -> ReleaseBuffers | None:
         if not self._ended:
             return None
         release = ReleaseBuffers([], [])

@@ -17,9 +17,9 @@ from typing import NamedTuple
 
 from resilient_loader.compat import linux
 
-# The header's cells. STARTED is set once the worker can dump its stacks, PROVEN once it has finished a task, and
-# LEAVING once it has begun to exit.
-PID, EXITED, EXIT_CODE, STARTED, TCP_BYTES, PROVEN, LEAVING = range(7)
+# The header's cells. STARTED is set once the worker can dump its stacks, FINISHED_A_TASK once it has finished a task, and
+# SHUTTING_DOWN once it has begun to exit.
+PID, EXITED, EXIT_CODE, STARTED, TCP_BYTES, FINISHED_A_TASK, SHUTTING_DOWN = range(7)
 _HEADER_CELLS = 7
 # A row's cells: the task's number, the position in it, and a count of heartbeats.
 TASK, POSITION, BEATS = range(3)
@@ -53,13 +53,13 @@ def heartbeat() -> None:
             status_row[BEATS] += 1
 
 
-def adopt_row(status_row: memoryview) -> None:
+def set_thread_row(status_row: memoryview) -> None:
     """Give this thread a row of its own, so that its heartbeats do not count for other threads."""
     _this_thread.status_row = status_row
 
 
 @contextlib.contextmanager
-def off_the_clock(status_row: memoryview) -> Iterator[None]:
+def watchdog_paused(status_row: memoryview) -> Iterator[None]:
     """Stop the watchdog's clock for this row. Use it while waiting for another thread, whose own clock is running."""
     position, status_row[POSITION] = status_row[POSITION], IDLE
     try:
@@ -122,7 +122,7 @@ class StatusPage:
         os.lseek(int(key), _cells_size(threads), os.SEEK_SET)
         return cls(mmap.mmap(int(key), size), threads)
 
-    def make_own(self) -> None:
+    def receive_heartbeats(self) -> None:
         """In a new worker: send this process's heartbeats to this page, and not to those inherited from the parent."""
         _heartbeat_pages.clear()
         _heartbeat_pages.add(self)

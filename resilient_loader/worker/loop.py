@@ -26,7 +26,7 @@ from resilient_loader.transport.buffers import BufferPool
 from resilient_loader.transport.channel import Channel
 from resilient_loader.transport.exceptions import pack_error
 from resilient_loader.transport.messages import Advice, ReleaseBuffers, Task, TaskResult, WorkerInit
-from resilient_loader.transport.status import IDLE, POSITION, PROVEN, SETUP, TASK, StatusPage
+from resilient_loader.transport.status import FINISHED_A_TASK, IDLE, POSITION, SETUP, TASK, StatusPage
 from resilient_loader.worker.memory_limit import MemoryLimit
 from resilient_loader.worker.rng_advice import RepeatedDrawDetector, restarted_generator
 
@@ -67,7 +67,7 @@ class Worker:
             self._status_row[TASK] = task.number
             result = self._run_task(task, request, self._fetcher) if self._fetcher else self._refuse_task(task)
             self._status_row[POSITION] = IDLE
-            self._status.header[PROVEN] = 1
+            self._status.header[FINISHED_A_TASK] = 1
             if result.batch is not None:
                 self._send_advice()
             self._channel.send(result)
@@ -89,7 +89,7 @@ class Worker:
             state=state,
             report=self._channel.send,
             collate=self._collate,
-            serialize=lambda batch: batches.draft(batch, self._buffer_pool),
+            serialize=lambda batch: batches.pickle_batch(batch, self._buffer_pool),
             initialize=lambda retrier: self._initialize(graph, retrier),
             interrupted=self._is_replacement,
         )
@@ -123,7 +123,7 @@ class Worker:
             if not isinstance(message, ReleaseBuffers):
                 yield message
             elif self._buffer_pool is not None:
-                self._buffer_pool.take_back(message)
+                self._buffer_pool.release(message)
 
     def _messages(self) -> Iterator[Any]:
         """Each task is submitted to the fetcher as soon as it is read."""
@@ -159,7 +159,7 @@ class Worker:
                 raise request
             self._follow_epoch(task, fetcher)
             if (fetched := fetcher.fetch(request)) is not None:
-                batch = batches.seal(fetched.batch, self._buffer_pool)
+                batch = batches.export_buffers(fetched.batch, self._buffer_pool)
                 result = result._replace(
                     batch=batch, tried=fetched.tried, samples=fetched.samples, losses=fetched.losses
                 )
@@ -194,7 +194,7 @@ class Worker:
     def _send_advice(self) -> None:
         if self._repeated_draws is not None and (advice := self._repeated_draws.advice()):
             self._channel.send(advice)
-        if warning := self._resources.cut.swallowed(self._user_objects):
+        if warning := self._resources.cut_connections.hidden_error_warning(self._user_objects):
             self._channel.send(Advice("cut connection", warning))
 
     def _check_memory(self) -> int:

@@ -23,7 +23,7 @@ from resilient_loader.transport.channel import Channel, close_in_forks
 from resilient_loader.transport.endpoints import WorkerEndpoints
 from resilient_loader.transport.exceptions import pack_error
 from resilient_loader.transport.messages import UnpicklingFailed
-from resilient_loader.transport.status import IDLE, LEAVING, PID, STARTED, TCP_BYTES, StatusPage
+from resilient_loader.transport.status import IDLE, PID, SHUTTING_DOWN, STARTED, TCP_BYTES, StatusPage
 from resilient_loader.worker.fork_server import ServerIsolation
 from resilient_loader.worker.loop import Inheritance, Worker
 
@@ -36,7 +36,7 @@ def serve(
     """Set the process up and run the worker. `receive` returns the user's objects, and what a fork has inherited."""
     status = StatusPage.attach(endpoints.status, config.num_threads)
     status.header[PID] = os.getpid()
-    status.make_own()
+    status.receive_heartbeats()
     _set_up_signals(endpoints)
     status.header[STARTED] = 1
     threading.Thread(
@@ -53,7 +53,7 @@ def serve(
             channel.send(UnpicklingFailed(pack_error(error, "while a worker unpickled the dataset")))
         else:
             Worker(config, user_objects, channel, status).run(inheritance)
-    status.header[LEAVING] = 1
+    status.header[SHUTTING_DOWN] = 1
 
 
 def serve_pickled(

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as np_st
 
 from resilient_loader.transport import batches
-from resilient_loader.transport.buffers import SHARED_FROM, BufferMap, BufferPool
+from resilient_loader.transport.buffers import MIN_SHARED_BYTES, BufferMap, BufferPool
 from resilient_loader.transport.exceptions import pack_error, unpack_error
 
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=150)
@@ -20,7 +20,7 @@ seeded = settings(derandomize=True, deadline=None, database=None, max_examples=1
 @st.composite
 def tensors(draw):
     dtype = draw(st.sampled_from([torch.bool, torch.uint8, torch.int64, torch.bfloat16, torch.float32, torch.cfloat]))
-    shape = [*draw(st.lists(st.integers(0, 3), max_size=2)), draw(st.sampled_from([1, 5, SHARED_FROM // 2]))]
+    shape = [*draw(st.lists(st.integers(0, 3), max_size=2)), draw(st.sampled_from([1, 5, MIN_SHARED_BYTES // 2]))]
     tensor = torch.randint(9, shape, generator=torch.Generator().manual_seed(draw(st.integers(0, 9)))).to(dtype)
     tensor = tensor[..., draw(st.integers(0, 1)) :: draw(st.integers(1, 3))]
     return tensor.permute(draw(st.permutations(range(len(shape)))))
@@ -62,15 +62,15 @@ def test_batches_survive_the_trip_and_kept_ones_survive_the_later_trips(plan):
     buffer_pool = BufferPool(lambda buffer, descriptors: buffer_map.add(buffer, os.dup(descriptors[0])))
     kept = []
     for batch, keep in plan:
-        packed = batches.seal(batches.draft(batch, buffer_pool), buffer_pool)
-        arrived = batches.unpack(packed, [buffer_map.borrow(*entry) for entry in packed.buffers])
+        packed = batches.export_buffers(batches.pickle_batch(batch, buffer_pool), buffer_pool)
+        arrived = batches.unpack(packed, [buffer_map.storage_for(*entry) for entry in packed.buffers])
         buffer_map.drop(buffer_pool.trim(sum(size for _, size in packed.buffers)))
         assert same(arrived, batch)
         if keep:
             kept.append((arrived, batch))
         del arrived
-        if release := buffer_map.released():
-            buffer_pool.take_back(release)
+        if release := buffer_map.take_released():
+            buffer_pool.release(release)
     assert all(same(*pair) for pair in kept)
 
 

@@ -3,7 +3,7 @@
 from concurrent.futures import ThreadPoolExecutor
 
 from resilient_loader import heartbeat
-from resilient_loader.transport.status import StatusPage, adopt_row
+from resilient_loader.transport.status import StatusPage, set_thread_row
 
 
 def test_heartbeat_counts_for_its_own_row_or_for_all_if_it_has_none():
@@ -11,6 +11,6 @@ def test_heartbeat_counts_for_its_own_row_or_for_all_if_it_has_none():
     with ThreadPoolExecutor(1) as thread:
         thread.submit(heartbeat).result()
         assert [state.beats for state in page.thread_states()] == [1, 1]
-        thread.submit(adopt_row, page.status_rows[1]).result()
+        thread.submit(set_thread_row, page.status_rows[1]).result()
         thread.submit(heartbeat).result()
         assert [state.beats for state in page.thread_states()] == [1, 2]

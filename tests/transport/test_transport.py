@@ -19,7 +19,7 @@ from resilient_loader import DataLoader
 from resilient_loader.transport import buffers
 from tests.support.faults import CHECKOUT, Indexed
 
-LARGE = buffers.SHARED_FROM
+LARGE = buffers.MIN_SHARED_BYTES
 Pair = collections.namedtuple("Pair", "left right")
 
 
