@@ -74,8 +74,8 @@ class EpochTracker:
     It lives in the main process. The iterator calls `begin`, `delivered` and `finished` on the thread that iterates.
     The caller restores the generator states before it makes the tracker.
 
-    `same_rank` says that this rank saved the checkpoint. Another rank's gives only the position, because its generator states
-    would make every rank draw the same numbers.
+    `same_rank` says that this rank saved the checkpoint. Another rank's gives only the position, because its
+    generator states would make every rank draw the same numbers.
     """
 
     def __init__(

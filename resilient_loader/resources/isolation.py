@@ -46,7 +46,7 @@ class Isolation:
         self._shared_peers = {peer for item in keep_shared if isinstance(item, tuple) for peer in _resolve(*item)}
         self._shared_ports = _store_ports(graph)
         self._held_files = {fd: node for node in graph.instances(io.FileIO) for fd in descriptors_of([node.obj])}
-        self._held_connections = [(_connection_of(node), node) for node in graph.handles]
+        self._held_connections = [(connection_of(node), node) for node in graph.handles]
         self._offsets = {_identity(fd, info): _offset(fd) for fd, info in linux.open_descriptors() if _is_file(info)}
         self._locked = set(filter(linux.holds_lock, self._held_files))
         self._files_to_reopen: dict[int, int] = {}
@@ -62,11 +62,7 @@ class Isolation:
                 self._files_to_reopen[fd] = offset
         if not self.cut:
             return
-        # This socket was never connected, so reading it fails. One with a closed peer would look like the end of the
-        # data.
-        with socket.socket() as dead:
-            for fd in self.cut:
-                _replace_descriptor(dead.fileno(), fd)
+        replace_with_dead_socket(self.cut)
         if signal.getsignal(signal.SIGPIPE) == signal.SIG_DFL:
             signal.signal(signal.SIGPIPE, lambda *_: None)  # unlike SIG_IGN, not inherited by programs that we start
 
@@ -98,7 +94,14 @@ class Isolation:
         return internet and peer[:2] not in self._shared_peers and peer[1] not in self._shared_ports
 
 
-def _connection_of(node: Node) -> int:
+def replace_with_dead_socket(descriptors: Iterable[int]) -> None:
+    # This socket was never connected, so reading it fails. One with a closed peer would look like the end of the data.
+    with socket.socket() as dead:
+        for fd in descriptors:
+            _replace_descriptor(dead.fileno(), fd)
+
+
+def connection_of(node: Node) -> int:
     """The descriptor of a connection that cannot reconnect by itself, or -1."""
     try:
         return node.adapter.connection(node.obj) if node.adapter and node.adapter.connection else -1

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import traceback
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -26,8 +27,14 @@ class ResourceManager:
         self.user_objects, self.warn, self._in_worker = user_objects, warn, in_worker
         self.cut_connections = CutConnections()
 
+    @functools.cached_property
+    def first_graph(self) -> ObjectGraph:
+        """The objects as they were when fetching began. A fork has it from its parent."""
+        return self.graph()
+
     def after_fork(self, graph: ObjectGraph, isolation: Isolation | None) -> None:
         """Make the inherited files, locks and clients safe to use in this worker."""
+        self.first_graph = graph
         if isolation is not None:
             isolation.apply_to_worker(self.warn)
             self.cut_connections = CutConnections(isolation)

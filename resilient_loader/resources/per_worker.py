@@ -157,5 +157,5 @@ def shared_client(proxy: PerWorker) -> Any:
 
 
 def register_fetch_thread(check_client: Callable[[Any, bool], None]) -> None:
-    """Declare that this thread fetches beside others. `check_client(client, per_thread)` checks each client that it builds."""
+    """Declare that this thread fetches beside others. `check_client(client, per_thread)` sees its new clients."""
     _clients.thread.check_client = check_client

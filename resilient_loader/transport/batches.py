@@ -25,7 +25,7 @@ _unpacking = threading.local()
 
 
 class PickledBatch(NamedTuple):
-    """A pickled batch whose buffers still belong to the worker. Drop the batch itself, and then call `export_buffers`."""
+    """A pickled batch whose buffers still belong to the worker. Drop the batch, and then call `export_buffers`."""
 
     data: bytes
     buffers: list[tuple[Buffer, int]]

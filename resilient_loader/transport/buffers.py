@@ -185,8 +185,8 @@ class _BufferUse(weakref.ref[_ViewToken]):
 class BufferMap:
     """The main process's mappings of one worker's shared buffers. The supervisor's thread calls it.
 
-    `add` maps a new buffer, `storage_for` gives a storage over it for one batch, and `take_released` lists the buffers whose
-    batches have since been dropped, on any thread, so that the worker's `BufferPool` may fill them again.
+    `add` maps a new buffer, `storage_for` gives a storage over it for one batch, and `take_released` lists the buffers
+    whose batches have since been dropped, on any thread, so that the worker's `BufferPool` may fill them again.
     """
 
     def __init__(self) -> None:

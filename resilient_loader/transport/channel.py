@@ -36,6 +36,11 @@ def socket_pair() -> tuple[socket.socket, socket.socket]:
     return ours, theirs
 
 
+def own_descriptors() -> set[int]:
+    """Those of the loader's own sockets in this process."""
+    return {end.fileno() for end in list(_closed_in_forks)}
+
+
 def close_in_forks(end: socket.socket) -> None:
     _closed_in_forks.add(end)
 

@@ -17,8 +17,8 @@ from typing import NamedTuple
 
 from resilient_loader.compat import linux
 
-# The header's cells. STARTED is set once the worker can dump its stacks, FINISHED_A_TASK once it has finished a task, and
-# SHUTTING_DOWN once it has begun to exit.
+# The header's cells. STARTED is set once the worker can dump its stacks, FINISHED_A_TASK once it has finished a task,
+# and SHUTTING_DOWN once it has begun to exit.
 PID, EXITED, EXIT_CODE, STARTED, TCP_BYTES, FINISHED_A_TASK, SHUTTING_DOWN = range(7)
 _HEADER_CELLS = 7
 # A row's cells: the task's number, the position in it, and a count of heartbeats.

@@ -76,9 +76,9 @@ class Worker:
 
     def _set_up(self, inheritance: Inheritance | None) -> Fetcher:
         config, state = self._config, self._sent_state
-        graph = inheritance[0] if inheritance else self._resources.graph()
         if inheritance:
             self._resources.after_fork(*inheritance)
+        graph = self._resources.first_graph
         if self._id == 0 and state.rng is None and (config.num_workers > 1 or not config.persistent):
             self._repeated_draws = RepeatedDrawDetector(graph)
         fetcher = build_fetcher(
