@@ -38,13 +38,28 @@ def _needs_arguments(method: Any) -> bool:
 
 
 def _inner_stateful_datasets(wrapper: object, seen: set[int]) -> Iterator[Any]:
-    """The outermost datasets with a state inside `Subset`, `ConcatDataset` and the like."""
+    """The outermost datasets with a state inside `Subset`, `ConcatDataset` and the like.
+
+    The order is depth-first, and saved states depend on it. A chain of datasets may be too long for recursion.
+    """
+    stack = [_member_datasets(wrapper)]
+    while stack:
+        member = next(stack[-1], None)
+        if member is None:
+            stack.pop()
+        elif id(member) not in seen:
+            seen.add(id(member))
+            if is_stateful(member):
+                yield member
+            else:
+                stack.append(_member_datasets(member))
+
+
+def _member_datasets(wrapper: object) -> Iterator[Any]:
     for value in list(attributes_of(wrapper).values()):
-        members = value.values() if type(value) is dict else value if type(value) in (list, tuple) else [value]
-        for member in itertools.takewhile(_is_map_style, members):
-            if id(member) not in seen:
-                seen.add(id(member))
-                yield from [member] if is_stateful(member) else _inner_stateful_datasets(member, seen)
+        cls = type(value)
+        members = value.values() if cls is dict else value if cls is list or cls is tuple else [value]
+        yield from itertools.takewhile(_is_map_style, members)
 
 
 def _is_map_style(obj: object) -> bool:
