@@ -1,6 +1,6 @@
 """The versions of the stored state, and the migrations between them.
 
-    {"format": 1, "rank0": ({...},)}
+    {"format": 2, "rank0": ({...},)}
 
 It survives JSON and `torch.load(weights_only=True)`. torch.distributed.checkpoint takes dicts apart, loads only the
 keys that a new loader's state has, and saves each key from any one rank. So there is one key for each rank, and a
@@ -20,8 +20,25 @@ from resilient_loader.checkpoint.records import Checkpoint
 
 Body = dict[str, Any]
 
+
+def _to_format_2(body: Body) -> Body:
+    """Format 2 adds the dataset's own generators and counters, and says which version its checksums have."""
+
+    def extended(record: Body | None, **keys: Any) -> Body | None:
+        return None if record is None else {**record, **keys}
+
+    def worker(state: Body) -> Body:
+        snapshots = {key: extended(state[key], attributes=None) for key in ("origin", "anchor", "latest")}
+        return {**state, **snapshots, "progress": extended(state["progress"], digest_version=1), "attributes": None}
+
+    position = body["position"]
+    if position is not None:
+        position = extended(position, workers=list(map(worker, position["workers"])))
+    return {**body, "trail": extended(body["trail"], digest_version=1), "position": position}
+
+
 # The first turns a body of format 1 into one of format 2, and so on. None may edit the body that it is given.
-_MIGRATIONS: tuple[Callable[[Body], Body], ...] = ()
+_MIGRATIONS: tuple[Callable[[Body], Body], ...] = (_to_format_2,)
 
 FORMAT = 1 + len(_MIGRATIONS)
 

@@ -57,6 +57,7 @@ class SamplerTrace(NamedTuple):
     rng_entries: tuple[RngEntry, ...] = ()
     asked: int = 0  # calls of `next()`, the one that found the end included
     checksum: int = 0
+    checksum_version: int = 1  # of this pass's checksums, those in its positions too
 
 
 class _ReplayResult(NamedTuple):

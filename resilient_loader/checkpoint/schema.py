@@ -5,7 +5,7 @@ These are stored too, and are as fixed as the keys:
 
 - The names of generators. The global ones are "torch", "random" and "numpy.random". Any other has its `ObjectGraph`
   path from "generator" or "sampler", and the value given to `set_epoch` has a name such as "sampler.epoch".
-- The numbers under each "digest" key, which `checksum` computes.
+- The numbers under each "digest" key, which `checksum` computes in the version under "digest_version".
 - The shape of the user's own states: `[dataset, iterator]` for a dataset, and `{"samplers": [...], "iterators": [...]}`
   for a sampler. They stand there as the objects that they are, because a pickle inside would get past `weights_only`.
 """
@@ -55,12 +55,16 @@ def _dump_rng(value: Any) -> Any:
         return {"base64": base64.b64encode(value).decode()}
     if isinstance(value, dict):
         return {key: _dump_rng(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [item if type(item) is int else _dump_rng(item) for item in value]
     if isinstance(value, tuple):
         return {"tuple": [item if type(item) is int else _dump_rng(item) for item in value]}
     return value
 
 
 def _load_rng(data: Any) -> Any:
+    if isinstance(data, list):
+        return list(map(_load_rng, data))
     if not isinstance(data, dict):
         return data
     if data.keys() == {"base64"}:
@@ -73,6 +77,7 @@ def _load_rng(data: Any) -> Any:
 _PLAIN = Codec(lambda value: value, lambda data: data)
 _RNG = Codec(_dump_rng, _load_rng)
 _USER_STATE = _optional(Codec(pickle.loads, dump_state))
+_ATTRIBUTES = _optional(Codec(lambda saved: _dump_rng(pickle.loads(saved)), lambda data: dump_state(_load_rng(data))))
 
 _GLOBAL_RNGS = _record(GlobalRngState, {"torch": ("torch", _RNG), "python": ("python", _RNG), "numpy": ("numpy", _RNG)})
 _RNG_JUMP = Codec(
@@ -87,6 +92,7 @@ _STREAM_SNAPSHOT = _record(
         "digest": ("checksum", _PLAIN),
         "rng": ("rng", _GLOBAL_RNGS),
         "saved": ("saved", _USER_STATE),
+        "attributes": ("attributes", _ATTRIBUTES),
     },
 )
 _STREAM_PROGRESS = _record(
@@ -99,6 +105,7 @@ _STREAM_PROGRESS = _record(
         "ended": ("ended", _PLAIN),
         "keeps_count": ("counts_epochs", _PLAIN),
         "detours": ("rng_jumps", _each(_RNG_JUMP)),
+        "digest_version": ("checksum_version", _PLAIN),
     },
 )
 _WORKER_STATE = _record(
@@ -110,6 +117,7 @@ _WORKER_STATE = _record(
         "anchor": ("previous", _optional(_STREAM_SNAPSHOT)),
         "latest": ("latest", _optional(_STREAM_SNAPSHOT)),
         "progress": ("progress", _optional(_STREAM_PROGRESS)),
+        "attributes": ("attributes", _ATTRIBUTES),
     },
 )
 _SAMPLER_POSITION = _record(
@@ -139,6 +147,7 @@ _SAMPLER_TRACE = _record(
         "draws": ("rng_entries", _each(_RNG_ENTRY)),
         "asked": ("asked", _PLAIN),
         "digest": ("checksum", _PLAIN),
+        "digest_version": ("checksum_version", _PLAIN),
     },
 )
 _LOADER_SPEC = _record(

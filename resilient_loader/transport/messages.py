@@ -15,6 +15,7 @@ class StreamSnapshot(NamedTuple):
     checksum: int
     rng: GlobalRngState
     saved: bytes | None  # the dataset's own state
+    attributes: bytes | None = None  # the generators and counters that the dataset holds
 
 
 class StreamProgress(NamedTuple):
@@ -28,6 +29,7 @@ class StreamProgress(NamedTuple):
     counts_epochs: bool = False  # iterating changes the dataset, so a new copy may not give the same epoch
     # Where something outside the stream moved the global generators: the batches so far, their checksum, the new state.
     rng_jumps: tuple[tuple[int, int, GlobalRngState], ...] = ()
+    checksum_version: int = 1  # of this epoch's checksums, those in the snapshots too
 
 
 class WorkerState(NamedTuple):
@@ -39,6 +41,7 @@ class WorkerState(NamedTuple):
     previous: StreamSnapshot | None = None
     latest: StreamSnapshot | None = None
     progress: StreamProgress | None = None
+    attributes: bytes | None = None  # the generators and counters that the dataset holds
 
     def changes_since(self, earlier: WorkerState) -> dict[str, Any]:
         return {name: new for name, new, old in zip(self._fields, self, earlier, strict=True) if new != old}
