@@ -22,6 +22,7 @@ from resilient_loader.supervision.process_handles import wait_until
 from resilient_loader.supervision.restart_policy import PoolFacts
 from resilient_loader.supervision.signals import defer_interrupt
 from resilient_loader.supervision.slot import SlotContext, WorkerSlot
+from resilient_loader.supervision.slot_state import SlotState
 from resilient_loader.supervision.watchdog import TICK
 from resilient_loader.supervision.worker_process import WorkerProcess
 from resilient_loader.transport.batches import unpack
@@ -108,6 +109,7 @@ class Supervisor:
             if self._pinner:
                 self._pinner.adopt_thread()
             self._supervise()
+            self._finish_stack_dumps()
         except Exception as error:
             annotate(error, "Raised in the loader's supervisor thread.")
             self.outbox.put(error)
@@ -125,6 +127,13 @@ class Supervisor:
             self._poll_slots()
             self._launch_workers()
             self._flush_channels()
+
+    def _finish_stack_dumps(self) -> None:
+        """At shutdown, report the alarms that still wait for a stack. The slow sample may have been the last one."""
+        for slot in self.slots:
+            while slot.state is SlotState.DUMPING_STACK:
+                time.sleep(slot.poll_timeout)
+                slot.poll()
 
     def _read_channels(self) -> None:
         for key, events in self._selector.select(min(slot.poll_timeout for slot in self.slots)):
