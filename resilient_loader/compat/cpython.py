@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import io
 import logging
 import pickle
@@ -62,3 +63,12 @@ class TracingPickler(pickle._Pickler):
             self.stack.append(obj)
             super().save(obj, save_persistent_id)  # type: ignore[misc]
             self.stack.pop()
+
+
+def file_being_opened() -> io.FileIO | None:
+    """Inside the "open" audit event, the file object whose constructor has raised it, which is the newest object."""
+    for generation in (0, 1):  # a collection may have run as the hook was entered
+        for candidate in reversed(gc.get_objects(generation)):
+            if type(candidate) is io.FileIO and candidate.closed and "name" not in vars(candidate):
+                return candidate
+    return None

@@ -21,6 +21,9 @@ AVAILABLE = sys.platform == "linux" and os.path.isdir("/proc/self/fd")
 STACK_SIGNAL: int | None = signal.SIGRTMIN + 7 if hasattr(signal, "SIGRTMIN") else getattr(signal, "SIGINFO", None)
 
 _TCP_BYTES = struct.Struct("=120xQQ")  # bytes_acked and bytes_received in struct tcp_info
+_TCP_TIMES = struct.Struct(
+    "=24xI16xI4xII68xQ"
+)  # unacked, last_data_sent, last_data_recv, last_ack_recv, bytes_received
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _MFD_CLOEXEC = 1
 
@@ -179,6 +182,60 @@ def tcp_bytes() -> int:
             with contextlib.suppress(OSError, struct.error), borrowed_socket(fd) as connection:
                 total += sum(_TCP_BYTES.unpack(connection.getsockopt(socket.SOL_TCP, socket.TCP_INFO, _TCP_BYTES.size)))
     return total
+
+
+def unread_bytes(fd: int) -> int:
+    """Those that wait in a socket, or in a pipe, which tells at both of its ends."""
+    with contextlib.suppress(ImportError, OSError):
+        import fcntl
+        import termios
+
+        return int(struct.unpack("i", fcntl.ioctl(fd, termios.FIONREAD, bytes(4)))[0])
+    return 0
+
+
+def spoke_last(fd: int) -> bool:
+    """Whether a TCP connection whose peer gives answers has sent something since the last of them."""
+    if (times := _tcp_times(fd)) is None:
+        return False
+    unacknowledged, since_sent, since_received, since_acknowledged, received = times
+    # The clock ticks in milliseconds. If a question has followed an answer within one tick, its ACK shows the order.
+    acknowledged_later = since_sent == since_received and since_acknowledged < since_received
+    return received > 0 and (unacknowledged > 0 or since_sent < since_received or acknowledged_later)
+
+
+def seconds_silent(fd: int) -> float | None:
+    """Since a TCP connection last received data. None for any other descriptor."""
+    return None if (times := _tcp_times(fd)) is None else times[2] / 1000
+
+
+def _tcp_times(fd: int) -> tuple[int, ...] | None:
+    with contextlib.suppress(AttributeError, OSError, struct.error), borrowed_socket(fd) as connection:
+        return _TCP_TIMES.unpack(connection.getsockopt(socket.SOL_TCP, socket.TCP_INFO, _TCP_TIMES.size))
+    return None
+
+
+def lock_byte(fd: int, offset: int) -> bool:
+    """Take a POSIX lock without waiting. A pipe can be locked too, and a death releases the lock."""
+    import fcntl
+
+    try:
+        fcntl.lockf(fd, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, offset)
+    except OSError as error:
+        return not isinstance(error, BlockingIOError | PermissionError)  # only these say that another process has it
+    return True
+
+
+def unlock_byte(fd: int, offset: int) -> None:
+    import fcntl
+
+    with contextlib.suppress(OSError):
+        fcntl.lockf(fd, fcntl.LOCK_UN, 1, offset)
+
+
+def is_working(pid: int) -> bool:
+    """Whether a process is computing, on the disk or in a timed sleep, as opposed to waiting for input."""
+    return _read(f"{pid}/stat").rpartition(b")")[2][:2] in (b" R", b" D") or b"nanosleep" in _read(f"{pid}/wchan")
 
 
 def waits_on_lock(pid: int) -> bool:

@@ -6,8 +6,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from resilient_loader.errors import name_index
+from resilient_loader.errors import WorkerError, name_index
+from resilient_loader.retry.policy import GaveUp
+from resilient_loader.retry.transient import is_transient
 from resilient_loader.transport.batches import pack
+from resilient_loader.transport.exceptions import unpack_error
 from resilient_loader.transport.messages import Payload, SampleFailure
 from resilient_loader.transport.status import WHOLE_BATCH
 
@@ -35,11 +38,15 @@ class BatchRequest:
     item: Any  # as the sampler gave it
     indices: Sequence[Any]
     spares: Sequence[Any] = ()  # other indices of this epoch, which may replace a lost sample
-    failed: dict[int, str] = field(default_factory=dict)  # positions that have used up their restarts, and how
+    failed: dict[int, bytes] = field(default_factory=dict)  # positions that the supervisor has given up
     one_at_a_time: bool = False  # so that a crash shows which sample caused it
 
     def index_at(self, position: int) -> Any:
         return self.indices[position] if position < len(self.indices) else self.spares[position - len(self.indices)]
+
+    def failure_at(self, position: int) -> GaveUp:
+        error = unpack_error(self.failed[position])
+        return GaveUp(error, exhausted=isinstance(error, WorkerError) or is_transient(error))
 
     def label(self, position: int = WHOLE_BATCH) -> WorkLabel:
         if position < 0 and len(self.indices) != 1:

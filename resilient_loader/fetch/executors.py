@@ -126,9 +126,7 @@ class ThreadExecutor:
         self._current: _StartedBatch | None = None
         self._gathered = False
         retrier.thread_safety.check()
-        self._pool = FetchThreadPool(
-            status.status_rows[1:], partial(per_worker.register_fetch_thread, retrier.thread_safety.check_client)
-        )
+        self._pool = FetchThreadPool(status.status_rows[1:], self._set_up_thread)
 
     def submit(self, request: BatchRequest) -> None:
         """Nothing starts while a batch that is to be fetched one sample at a time is still ahead of it."""
@@ -173,6 +171,10 @@ class ThreadExecutor:
         self._retrier.closed = True
         self._turns.cancel_all()
         self._pool.close()
+
+    def _set_up_thread(self) -> None:
+        per_worker.register_fetch_thread(self._retrier.thread_safety.check_client)
+        self._retrier.effects.enter()
 
     def _start(self, request: BatchRequest) -> None:
         if not request.indices:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from resilient_loader import random_state
-from resilient_loader.errors import WorkerError, annotate
+from resilient_loader.errors import annotate
 from resilient_loader.fetch.batch import BatchRequest, FetchedBatch, WorkLabel
 from resilient_loader.fetch.config import FetchConfig
 from resilient_loader.fetch.dataset_state import DatasetState
@@ -93,9 +93,9 @@ class MapFetcher:
             raise
 
     def _attempt(self, request: BatchRequest, rng: GlobalRngState) -> FetchedBatch:
-        for position, reason in request.failed.items():
+        for position in request.failed:
             if position < 0:  # the batch as a whole has used up its restarts
-                raise Fatal(WorkerError(reason))
+                raise Fatal(request.failure_at(position).error)
         samples, count, losses = self._read(request, rng)
         self._status_row[POSITION] = COLLATE
         with self._retrier.hook_lock.shared(self._status_row) if self._threaded else contextlib.nullcontext():

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, Protocol
 
@@ -16,7 +16,9 @@ from resilient_loader.fetch.retrier import Retrier
 from resilient_loader.fetch.sample import SampleFetcher, has_bulk_read, single_samples
 from resilient_loader.fetch.stream import StreamFetcher
 from resilient_loader.fetch.stream_reader import StreamSource
+from resilient_loader.resources.effects.tracker import EffectTracker
 from resilient_loader.resources.manager import ResourceManager
+from resilient_loader.transport.effects import Effect
 from resilient_loader.transport.messages import Advice, SampleFailure, WorkerState
 from resilient_loader.transport.status import StatusPage
 
@@ -58,6 +60,7 @@ def build_fetcher(
     serialize: Callable[[Any], Any] = lambda batch: batch,
     initialize: Callable[[Retrier], None] = lambda retrier: None,
     interrupted: bool = False,
+    left_behind: Sequence[Effect] = (),
 ) -> Fetcher:
     """A fetcher that goes on from `state`.
 
@@ -68,9 +71,11 @@ def build_fetcher(
         serialize: Turns a collated batch into what `fetch` returns.
         initialize: A worker's own start-up. It runs before `state` is restored, because it seeds the generators.
         interrupted: The fetcher that left `state` was killed, and may have read on.
+        left_behind: What that fetcher left unfinished, which this one must check before it delivers.
     """
     dataset, status_row = dataset_state.dataset, status.status_rows[0]
-    retrier = Retrier(replace(config.options, retry_on=resources.user_objects["retry_on"]), resources, report)
+    effects = EffectTracker(resources, status, config.num_workers, is_stream=config.is_stream, inherited=left_behind)
+    retrier = Retrier(replace(config.options, retry_on=resources.user_objects["retry_on"]), resources, effects, report)
     initialize(retrier)
     if state.saved is not None:
         dataset_state.load(state.saved)
@@ -79,11 +84,45 @@ def build_fetcher(
 
     if config.is_stream:
         source = StreamSource(dataset_state, config.batch_size, config.drop_last, collate, retrier, status_row)
-        return StreamFetcher(source, config, serialize, state, interrupted=interrupted)
+        return _Tracked(StreamFetcher(source, config, serialize, state, interrupted=interrupted), effects)
 
     samples = SampleFetcher(single_samples(dataset, config), config, retrier)
     serial = SerialExecutor(samples, status_row)
     executor: Executor = ThreadExecutor(serial, samples, config, retrier, status) if config.num_threads > 1 else serial
     in_bulk = config.batched and config.num_threads == 1 and has_bulk_read(dataset)
     cls = BulkFetcher if in_bulk else MapFetcher
-    return cls(dataset_state, config, samples, executor, lambda batch: serialize(collate(batch)), retrier, status_row)
+    fetcher = cls(
+        dataset_state, config, samples, executor, lambda batch: serialize(collate(batch)), retrier, status_row
+    )
+    return _Tracked(fetcher, effects)
+
+
+class _Tracked:
+    """A `Fetcher` whose effects are followed while it runs the user's code, and are checked after each batch."""
+
+    def __init__(self, fetcher: Fetcher, effects: EffectTracker) -> None:
+        self._fetcher, self._effects = fetcher, effects
+
+    def begin_epoch(self, epoch: int) -> None:
+        outer = self._effects.enter()
+        try:
+            self._fetcher.begin_epoch(epoch)
+        finally:
+            self._effects.leave(outer)
+
+    def fetch(self, request: BatchRequest) -> FetchedBatch | None:
+        outer = self._effects.enter()
+        try:
+            return self._fetcher.fetch(request)
+        finally:
+            self._effects.leave(outer)
+            self._effects.end_task(request.number)
+
+    def submit(self, request: BatchRequest) -> None:
+        self._fetcher.submit(request)
+
+    def state(self) -> WorkerState:
+        return self._fetcher.state()
+
+    def close(self) -> None:
+        self._fetcher.close()

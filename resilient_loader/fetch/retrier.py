@@ -1,4 +1,4 @@
-"""Carry out a retry: report it, wait, renew the clients, run the hooks, and try again."""
+"""Carry out a retry: report it, wait, renew the clients, run the hooks, ask whether it is safe, and try again."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import contextlib
 import threading
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TypeVar
 
 from resilient_loader import random_state
@@ -15,10 +15,13 @@ from resilient_loader.fetch.batch import WorkLabel
 from resilient_loader.fetch.hook_lock import HookLock
 from resilient_loader.options import Options
 from resilient_loader.resources.adapters import reopening
+from resilient_loader.resources.effects.safety import Recovery
+from resilient_loader.resources.effects.tracker import EffectTracker
 from resilient_loader.resources.manager import ResourceManager
 from resilient_loader.resources.thread_safety import ThreadSafety
 from resilient_loader.retry.policy import Failure, Fatal, GaveUp, RetryPolicy
 from resilient_loader.retry.transient import ended_its_connection
+from resilient_loader.transport.effects import Effect
 from resilient_loader.transport.exceptions import pack_error
 from resilient_loader.transport.messages import Advice, SampleFailure
 from resilient_loader.transport.status import BEATS, watchdog_paused
@@ -33,9 +36,13 @@ class Retrier:
     """Retries any piece of work, as `RetryPolicy` says. All the threads that fetch in one process share one."""
 
     def __init__(
-        self, options: Options, resources: ResourceManager, report: Callable[[SampleFailure | Advice], None]
+        self,
+        options: Options,
+        resources: ResourceManager,
+        effects: EffectTracker,
+        report: Callable[[SampleFailure | Advice], None],
     ) -> None:
-        self.options, self.resources, self.report = options, resources, report
+        self.options, self.resources, self.effects, self.report = options, resources, effects, report
         self.policy = RetryPolicy(options)
         self.hook_lock = HookLock()
         self.thread_safety = ThreadSafety(resources.user_objects, options.concurrency, resources.warn)
@@ -63,11 +70,18 @@ class Retrier:
         """
         work = _RetriedWork(self, label, status_row, began, hooks)
         try:
-            return self.policy.recover(error, attempt, work, progress)
+            result = self.policy.recover(error, attempt, work, progress)
         except Failure as failure:
             if isinstance(failure, GaveUp) or isinstance(failure.error, ReplayError):
                 work.raise_if_connection_was_cut(error)
+            if isinstance(failure, GaveUp):
+                # A permanent error in a retry may come from reading what the first attempt left.
+                self.effects.check(work.unfinished_files, error, redone=not failure.exhausted)
+                if self.options.on_error != "raise":
+                    self.effects.check(self.effects.ask(Recovery.SKIP, failure.error), failure.error, redone=False)
             raise
+        self.effects.check(work.unfinished_files, error)
+        return result
 
     def run_hooks(self, hooks: list[Hook]) -> None:
         try:
@@ -120,6 +134,7 @@ class _RetriedWork:
     status_row: memoryview
     began: float | None
     hooks: bool
+    unfinished_files: list[Effect] = field(default_factory=list)
 
     def announce(self, error: BaseException, attempt: int, delay: float) -> None:
         if attempt > 1:
@@ -134,6 +149,7 @@ class _RetriedWork:
         else:
             self.retrier.renew_among_threads(error, self.began, attempt > 2, self.status_row)
             self.began = time.monotonic()
+        self.unfinished_files += self.retrier.effects.ask(Recovery.RETRY, error)
         self.heartbeat()
 
     def heartbeat(self) -> None:

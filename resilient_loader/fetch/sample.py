@@ -8,7 +8,7 @@ from typing import Any
 from torch.utils.data import Subset
 
 from resilient_loader import random_state
-from resilient_loader.errors import WorkerError, annotate
+from resilient_loader.errors import annotate
 from resilient_loader.fetch.batch import BatchRequest, WorkLabel
 from resilient_loader.fetch.config import FetchConfig
 from resilient_loader.fetch.losses import Lost, limit_losses
@@ -79,7 +79,7 @@ class SampleFetcher:
     def _try(self, request: BatchRequest, position: int, run: SampleRun) -> Any:
         try:
             if position in request.failed:
-                raise labelled(GaveUp(WorkerError(request.failed[position]), exhausted=True), request.label(position))
+                raise labelled(request.failure_at(position), request.label(position))
             run.status_row[POSITION] = position
             try:
                 return run.read(self.source, request.index_at(position))

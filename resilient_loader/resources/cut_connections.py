@@ -1,4 +1,4 @@
-"""Tell when a worker's error comes from a connection that isolation cut, and that does not reconnect."""
+"""Tell when an error comes from a connection that the loader has cut, and that does not reconnect."""
 
 from __future__ import annotations
 
@@ -12,9 +12,10 @@ from collections.abc import Mapping
 from types import FrameType
 from typing import Any
 
+from resilient_loader.compat import linux
 from resilient_loader.errors import ResourceError, describe
-from resilient_loader.resources.isolation import Isolation
-from resilient_loader.resources.object_graph import ObjectGraph
+from resilient_loader.resources.isolation import Isolation, connection_of, replace_with_dead_socket
+from resilient_loader.resources.object_graph import Node, ObjectGraph
 from resilient_loader.retry.transient import causes
 
 _HTTP_PACKAGES = ("http", "urllib", "urllib3")  # these connect anew for the next request
@@ -26,22 +27,35 @@ _REMEDY = (
 
 
 class CutConnections:
-    """The connections that were cut in this worker. It notices a write to one by its SIGPIPE."""
+    """The connections that were cut in this process. It notices a write to an inherited one by its SIGPIPE."""
 
     def __init__(self, isolation: Isolation | None = None) -> None:
         self._descriptors = isolation.cut if isolation else set()
         self._bare = isolation.bare_connections if isolation else []
         self._drivers = {_package(type(node.obj).__module__) for node in self._bare}
         self._written_to = False
+        self._reasons: dict[str, str] = {}  # for those that were cut after an error, by path
         if self._bare and signal.getsignal(signal.SIGPIPE) == signal.SIG_IGN:
             signal.signal(signal.SIGPIPE, lambda *_: setattr(self, "_written_to", True))
+
+    def cut(self, node: Node, reason: str) -> bool:
+        """Make any further use of a connection fail, and say whether that was possible. A pool will replace it."""
+        if not linux.AVAILABLE or (fd := connection_of(node)) < 0:
+            return False
+        replace_with_dead_socket([fd])
+        self._descriptors.add(fd)
+        self._bare.append(node)
+        self._drivers.add(_package(type(node.obj).__module__))
+        self._reasons[node.path] = reason
+        return True
 
     def explain(self, error: BaseException) -> ResourceError | None:
         """The error to raise instead, if a cut connection caused `error`. Ask only once retrying has not helped."""
         for link in causes(error) if self._descriptors else ():
             frames = [frame for frame, _ in traceback.walk_tb(link.__traceback__)]
             if frames and (culprit := self._connection_at_fault(link, frames)):
-                return ResourceError(f"{culprit} {_CAUSE}, and it does not reconnect ({describe(link)}). {_REMEDY}")
+                inherited = f"{culprit} {_CAUSE}, and it does not reconnect ({describe(link)}). {_REMEDY}"
+                return ResourceError(self._reasons.get(culprit, inherited))
         return None
 
     def hidden_error_warning(self, roots: Mapping[str, Any]) -> str | None:

@@ -13,6 +13,8 @@ from collections import Counter, deque
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from resilient_loader.resources.effects.safety import Recovery, Safety, judge
+from resilient_loader.transport.effects import Effect, EffectKind
 from resilient_loader.transport.messages import Task, TaskResult, WorkerState
 from resilient_loader.transport.status import BOOT, IDLE, SETUP, WHOLE_BATCH, ThreadState
 
@@ -41,6 +43,7 @@ class StallVerdict(enum.Enum):
 
     KILL = enum.auto()
     KEEP_MAY_HOLD_LOCK = enum.auto()  # Killing it could leave a lock taken that other processes need.
+    KEEP_UNSAFE = enum.auto()  # Its work has had an effect that a replacement could not repeat.
     KEEP_UNREPEATABLE = enum.auto()  # A replacement might not find the same samples in the stream.
     FAIL_ABANDONED_LOCK = enum.auto()  # It probably waits for a lock that a dead worker will never release.
 
@@ -75,6 +78,8 @@ class RestartPolicy:
         self._threaded, self._auto_timeout, self._facts = threaded, auto_timeout, facts or PoolFacts()
         self._restart_counts: Counter[WorkUnit] = Counter()
         self._stall_counts: Counter[WorkUnit] = Counter()
+        self._attempt_counts: Counter[WorkUnit] = Counter()  # of the workers that asked to be replaced
+        self.left_behind: list[Effect] = []  # by dead workers, for the next to check
         self._epoch = 0
         self._epoch_failed = False
         self._epoch_error: bytes | None = None
@@ -91,7 +96,9 @@ class RestartPolicy:
         assert task.number == result.number
         if result.changes:
             self.worker_state = self.worker_state._replace(**result.changes)
-        for counts in (self._restart_counts, self._stall_counts):
+        if self.left_behind:
+            self.left_behind = [effect for effect in self.left_behind if effect.task > task.number]
+        for counts in (self._restart_counts, self._stall_counts, self._attempt_counts):
             for unit in [unit for unit in counts if unit.task <= task.number]:
                 del counts[unit]
 
@@ -119,13 +126,43 @@ class RestartPolicy:
         """The pause before the next launch, after a failure of the main process's own."""
         return min(_FIRST_BACKOFF * 2.0 ** min(self.restarts_for(unit), 10), _MAX_BACKOFF)
 
-    def judge_stall(self, *, stopped: bool) -> StallVerdict:
+    def obstacle_to_restart(self, effects: list[Effect], threads: list[ThreadState]) -> Effect | None:
+        """The effect, among those of a worker whose threads are at `threads`, that a replacement cannot get past."""
+        safety, decisive = judge(Recovery.RESTART, self._undelivered(effects, threads))
+        return decisive[0] if safety is Safety.UNSAFE else None
+
+    def inherit(self, effects: list[Effect], threads: list[ThreadState]) -> None:
+        """Keep the effects of a dead worker that its replacement must check."""
+        self.left_behind += judge(Recovery.RESTART, self._undelivered(effects, threads)).effects
+
+    def _undelivered(self, effects: list[Effect], threads: list[ThreadState]) -> list[Effect]:
+        """The effects of work that will be done again. A stream may be read again from its start."""
+        progress, busy = self.worker_state.progress, {(thread.task, thread.position) for thread in threads}
+        replays = self._is_stream and not (progress and progress.ended and progress.epoch == self._epoch)
+        return [
+            # A sample that has ended has had its answer, even if that was read unseen.
+            effect._replace(kind=EffectKind.SHARED_ANSWER)
+            if effect.kind is EffectKind.SHARED_QUESTION and (effect.task, effect.position) not in busy
+            else effect
+            for effect in effects
+            if replays or self.task(effect.task)
+        ]
+
+    def judge_restart_request(self, unit: WorkUnit, *, gave_up: bool, max_attempts: int) -> tuple[int, Verdict]:
+        """A worker that leaves in order to retry uses up an attempt, and no restart. Returns their count too."""
+        self._attempt_counts[unit] += 1
+        attempts = self._attempt_counts[unit]
+        return attempts, Verdict.RETRY if attempts < max_attempts and not gave_up else self._give_up_on(unit)
+
+    def judge_stall(self, *, stopped: bool, obstacle: Effect | None = None) -> StallVerdict:
         """A number for `watchdog_timeout` is the user's leave to kill. Under "auto", a kill must be harmless."""
         if not self._auto_timeout:
             return StallVerdict.KILL
         if self._facts.shares_locks:
             abandoned = self._facts.lost_a_worker and not stopped
             return StallVerdict.FAIL_ABANDONED_LOCK if abandoned else StallVerdict.KEEP_MAY_HOLD_LOCK
+        if obstacle is not None:
+            return StallVerdict.KEEP_UNSAFE
         if self._is_stream and not self._facts.stateful and self.worker_state.latest is None:
             return StallVerdict.KEEP_UNREPEATABLE
         return StallVerdict.KILL
@@ -151,13 +188,16 @@ class RestartPolicy:
         self._stall_counts[unit] += stalled
         if self.restarts_for(unit) <= self._max_restarts:
             return unit, Verdict.RETRY
-        if unit == START_UP or self._is_stream:
-            return unit, Verdict.FAIL_EPOCH
-        return unit, Verdict.FAIL_TASK if unit.position == IDLE else Verdict.FAIL_UNIT
+        return unit, self._give_up_on(unit)
 
-    def mark_failed(self, unit: WorkUnit, reason: str) -> None:
+    def _give_up_on(self, unit: WorkUnit) -> Verdict:
+        if unit == START_UP or self._is_stream:
+            return Verdict.FAIL_EPOCH
+        return Verdict.FAIL_TASK if unit.position == IDLE else Verdict.FAIL_UNIT
+
+    def mark_failed(self, unit: WorkUnit, error: bytes) -> None:
         self.pending = deque(
-            task._replace(failed=(*task.failed, (unit.position, reason))) if task.number == unit.task else task
+            task._replace(failed=(*task.failed, (unit.position, error))) if task.number == unit.task else task
             for task in self.pending
         )
 

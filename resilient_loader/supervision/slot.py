@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 
 import torch
 
-from resilient_loader.errors import WorkerError
+from resilient_loader.errors import ReplayError, ResourceError, WorkerError
 from resilient_loader.events import Event, Kind
 from resilient_loader.fetch.config import FetchConfig
 from resilient_loader.reporting import Reporter, log
+from resilient_loader.retry.policy import RetryPolicy
 from resilient_loader.supervision import wording
 from resilient_loader.supervision.launchers import Launcher, SpawnLauncher, TemplateGone
 from resilient_loader.supervision.outputs import LauncherProblem, LauncherRequest, ReceivedResult, SlotOutput
@@ -33,6 +34,7 @@ from resilient_loader.transport.exceptions import pack_error, unpack_error
 from resilient_loader.transport.messages import (
     Advice,
     NewBuffer,
+    RestartRequest,
     SampleFailure,
     Task,
     TaskResult,
@@ -141,7 +143,8 @@ class WorkerSlot:
             return
         is_replacement = self.latest_process is not None
         self.worker, self.latest_process = worker, worker.process
-        for message in (WorkerInit(self.id, self._policy.worker_state, is_replacement), *self._policy.pending):
+        init = WorkerInit(self.id, self._policy.worker_state, is_replacement, tuple(self._policy.left_behind))
+        for message in (init, *self._policy.pending):
             worker.channel.post(message)
         limit, auto = self._options.stall_seconds, self._options.watchdog_timeout == "auto"
         self._watchdog = Watchdog(limit, patient=auto, boot_seconds=worker.boot_seconds) if limit else None
@@ -229,9 +232,26 @@ class WorkerSlot:
             self._record("retry", f"worker {self.id}: {message.message}", index, error)
         elif isinstance(message, Advice):
             self._context.reporter.advise(*message)
+        elif isinstance(message, RestartRequest):
+            self._handle_restart_request(message, worker)
         elif isinstance(message, UnpicklingFailed):
             request = LauncherRequest(self.id, LauncherProblem.UNPICKLING_FAILED, worker.launcher, error=message.error)
             self._kill(then=lambda: self._request_launcher(request))
+
+    def _handle_restart_request(self, request: RestartRequest, worker: WorkerProcess) -> None:
+        unit, error = self._policy.unit_at(ThreadState(request.task, request.position, 0)), unpack_error(request.error)
+        limit = self._options.max_attempts
+        attempts, verdict = self._policy.judge_restart_request(unit, gave_up=request.gave_up, max_attempts=limit)
+        incident = self._describe(wording.asked_to_leave(request.reason), unit)
+        self._record("restart", f"{incident.summary}.", incident.sample, error)
+
+        def act() -> None:
+            if verdict is Verdict.RETRY:
+                self._back_off(RetryPolicy(self._options).delay(error, attempts) if attempts > 1 else 0)
+            else:
+                self._fail(unit, verdict, request.error)
+
+        self._await_exit(SlotState.RETIRING, worker, _RETIRE_SECONDS, then=lambda: self._kill(then=act))
 
     def _handle_exit(self, worker: WorkerProcess) -> None:
         def handle_failure() -> None:
@@ -270,12 +290,14 @@ class WorkerSlot:
         self, what: str, incident: wording.Incident, thread_state: ThreadState, *, stopped: bool, deadlocked: bool
     ) -> None:
         assert self.worker is not None
-        verdict = self._policy.judge_stall(stopped=stopped)
+        status = self.worker.status
+        obstacle = self._policy.obstacle_to_restart(status.effects.effects(), status.thread_states())
+        verdict = self._policy.judge_stall(stopped=stopped, obstacle=obstacle)
         if verdict is StallVerdict.FAIL_ABANDONED_LOCK:
             self._record("stall", incident.summary, incident.sample)
             self._kill(then=lambda: self._fail_epoch(WorkerError(incident.abandoned_lock())))
         elif verdict is not StallVerdict.KILL:
-            self._record("stall", incident.kept(verdict), incident.sample)
+            self._record("stall", incident.kept(verdict, obstacle), incident.sample)
         else:
             self._record("stall", incident.with_stack(), incident.sample)
             request = None
@@ -316,7 +338,7 @@ class WorkerSlot:
                 self._back_off(self._policy.backoff_seconds(unit))
 
         if self.worker:
-            self._kill(then=act)
+            self._kill(then=act, incident=incident)
         else:
             act()
 
@@ -327,26 +349,39 @@ class WorkerSlot:
             in_stream=self._config.is_stream and unit.position >= 0,
             while_spawning=unit == START_UP and isinstance(self._context.launcher, SpawnLauncher),
         )
+        if verdict is not Verdict.FAIL_EPOCH:
+            self._record("restart", incident.given_up(), incident.sample)
+        self._fail(unit, verdict, pack_error(WorkerError(reason)))
+
+    def _fail(self, unit: WorkUnit, verdict: Verdict, error: bytes) -> None:
         if verdict is Verdict.FAIL_EPOCH:
-            self._fail_epoch(WorkerError(reason))
-            return
-        self._record("restart", incident.given_up(), incident.sample)
-        if verdict is Verdict.FAIL_UNIT:
-            self._policy.mark_failed(unit, reason)
+            self._policy.fail_epoch(error)
+            self._deliver_failed_results()
+        elif verdict is Verdict.FAIL_UNIT:
+            self._policy.mark_failed(unit, error)
         else:
-            self._deliver(TaskResult(unit.task, {}, error=pack_error(WorkerError(reason))), [])
+            self._deliver(TaskResult(unit.task, {}, error=error), [])
 
     def _await_exit(self, state: SlotState, worker: WorkerProcess, seconds: float, then: Callable[[], None]) -> None:
         self._enter(state, _Wait(lambda: not worker.process.is_alive() or self._seconds_in_state() >= seconds, then))
 
-    def _kill(self, then: Callable[[], None] = lambda: None) -> None:
+    def _kill(self, then: Callable[[], None] = lambda: None, incident: wording.Incident | None = None) -> None:
+        """Every process leaves the slot this way. Once it is dead, its effects decide whether another may follow it."""
+        worker = self.worker
+        assert worker is not None
+
         def empty() -> None:
+            evidence = worker.status.effects.effects(), worker.status.thread_states()
             self._release_worker()
             self._enter(SlotState.EMPTY)
-            then()
+            if obstacle := self._policy.obstacle_to_restart(*evidence):
+                text = (incident or wording.Incident(f"worker {self.id} has left", None, "")).cannot_restart(obstacle)
+                self._fail_epoch((ReplayError if self._config.is_stream else ResourceError)(text))
+            else:
+                self._policy.inherit(*evidence)
+                then()
 
-        assert self.worker is not None
-        self._enter(SlotState.KILLING, _Wait(self.worker.try_kill, empty))
+        self._enter(SlotState.KILLING, _Wait(worker.try_kill, empty))
 
     def _release_worker(self) -> None:
         worker, self.worker = self.worker, None
@@ -368,8 +403,7 @@ class WorkerSlot:
         self._context.emit(ReceivedResult(self.id, result, storages, self._policy.worker_state))
 
     def _fail_epoch(self, error: BaseException) -> None:
-        self._policy.fail_epoch(pack_error(error))
-        self._deliver_failed_results()
+        self._fail(START_UP, Verdict.FAIL_EPOCH, pack_error(error))
 
     def _deliver_failed_results(self) -> None:
         while result := self._policy.failed_result():

@@ -8,9 +8,11 @@ from typing import Any, NamedTuple
 from resilient_loader.errors import describe, name_index
 from resilient_loader.fetch.batch import BatchRequest, list_indices
 from resilient_loader.fetch.config import FetchConfig
+from resilient_loader.resources.effects.safety import explain, hazard
 from resilient_loader.supervision.process_handles import UNKNOWN_EXIT
 from resilient_loader.supervision.restart_policy import START_UP, RestartPolicy, StallVerdict, WorkUnit
 from resilient_loader.transport.batches import unpack
+from resilient_loader.transport.effects import Effect
 from resilient_loader.transport.status import COLLATE, IDLE
 
 _REASONS_TO_KEEP = {
@@ -29,11 +31,14 @@ class Incident(NamedTuple):
     def with_stack(self, text: str | None = None) -> str:
         return (text or f"{self.summary}.") + (f" It was here:\n{self.stack}" if self.stack else "")
 
-    def kept(self, verdict: StallVerdict) -> str:
+    def kept(self, verdict: StallVerdict, obstacle: Effect | None) -> str:
+        reason = hazard(obstacle) if obstacle and verdict is StallVerdict.KEEP_UNSAFE else _REASONS_TO_KEEP[verdict]
         return self.with_stack(
-            f"{self.summary}. It is not replaced, because {_REASONS_TO_KEEP[verdict]}; "
-            "set watchdog_timeout to a number to allow that."
+            f"{self.summary}. It is not replaced, because {reason}; set watchdog_timeout to a number to allow that."
         )
+
+    def cannot_restart(self, obstacle: Effect) -> str:
+        return self.with_stack(f"DataLoader {self.summary}, and {explain(obstacle)}.")
 
     def abandoned_lock(self) -> str:
         cause = "A worker that died earlier may have held one of the dataset's multiprocessing locks or queues"
@@ -84,6 +89,10 @@ def busy(seconds: float) -> str:
 
 def stalled(seconds: float, *, stopped: bool) -> str:
     return f"{'was stopped by a signal and ' if stopped else ''}made no progress for {seconds:.3g} s"
+
+
+def asked_to_leave(reason: str) -> str:
+    return f"is being replaced, because {reason}. It had failed"
 
 
 def could_not_start(error: BaseException) -> str:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from resilient_loader.random_state import GlobalRngState
+from resilient_loader.transport.effects import Effect
 
 
 class StreamSnapshot(NamedTuple):
@@ -67,6 +68,7 @@ class WorkerInit(NamedTuple):
     worker: int
     state: WorkerState
     is_replacement: bool
+    effects: tuple[Effect, ...] = ()  # what earlier workers left behind, which this one must check
 
 
 class Task(NamedTuple):
@@ -76,7 +78,7 @@ class Task(NamedTuple):
     epoch: int
     pipe_seed: int | None
     indices: Payload  # the sampler's item, and the spare indices that may replace lost samples
-    failed: tuple[tuple[int, str], ...] = ()  # positions that have used up their restarts, and how
+    failed: tuple[tuple[int, bytes], ...] = ()  # positions that the supervisor has given up, with their errors
     one_at_a_time: bool = False  # fetch one sample at a time, so that a crash names its sample
 
 
@@ -112,6 +114,16 @@ class Advice(NamedTuple):
 
     topic: str
     message: str
+
+
+class RestartRequest(NamedTuple):
+    """After an error, it is not safe to go on in this process. The worker is leaving."""
+
+    reason: str
+    error: bytes
+    task: int
+    position: int
+    gave_up: bool  # or else the work is to be tried again
 
 
 class UnpicklingFailed(NamedTuple):

@@ -1,6 +1,6 @@
 """A page of shared memory where a worker says what it is doing. It costs one store, and survives the worker.
 
-The page has a header, then a row for each thread that runs user code. The rest of the file holds stack dumps.
+The page has a header, then a row for each thread that runs user code. Then come the `EffectTable` and stack dumps.
 """
 
 from __future__ import annotations
@@ -16,6 +16,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from resilient_loader.compat import linux
+from resilient_loader.transport.effects import TABLE_SIZE, EffectTable
 
 # The header's cells. STARTED is set once the worker can dump its stacks, FINISHED_A_TASK once it has finished a task,
 # and SHUTTING_DOWN once it has begun to exit.
@@ -43,7 +44,7 @@ class ThreadState(NamedTuple):
 
 def heartbeat() -> None:
     """Restart the watchdog's clock. Call it now and then from long, healthy work in a dataset."""
-    own_row = getattr(_this_thread, "status_row", None)
+    own_row = thread_row()
     if own_row is not None:
         own_row[BEATS] += 1
         return
@@ -51,6 +52,11 @@ def heartbeat() -> None:
     for page in list(_heartbeat_pages):
         for status_row in page.status_rows:
             status_row[BEATS] += 1
+
+
+def thread_row() -> memoryview | None:
+    """This thread's row, if it is one of the threads of `concurrency`."""
+    return getattr(_this_thread, "status_row", None)
 
 
 def set_thread_row(status_row: memoryview) -> None:
@@ -81,7 +87,7 @@ class StatusPage:
     def __init__(self, memory: mmap.mmap | bytearray, threads: int) -> None:
         self._memory: mmap.mmap | bytearray = memory
         self._threads = threads
-        self._dump_start = _cells_size(threads)
+        self._dump_start = _dump_offset(threads)
         self._make_views()
 
     def _make_views(self) -> None:
@@ -89,6 +95,8 @@ class StatusPage:
         self.status_rows = [
             self.header[start : start + _ROW_CELLS] for start in range(_HEADER_CELLS, len(self.header), _ROW_CELLS)
         ]
+        table = memoryview(self._memory)[_cells_size(self._threads) : _dump_offset(self._threads)]
+        self.effects = EffectTable(table or None)
 
     def _reset_rows(self, first_position: int) -> StatusPage:
         for status_row in self.status_rows:
@@ -106,7 +114,7 @@ class StatusPage:
     @classmethod
     def create(cls, threads: int) -> tuple[StatusPage, int | str]:
         """A new page, and the descriptor (on Windows, the name) by which a worker attaches to it."""
-        size = _cells_size(threads) + _DUMP_SPACE
+        size = _dump_offset(threads) + _DUMP_SPACE
         key = uuid.uuid4().hex if sys.platform == "win32" else linux.anonymous_file(size)
         try:
             return cls.attach(key, threads)._reset_rows(BOOT), key
@@ -116,10 +124,10 @@ class StatusPage:
 
     @classmethod
     def attach(cls, key: int | str, threads: int) -> StatusPage:
-        size = _cells_size(threads) + _DUMP_SPACE
+        size = _dump_offset(threads) + _DUMP_SPACE
         if sys.platform == "win32":
             return cls(mmap.mmap(-1, size, tagname=key), threads)
-        os.lseek(int(key), _cells_size(threads), os.SEEK_SET)
+        os.lseek(int(key), _dump_offset(threads), os.SEEK_SET)
         return cls(mmap.mmap(int(key), size), threads)
 
     def receive_heartbeats(self) -> None:
@@ -147,3 +155,7 @@ class StatusPage:
 
 def _cells_size(threads: int) -> int:
     return 8 * (_HEADER_CELLS + _ROW_CELLS * threads)
+
+
+def _dump_offset(threads: int) -> int:
+    return _cells_size(threads) + TABLE_SIZE

@@ -17,6 +17,7 @@ from resilient_loader.fetch.idleness import IdleMeter
 from resilient_loader.fetch.pipeline import Fetcher, build_fetcher
 from resilient_loader.fetch.retrier import Retrier
 from resilient_loader.resources.attribute_snapshot import AttributeSnapshot
+from resilient_loader.resources.effects.tracker import NeedsNewWorker
 from resilient_loader.resources.isolation import Isolation
 from resilient_loader.resources.manager import ResourceManager
 from resilient_loader.resources.object_graph import ObjectGraph
@@ -25,7 +26,7 @@ from resilient_loader.transport import batches
 from resilient_loader.transport.buffers import BufferPool
 from resilient_loader.transport.channel import Channel
 from resilient_loader.transport.exceptions import pack_error
-from resilient_loader.transport.messages import Advice, ReleaseBuffers, Task, TaskResult, WorkerInit
+from resilient_loader.transport.messages import Advice, ReleaseBuffers, RestartRequest, Task, TaskResult, WorkerInit
 from resilient_loader.transport.status import FINISHED_A_TASK, IDLE, POSITION, SETUP, TASK, StatusPage
 from resilient_loader.worker.memory_limit import MemoryLimit
 from resilient_loader.worker.rng_advice import RepeatedDrawDetector, restarted_generator
@@ -44,6 +45,7 @@ class Worker:
         self._dataset, self._status_row = user_objects["dataset"], status.status_rows[0]
         init: WorkerInit = channel.receive()
         self._id, self._sent_state, self._is_replacement = init.worker, init.state, init.is_replacement
+        self._left_behind = init.effects
         self._began_with_replay = init.state.progress is not None and init.state.latest is None
         self._resources = ResourceManager(user_objects, lambda *advice: channel.send(Advice(*advice)), in_worker=True)
         self._dataset_state = DatasetState(self._dataset)
@@ -57,6 +59,12 @@ class Worker:
         self._epoch = -1
 
     def run(self, inheritance: Inheritance | None) -> None:
+        try:
+            self._serve(inheritance)
+        except NeedsNewWorker as need:
+            self._channel.send(RestartRequest(need.reason, self._pack_error(need.error), *need.stamp, need.gave_up))
+
+    def _serve(self, inheritance: Inheritance | None) -> None:
         self._status_row[POSITION] = SETUP
         try:
             self._fetcher = self._set_up(inheritance)
@@ -92,6 +100,7 @@ class Worker:
             serialize=lambda batch: batches.pickle_batch(batch, self._buffer_pool),
             initialize=lambda retrier: self._initialize(graph, retrier),
             interrupted=self._is_replacement,
+            left_behind=self._left_behind,
         )
         lost_its_state = state.rng is not None and state.saved is None and not config.is_stream
         if lost_its_state and (advice := restarted_generator(self._resources.graph())):

@@ -10,6 +10,7 @@ from resilient_loader.supervision.worker_process import WorkerProcess
 from resilient_loader.transport.batches import unpack
 from resilient_loader.transport.buffers import BufferMap
 from resilient_loader.transport.channel import Deframer, frame
+from resilient_loader.transport.effects import EffectTable
 from resilient_loader.transport.messages import Payload, TaskResult
 from resilient_loader.transport.status import BOOT, COLLATE, IDLE, SETUP, ThreadState
 
@@ -26,6 +27,7 @@ class SimulatedWorker:
 
     size, exitcode, boot_seconds = 1, -9, 0.0
     suspects = WorkerProcess.suspects
+    effects = EffectTable(None)
 
     def __init__(self, launcher, poison):
         self.launcher, self.buffers, self._poison = launcher, BufferMap(), poison

@@ -1,0 +1,8 @@
+"""Recover on evidence: see what unfinished work has touched, and decide from that whether it may be done again.
+
+safety        the decision, which every retry, skip, kill and restart asks
+tracker       gathers the evidence in the process that fetches
+files         files that the work was writing
+channels      queues and pipes that the dataset held when fetching began
+connections   sockets and helper programs that still owe an answer
+"""

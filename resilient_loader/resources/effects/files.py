@@ -1,0 +1,233 @@
+"""Follow the files that a dataset writes, such as a download cache, so that half of one is never served."""
+
+from __future__ import annotations
+
+import contextlib
+import dis
+import io
+import os
+import shlex
+import stat
+import subprocess
+import sys
+import traceback
+import weakref
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+from types import FrameType
+from typing import Any
+
+from resilient_loader.compat import cpython
+from resilient_loader.retry.transient import causes
+from resilient_loader.transport.effects import Effect, EffectKind, EffectTable
+
+_MAY_BE_A_LOG = " (may be a log)"  # ends the site of a file that does harm only if it is seen to be read
+_RAISE = dis.opmap["RAISE_VARARGS"]
+
+Stamp = tuple[int, int]  # a task, and a position in it
+
+
+@dataclass(eq=False)
+class _Write:
+    path: str
+    site: str  # the line that opened it
+    stamp: Stamp
+    opener: int  # the id of the frame that opened it
+    entry: int | None
+    writer: Callable[[], object]  # a weak reference to the file or the program
+    closed: bool = False
+    interrupted: bool = False  # closed by an exception on its way up
+    reported: bool = False
+
+    @property
+    def effect(self) -> Effect:
+        return Effect(EffectKind.UNFINISHED_FILE, *self.stamp, self.path, self.site)
+
+
+@dataclass
+class _Leftover:
+    signature: object  # of the file as the failed work left it
+    was_read: bool = False
+    was_rewritten: bool = False
+
+
+class FileWrites:
+    """Is told of each file that the fetching threads open, and of each program that they start."""
+
+    def __init__(self, table: EffectTable) -> None:
+        self.has_started_programs = False
+        self._table = table
+        self._writes: list[_Write] = []
+        self._by_site: dict[str, deque[_Write]] = {}
+        self._leftovers: dict[str, _Leftover] = {}
+        self._random_names: deque[str] = deque(maxlen=64)
+
+    def on_temporary_name(self, path: str | bytes) -> None:
+        """No later attempt can find a file that tempfile has named."""
+        self._random_names.append(os.path.abspath(os.fsdecode(path)))
+
+    def on_open(self, target: Any, mode: str | None, flags: int, frame: FrameType, stamp: Stamp) -> None:
+        creates = flags & os.O_CREAT
+        if not (creates or self._leftovers):
+            return
+        path = os.readlink(f"/proc/self/fd/{target}") if type(target) is int else os.path.abspath(os.fsdecode(target))
+        if leftover := self._leftovers.get(path):
+            leftover.was_rewritten |= bool(flags & os.O_TRUNC)
+            leftover.was_read |= flags & os.O_ACCMODE == os.O_RDONLY
+        # `os.open` has no mode, and gives no object whose closing could be seen.
+        if creates and mode is not None and self._can_be_found(path) and (file := cpython.file_being_opened()):
+            write = self._add(path, _site(frame) + _MAY_BE_A_LOG * bool(flags & os.O_APPEND), frame, stamp, file)
+            self._see_close(file, write)
+
+    def on_program(self, arguments: Any, folder: Any, frame: FrameType, stamp: Stamp) -> None:
+        """A path among a program's arguments that does not exist yet may be its output, as with `curl -o`."""
+        self.has_started_programs = True
+        program = frame.f_locals.get("self")
+        if not isinstance(program, subprocess.Popen):
+            return
+        words = list(map(os.fsdecode, arguments))
+        words = shlex.split(words[2]) if words[1:2] == ["-c"] and words[0].endswith("sh") else words[1:]
+        names = (word.rpartition("=")[2] if word.startswith("-") else word for word in words)
+        paths = {os.path.abspath(os.path.join(folder or "", name)) for name in names if "." in name or os.sep in name}
+        outputs = [path for path in paths if os.path.isdir(os.path.dirname(path)) and not os.path.lexists(path)]
+        writes = [self._add(path, _site(frame), frame, stamp, program) for path in outputs if self._can_be_found(path)]
+        if writes:
+            self._see_exit(program, writes)
+
+    def unfinished(self, error: BaseException, is_held: Callable[[object], bool], *, transient: bool) -> list[Effect]:
+        """The files that `error` may have cut short."""
+        raiser = _explicit_raiser(error) if transient else None
+        effects = []
+        for write in [write for write in list(self._writes) if not write.reported]:
+            if write.interrupted or write.opener == raiser:
+                effects.append(write.effect)
+            elif not write.closed and not is_held(writer := write.writer()):
+                is_abandoned = any(raw_file(value) is writer for value in _locals_of(error))
+                effects.append(write.effect._replace(detail=write.site + _MAY_BE_A_LOG * (not is_abandoned)))
+        return effects
+
+    def suspect(self, effect: Effect) -> None:
+        """Watch what the next attempt does with a file that the last one has left unfinished."""
+        self._leftovers[effect.name] = _Leftover(_signature(effect.name))
+        for write in list(self._writes):
+            write.reported |= write.path == effect.name
+
+    def is_harmless(self, effect: Effect, *, redone: bool) -> bool:
+        """Whether no sample can have come, or can come, from the unfinished file. Ends the watch on it."""
+        leftover, now = self._leftovers.pop(effect.name, None), _signature(effect.name)
+        self._forget_closed(effect.name)
+        if leftover is None or now is None or now != leftover.signature or leftover.was_rewritten:
+            return True
+        if leftover.was_read:
+            return False
+        is_empty = os.path.getsize(effect.name) == 0
+        if effect.detail.endswith(_MAY_BE_A_LOG) or (
+            is_empty and (not redone or "lock" in os.path.basename(effect.name))
+        ):
+            return True
+        # C code may have read it unseen, unless that line's other files are renamed later, or stay open as logs do.
+        others = [write for write in self._by_site.get(effect.detail, ()) if write.path != effect.name]
+        return any(not write.closed or not os.path.lexists(write.path) for write in others) or not (others or redone)
+
+    def end_task(self, task: int, *, keep_open_files: bool) -> None:
+        """A stream may write one file over many batches. In a map-style dataset, such a file is no sample's."""
+        for write in list(self._writes):
+            if write.stamp[0] <= task and (write.closed or not keep_open_files or write.writer() is None):
+                self._forget(write)
+
+    def _can_be_found(self, path: str) -> bool:
+        is_special = os.path.exists(path) and not os.path.isfile(path)
+        return os.path.isabs(path) and not is_special and not path.startswith(tuple(self._random_names))
+
+    def _add(self, path: str, site: str, frame: FrameType, stamp: Stamp, writer: object) -> _Write:
+        self._forget_closed(path)
+        write = _Write(path, site, stamp, id(frame), self._table.reserve(path, site), weakref.ref(writer))
+        self._table.set(write.entry, EffectKind.UNFINISHED_FILE, *stamp)
+        self._writes.append(write)
+        self._by_site.setdefault(site, deque(maxlen=2)).append(write)
+        return write
+
+    def _end(self, write: _Write, *, interrupted: bool) -> None:
+        write.closed, write.interrupted = True, interrupted
+        if not interrupted:
+            self._release_entry(write)
+
+    def _release_entry(self, write: _Write) -> None:
+        entry, write.entry = write.entry, None
+        self._table.release(entry)
+
+    def _forget_closed(self, path: str) -> None:
+        for write in list(self._writes):
+            if write.path == path and write.closed:
+                self._forget(write)
+
+    def _forget(self, write: _Write) -> None:
+        with contextlib.suppress(ValueError):  # another thread was quicker
+            self._writes.remove(write)
+        self._release_entry(write)
+        if (writer := write.writer()) is not None:
+            vars(writer).pop("close", None)
+
+    def _see_close(self, file: Any, write: _Write) -> None:
+        handled_before, pid = id(sys.exc_info()[1]), os.getpid()
+
+        def close() -> None:
+            vars(file).pop("close", None)
+            if os.getpid() == pid:
+                # `with` and `finally` close a file while the exception that ends them is being handled.
+                handled = sys.exc_info()[1]
+                self._end(write, interrupted=handled is not None and id(handled) != handled_before)
+            file.close()
+
+        file.close = close
+
+    def _see_exit(self, program: Any, writes: list[_Write]) -> None:
+        reference = weakref.ref(program)
+
+        def wait(*args: Any, **kwargs: Any) -> Any:
+            alive: Any = reference()
+            code = type(alive).wait(alive, *args, **kwargs)
+            for write in writes:
+                self._end(write, interrupted=code != 0)
+            return code
+
+        program.wait = wait
+
+
+def raw_file(file: Any) -> object:
+    """The file below a text or buffered one."""
+    buffered = file.buffer if type(file) is io.TextIOWrapper else file
+    is_buffered = type(buffered) in (io.BufferedReader, io.BufferedWriter, io.BufferedRandom)
+    return buffered.raw if is_buffered else buffered
+
+
+def _locals_of(error: BaseException) -> list[object]:
+    frames = [frame for link in causes(error) for frame, _ in traceback.walk_tb(link.__traceback__)]
+    return [value for frame in frames for value in frame.f_locals.values()]
+
+
+def _site(frame: FrameType) -> str:
+    """The innermost line outside the standard library."""
+    for caller, line in traceback.walk_stack(frame):
+        if str(caller.f_globals.get("__name__")).partition(".")[0] not in sys.stdlib_module_names:
+            return f"{caller.f_code.co_filename}:{line}"
+    return ""
+
+
+def _explicit_raiser(error: BaseException) -> int | None:
+    """The id of the frame whose `raise` rejected its own result, as `urlretrieve` rejects a file that is too short."""
+    last = error.__traceback__
+    while last is not None and last.tb_next is not None:
+        last = last.tb_next
+    if last is None or isinstance(error, ConnectionError | TimeoutError):
+        return None
+    return id(last.tb_frame) if last.tb_frame.f_code.co_code[last.tb_lasti] == _RAISE else None
+
+
+def _signature(path: str) -> tuple[int, int, int] | None:
+    try:
+        info = os.stat(path)
+    except OSError:
+        return None
+    return (info.st_ino, info.st_size, info.st_mtime_ns) if stat.S_ISREG(info.st_mode) else None

@@ -1,0 +1,180 @@
+"""Gather the evidence in the process that fetches, and act on what `safety` makes of it."""
+
+from __future__ import annotations
+
+import functools
+import os
+import sys
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from resilient_loader.compat import linux
+from resilient_loader.errors import ReplayError, ResourceError
+from resilient_loader.resources.effects import connections
+from resilient_loader.resources.effects.channels import ChannelUse, follow_channels
+from resilient_loader.resources.effects.files import FileWrites, Stamp
+from resilient_loader.resources.effects.safety import Recovery, Safety, explain, hazard, judge
+from resilient_loader.resources.manager import ResourceManager
+from resilient_loader.retry.policy import Fatal
+from resilient_loader.transport.effects import Effect, EffectKind
+from resilient_loader.transport.status import POSITION, TASK, StatusPage, thread_row
+
+
+class NeedsNewWorker(BaseException):
+    """Only a new process makes it safe to go on after `error`. Not an Exception, so that no handler keeps it back."""
+
+    def __init__(self, error: BaseException, reason: str, stamp: Stamp, *, gave_up: bool) -> None:
+        self.error, self.reason, self.stamp, self.gave_up = error, reason, stamp, gave_up
+
+
+class _Current(threading.local):
+    tracker: EffectTracker | None = None
+
+
+_current = _Current()
+
+
+class EffectTracker:
+    """Knows what the work of one fetcher has touched. All of that fetcher's threads share it.
+
+    In a worker it follows every thread. In the main process, where other threads are the training loop's, it follows a
+    thread only between `enter` and `leave`. `inherited` are a dead predecessor's effects, to be checked afterwards.
+    """
+
+    def __init__(
+        self,
+        resources: ResourceManager,
+        status: StatusPage,
+        num_workers: int,
+        *,
+        is_stream: bool,
+        inherited: Sequence[Effect] = (),
+    ) -> None:
+        self._resources, self._first_row = resources, status.status_rows[0]
+        self._in_worker, self._is_stream = num_workers > 0, is_stream
+        self.files = FileWrites(status.effects)
+        self.channels = ChannelUse(status.effects, self.stamp, among_workers=num_workers > 1 and linux.AVAILABLE)
+        self.channels.channels = follow_channels(resources.first_graph, _current_channel_use)
+        self._inherited = self._watch(inherited, None)
+        _add_audit_hook()
+        if self._in_worker:
+            _Current.tracker = _current.tracker = self
+
+    def enter(self) -> EffectTracker | None:
+        """Follow this thread. Returns what to pass to `leave`: a dataset may iterate a loader of its own."""
+        outer, _current.tracker = _current.tracker, self
+        return outer
+
+    def leave(self, outer: EffectTracker | None) -> None:
+        _current.tracker = outer
+
+    def stamp(self) -> Stamp:
+        row = thread_row() or self._first_row
+        return row[TASK], row[POSITION]
+
+    def ask(self, recovery: Recovery, error: BaseException) -> list[Effect]:
+        """Before this thread goes on after `error`, and after any renewal of clients. Returns the files to `check`.
+
+        Raises `Fatal` if it must not go on, and `NeedsNewWorker` if only another process may.
+        """
+        graph = functools.cache(self._resources.graph)
+
+        def is_held(obj: object) -> bool:
+            return graph().path_of(obj) is not None
+
+        files = self.files.unfinished(error, is_held, transient=recovery is Recovery.RETRY)
+        effects = [effect for effect in (*files, *self.channels.effects(is_held)) if self._is_redone(effect)]
+        owing = {}
+        if self.files.has_started_programs or connections.may_owe_answers(error):
+            for node in connections.owing_answers(self._resources.graph(error), error):
+                owing[Effect(EffectKind.OWN_QUESTION, *self.stamp(), graph().path_of(node.obj) or node.path)] = node
+        safety, decisive = judge(recovery, [*effects, *owing])
+        if safety is Safety.UNSAFE:
+            raise Fatal(self._refusal(decisive[0], error))
+        for effect in decisive if safety is Safety.NEEDS_NEW_CONNECTION else ():
+            held = is_held(owing[effect].obj)
+            if held and self._in_worker:
+                raise NeedsNewWorker(error, hazard(effect), self.stamp(), gave_up=recovery is Recovery.SKIP)
+            if not self._resources.cut_connections.cut(owing[effect], explain(effect)) and held:
+                raise Fatal(self._refusal(effect, error))
+        return self._watch(judge(recovery, effects).effects, error)
+
+    def check(self, files: Sequence[Effect], error: BaseException | None, *, redone: bool = True) -> None:
+        """After the work was done again, or given up. Raises `Fatal` if a file that it left unfinished may do harm."""
+        if harmful := [file for file in files if not self.files.is_harmless(file, redone=redone)]:
+            raise Fatal(self._refusal(harmful[0], error))
+
+    def end_task(self, task: int) -> None:
+        """Raises if this task was a predecessor's, and a file that it left unfinished may have reached the batch."""
+        self.files.end_task(task, keep_open_files=self._is_stream)
+        self.channels.end_task(task)
+        if self._inherited:
+            due = [file for file in self._inherited if file.task <= task]
+            self._inherited = [file for file in self._inherited if file.task > task]
+            try:
+                self.check(due, None)
+            except Fatal as failure:
+                raise failure.error from None
+
+    def _watch(self, effects: Sequence[Effect], error: BaseException | None) -> list[Effect]:
+        """A pipe is checked now, since the next read would take its leftovers. The files are returned, for later."""
+        files = [effect for effect in effects if effect.kind is EffectKind.UNFINISHED_FILE]
+        for effect in effects:
+            if effect in files:
+                self.files.suspect(effect)
+            elif not self.channels.has_no_leftovers(effect):
+                raise Fatal(self._refusal(effect, error))
+        return files
+
+    def _is_redone(self, effect: Effect) -> bool:
+        """Whether an effect belongs to the work that this thread is about to do again, or to give up."""
+        task, position = self.stamp()
+        if effect.kind is EffectKind.SHARED_QUESTION:  # An earlier sample has ended, and so has had its answer.
+            return (effect.task, effect.position) == (task, position)
+        return self._is_stream or (effect.task == task and (position < 0 or effect.position == position))
+
+    def _refusal(self, effect: Effect, cause: BaseException | None) -> RuntimeError:
+        error = (ReplayError if self._is_stream else ResourceError)(explain(effect))
+        error.__cause__ = cause
+        return error
+
+
+def _current_channel_use() -> ChannelUse | None:
+    return _current.tracker.channels if _current.tracker else None
+
+
+_HANDLERS: dict[str, Callable[..., None]] = {
+    "open": lambda tracker, frame, path, mode, flags: tracker.files.on_open(path, mode, flags, frame, tracker.stamp()),
+    "subprocess.Popen": lambda tracker, frame, _, args, cwd, env: tracker.files.on_program(
+        args, cwd, frame, tracker.stamp()
+    ),
+    "tempfile.mkstemp": lambda tracker, frame, path: tracker.files.on_temporary_name(path),
+    "tempfile.mkdtemp": lambda tracker, frame, path: tracker.files.on_temporary_name(path),
+}
+
+
+def _audit(event: str, args: tuple[Any, ...]) -> None:
+    """Python calls this for each audited event in the process, so the first test has to be quick."""
+    if event in _HANDLERS and (tracker := _current.tracker) is not None:
+        _current.tracker = None
+        try:
+            _HANDLERS[event](tracker, sys._getframe(1), *args)
+        except (OSError, TypeError, ValueError):
+            pass  # The call has bad arguments, and is about to say so itself.
+        finally:
+            _current.tracker = tracker
+
+
+@functools.cache
+def _add_audit_hook() -> None:
+    sys.addaudithook(_audit)
+
+
+def _stop_following() -> None:
+    """A fork shares its parent's status page, and must not write to it."""
+    _Current.tracker = _current.tracker = None
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_stop_following)

@@ -1,0 +1,78 @@
+"""What unfinished work has done outside its own process, kept where it survives the worker's death."""
+
+from __future__ import annotations
+
+import enum
+import json
+import threading
+from typing import NamedTuple
+
+_ENTRIES = 256
+_KIND, _TASK, _POSITION, _TEXT_SIZE = range(4)
+_CELLS, _TEXT_SPACE = 4, 4096
+_CELL_SPACE = 8 * _CELLS * _ENTRIES
+
+TABLE_SIZE = _CELL_SPACE + _TEXT_SPACE * _ENTRIES  # only the pages that are written to take memory
+
+
+class EffectKind(enum.IntEnum):
+    UNFINISHED_FILE = 1  # a file was being written
+    OWN_QUESTION = 2  # a connection that only this process has still owes an answer
+    SHARED_QUESTION = 3  # so does a pipe that outlives this process
+    SHARED_ANSWER = 4  # an answer was read from such a pipe, perhaps not to its end
+    ITEM_TAKEN = 5  # an item was taken from a queue or a pipe, or is being waited for
+
+
+class Effect(NamedTuple):
+    kind: EffectKind
+    task: int
+    position: int
+    name: str  # a file's path, or an object's attribute path
+    detail: str = ""  # for a file, the line that opened it
+
+
+class EffectTable:
+    """The part of a status page that lists effects. The fetching threads write it, and the supervisor reads it.
+
+    An entry's text is written once. After that, turning it on or off costs a few stores. Without `memory`, as in the
+    main process, the table has no room for any entry.
+    """
+
+    def __init__(self, memory: memoryview | None) -> None:
+        self._free = [] if memory is None else list(reversed(range(_ENTRIES)))
+        memory = memory or memoryview(bytearray(8))
+        self._cells, self._texts = memory[:_CELL_SPACE].cast("q"), memory[_CELL_SPACE:]
+        self._lock = threading.RLock()  # a finalizer may close a file while its thread is in here
+
+    def reserve(self, name: str, detail: str = "") -> int | None:
+        """An entry that is turned off, or None if the table is full."""
+        text = json.dumps([name, detail], ensure_ascii=False).encode(errors="surrogatepass")
+        with self._lock:
+            entry = self._free.pop() if self._free and len(text) <= _TEXT_SPACE else None
+        if entry is not None:
+            self._texts[entry * _TEXT_SPACE : entry * _TEXT_SPACE + len(text)] = text
+            self._cells[entry * _CELLS + _TEXT_SIZE] = len(text)
+        return entry
+
+    def set(self, entry: int | None, kind: EffectKind | None, task: int = 0, position: int = 0) -> None:
+        if entry is not None:
+            cells, start = self._cells, entry * _CELLS
+            cells[start + _TASK], cells[start + _POSITION] = task, position
+            cells[start + _KIND] = kind or 0  # last, so that a death in between leaves no half entry
+
+    def release(self, entry: int | None) -> None:
+        if entry is not None:
+            self._cells[entry * _CELLS + _KIND] = 0
+            self._free.append(entry)
+
+    def effects(self) -> list[Effect]:
+        return [self._read(entry) for entry, kind in enumerate(self._cells[_KIND::_CELLS]) if kind]
+
+    def _read(self, entry: int) -> Effect:
+        kind, task, position, size = self._cells[entry * _CELLS : (entry + 1) * _CELLS]
+        text = bytes(self._texts[entry * _TEXT_SPACE : entry * _TEXT_SPACE + size])
+        try:
+            name, detail = json.loads(text.decode(errors="surrogatepass"))
+        except ValueError:  # a live worker is reusing the entry
+            name = detail = ""
+        return Effect(EffectKind(kind or EffectKind.SHARED_ANSWER), task, position, name, detail)

@@ -1,0 +1,389 @@
+"""A recovery goes ahead only where what the failed work has touched allows it. Otherwise an error names the cause."""
+
+import contextlib
+import gzip
+import itertools
+import multiprocessing
+import os
+import shutil
+import socket
+import subprocess
+import tempfile
+import time
+import urllib.request
+import uuid
+from pathlib import Path
+
+import pytest
+from torch.utils.data import IterableDataset
+
+from resilient_loader import DataLoader, options, per_worker
+from resilient_loader.errors import ReplayError, ResourceError
+from resilient_loader.testing import FaultProxy
+from tests.support.faults import Faults, Indexed, corrupt, kill, reset, segfault
+from tests.support.peers import AnswerServer, helper_program
+from tests.support.store import payload
+
+TENFOLD = [10 * index for index in range(16)]
+retry_or_restart = pytest.mark.parametrize(("workers", "fault"), [(0, reset), (1, reset), (1, kill)])
+
+
+def samples(fetch, workers, length=16, kind=Indexed, **args):
+    loader = DataLoader(kind(length, fetch), 4, num_workers=workers, collate_fn=list, **args)
+    return [sample for batch in loader for sample in batch]
+
+
+class Streamed(Indexed, IterableDataset):
+    def __iter__(self):
+        return map(self.fetch, range(self.length))
+
+
+# Connections of the dataset's own.
+
+
+def asker(server, between=lambda index: None):
+    held = []
+
+    def fetch(index):
+        held[:] = held or [socket.create_connection(server.address, timeout=0.3)]
+        held[0].sendall(b"%d\n" % index)
+        between(index)
+        answer = b""
+        while len(answer) < 8:
+            answer += held[0].recv(8 - len(answer))
+        return int(answer)
+
+    return fetch
+
+
+@pytest.mark.parametrize("sent_in_time", [0, 4])
+@pytest.mark.parametrize("kind", [Indexed, Streamed])
+def test_a_late_answer_is_left_to_a_dead_worker(kind, sent_in_time):
+    with AnswerServer(late={5: sent_in_time}) as server:
+        assert samples(asker(server), 1, kind=kind) == TENFOLD
+
+
+def test_a_late_answer_without_workers_raises_and_names_the_socket():
+    with AnswerServer(late={5: 0}) as server, pytest.raises(ResourceError, match=r"<held>\[0\] has not.*per_worker"):
+        samples(asker(server), 0)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_per_worker_socket_needs_no_new_worker(workers):
+    def fetch(index):
+        connection.sendall(b"%d\n" % index)
+        return int(connection.recv(8))
+
+    events = []
+    with AnswerServer(late={5: 0}) as server:
+        connection = per_worker(lambda: socket.create_connection(server.address, timeout=0.3))
+        assert samples(fetch, workers, on_event=events.append) == TENFOLD
+    assert {event.kind for event in events} == {"retry"}
+
+
+@pytest.mark.parametrize("late", [{}, {5: 0}], ids=["answered", "unanswered"])
+def test_another_error_between_question_and_answer(late, tmp_path):
+    with AnswerServer(late=late) as server:
+        assert samples(asker(server, between=Faults(tmp_path, {5: reset})), 1) == TENFOLD
+
+
+def test_skipping_a_sample_leaves_no_answer_for_the_next():
+    with AnswerServer() as server:
+        between = Faults(None, {5: corrupt}, times=None)
+        loader = DataLoader(Indexed(16, asker(server, between=between)), 4, num_workers=1, on_error="skip")
+        assert [value for batch in loader for value in batch.tolist()] == TENFOLD[:5] + TENFOLD[6:]
+    assert [(failure.index, type(failure.error)) for failure in loader.stats.failures] == [(5, ValueError)]
+
+
+def test_a_sample_that_always_times_out_raises_its_own_error():
+    with AnswerServer(late={5: 0}, times=99) as server, pytest.raises(TimeoutError):
+        samples(asker(server), 1, max_attempts=3)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("error", [ConnectionResetError, TimeoutError])
+def test_a_socket_in_step_is_left_alone(workers, error, tmp_path):
+    def fail():
+        raise error
+
+    faults, events = Faults(tmp_path, {5: fail}), []
+    with AnswerServer() as server:
+        ask = asker(server)
+        assert samples(lambda index: (ask(index), faults(index))[0], workers, on_event=events.append) == TENFOLD
+        assert (server.connections, [event.kind for event in events]) == (1, ["retry"])
+
+
+# Helper programs.
+
+
+def helper_asker(helper, between=lambda index: None, after=lambda index: None, lock=None):
+    def fetch(index):
+        with lock or contextlib.nullcontext():
+            helper.stdin.write(b"%d\n" % index)
+            helper.stdin.flush()
+            between(index)
+            answer = int(helper.stdout.readline())
+        return after(index) or answer
+
+    return fetch
+
+
+@retry_or_restart
+def test_a_question_without_its_answer_raises_and_names_the_helper(workers, fault, tmp_path):
+    with helper_program() as helper, pytest.raises(ResourceError, match=r"<helper> has not answered.*per_worker"):
+        samples(helper_asker(helper, between=Faults(tmp_path, {5: fault})), workers)
+
+
+@retry_or_restart
+def test_a_fault_after_the_answer_is_recovered(workers, fault, tmp_path):
+    with helper_program() as helper:
+        assert samples(helper_asker(helper, after=Faults(tmp_path, {5: fault})), workers) == TENFOLD
+
+
+@retry_or_restart
+def test_half_an_answer_raises(workers, fault, tmp_path):
+    faults = Faults(tmp_path, {5: fault})
+
+    def fetch(index):
+        helper.stdin.write(b"%d\n" % index)
+        return int(helper.stdout.read(4) + (faults(index) or helper.stdout.read(5)))
+
+    with helper_program(bufsize=0) as helper, pytest.raises(ResourceError, match="rest of an answer"):
+        samples(fetch, workers)
+
+
+@pytest.mark.parametrize("fault", [reset, kill])
+def test_a_workers_own_helper_is_replaced_with_it(fault, tmp_path):
+    faults, helpers = Faults(tmp_path, {5: fault}), []
+
+    def fetch(index):
+        helpers[:] = helpers or [helper_program()]
+        return helper_asker(helpers[0], between=faults)(index)
+
+    assert samples(fetch, 1) == TENFOLD
+
+
+def test_a_hook_that_restarts_the_helper_is_a_cure(tmp_path):
+    faults = Faults(tmp_path, {5: reset})
+    with helper_program() as first, helper_program() as second:
+        helpers = [first]
+        del first
+        fetch = lambda index: helper_asker(helpers[0], between=faults)(index)  # noqa: E731
+        assert samples(fetch, 0, reinit_fn=lambda dataset: helpers.__setitem__(0, second)) == TENFOLD
+
+
+def test_workers_that_share_a_helper_without_a_lock_raise_before_any_wrong_answer():
+    seen = []
+    with helper_program() as helper, pytest.raises(ResourceError, match=r"two workers use .*<helper> at once"):
+        fetch = helper_asker(helper, between=lambda index: time.sleep(0.002))
+        seen.extend(DataLoader(Indexed(2000, fetch), None, num_workers=3, on_error="skip"))
+    assert seen == [10 * index for index in range(len(seen))]
+
+
+def test_workers_share_a_helper_under_a_lock():
+    with helper_program() as helper:
+        assert samples(helper_asker(helper, lock=multiprocessing.Lock()), 3, 200) == list(range(0, 2000, 10))
+
+
+# Queues.
+
+
+@pytest.fixture(params=["Queue", "Manager"])
+def items(request):
+    with contextlib.ExitStack() as stack:
+        source = multiprocessing if request.param == "Queue" else stack.enter_context(multiprocessing.Manager())
+        yield source.Queue()
+
+
+@retry_or_restart
+def test_an_item_that_failed_work_has_taken_is_not_lost_in_silence(workers, fault, items, tmp_path):
+    faults = Faults(tmp_path, {5: fault})
+    for item in range(20):
+        items.put(item)
+    with pytest.raises(ResourceError, match="<items> is a queue"):
+        samples(lambda index: (items.get(), faults(index))[0], workers)
+
+
+@pytest.mark.parametrize(("workers", "fault", "at"), [(0, reset, 5), (1, reset, 5), (1, kill, 4)])
+def test_a_fault_before_any_item_is_taken_is_recovered(workers, fault, at, items, tmp_path):
+    faults = Faults(tmp_path, {at: fault})
+    for item in range(16):
+        items.put(item)
+    assert samples(lambda index: faults(index) or items.get(), workers) == list(range(16))
+
+
+def test_a_managers_cache_and_pool_do_not_stop_a_restart(tmp_path):
+    faults = Faults(tmp_path, {5: kill})
+    with multiprocessing.Manager() as manager:
+        cache, pool = manager.dict(), manager.Queue()
+        pool.put("token")
+
+        def fetch(index):
+            pool.put(pool.get())
+            return faults(index) or cache.get(index) or cache.setdefault(index, 10 * index)
+
+        assert samples(fetch, 1) == TENFOLD
+
+
+def test_a_worker_that_waits_on_a_managers_queue_is_not_killed(monkeypatch):
+    monkeypatch.setattr(options, "AUTO_SECONDS", 0.5)
+    with multiprocessing.Manager() as manager:
+        items = manager.Queue()
+        produce = lambda event: [items.put(item) for item in range(16)]  # noqa: E731
+        loader = DataLoader(Indexed(16, lambda index: items.get()), None, num_workers=1, on_event=produce)
+        assert (list(loader), loader.stats.restarts) == (list(range(16)), 0)
+
+
+# Download caches.
+
+
+def in_place(opener):
+    def download(path, midway):
+        with opener(path) as file:
+            file.write(bytes(10_000))
+            midway()
+            file.write(bytes(10_000))
+
+    return download
+
+
+def never_closed(path, midway):
+    file = open(path, "wb")  # noqa: SIM115
+    file.write(bytes(10_000))
+    midway()
+    file.write(bytes(10_000))
+    file.close()
+
+
+WRITERS = {
+    "open": in_place(lambda path: open(path, "wb")),  # noqa: SIM115
+    "pathlib": in_place(lambda path: path.open("wb", buffering=0)),
+    "fdopen": in_place(lambda path: os.fdopen(os.open(path, os.O_WRONLY | os.O_CREAT), "wb")),
+    "without with": never_closed,
+}
+
+
+def renamed(temporary_name):
+    def download(path, midway):
+        WRITERS["open"](temporary := temporary_name(path), midway)
+        os.rename(temporary, path)
+
+    return download
+
+
+def removed_on_error(path, midway):
+    try:
+        WRITERS["open"](path, midway)
+    except OSError:
+        path.unlink()
+        raise
+
+
+def complete_before_the_fault(path, midway):
+    with open(path, "wb") as file:
+        file.write(bytes(20_000))
+    midway()
+
+
+def beside_a_log(path, midway):
+    with open(path.with_name("log"), "a") as log, open(path.with_name(f"{os.getpid()}.lock"), "w"):
+        log.write("downloading\n")
+        SAFE_WRITERS["a fixed name"](path, midway)
+
+
+SAFE_WRITERS = {
+    "a fixed name": renamed(lambda path: f"{path}.part"),
+    "a new name": renamed(lambda path: f"{path}.{uuid.uuid4()}"),
+    "tempfile": renamed(lambda path: Path(tempfile.mkdtemp(dir=path.parent), "part")),
+    "complete": complete_before_the_fault,
+    "a log and a lock": beside_a_log,
+}
+
+
+def cached(folder, download, faults):
+    def fetch(index):
+        if not (path := folder / f"{index}.bin").exists():
+            download(path, lambda: faults(index))
+        return os.path.getsize(path)  # as C code would, it reads the file unseen
+
+    return fetch
+
+
+@retry_or_restart
+@pytest.mark.parametrize("download", WRITERS.values(), ids=WRITERS)
+def test_a_half_written_file_is_named_and_neither_served_nor_deleted(workers, fault, download, tmp_path):
+    with pytest.raises(ResourceError, match=r"5\.bin was being written.*temporary name"):
+        samples(cached(tmp_path, download, Faults(tmp_path, {5: fault})), workers, on_error="skip")
+    assert (tmp_path / "5.bin").exists()
+
+
+@pytest.mark.parametrize("fault", [reset, kill])
+@pytest.mark.parametrize(
+    ("args", "error"),
+    [({"concurrency": 4}, ResourceError), ({"kind": Streamed}, ReplayError)],
+    ids=["threads", "stream"],
+)
+def test_nor_is_it_served_by_threads_or_a_stream(fault, args, error, tmp_path):
+    with pytest.raises(error, match=r"\.bin was being written"):
+        samples(cached(tmp_path, WRITERS["open"], Faults(tmp_path, {5: fault})), 1, **args)
+
+
+@pytest.mark.parametrize(("workers", "fault"), [(0, reset), (1, reset), (1, segfault)])
+@pytest.mark.parametrize("at", [0, 5])
+@pytest.mark.parametrize("download", SAFE_WRITERS.values(), ids=SAFE_WRITERS)
+def test_a_cache_that_is_written_safely_recovers(workers, fault, at, download, tmp_path):
+    faults = Faults(tmp_path, {at: fault}, times=2)
+    assert samples(cached(tmp_path, download, faults), workers, backoff=0) == [20_000] * 16
+    assert faults.struck()
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_file_that_is_removed_or_written_anew_recovers(workers, tmp_path):
+    faults = Faults(tmp_path, {5: reset, 20: reset})
+    assert samples(cached(tmp_path, removed_on_error, faults), workers) == [20_000] * 16
+    path = tmp_path / "scratch"
+    assert samples(lambda i: WRITERS["open"](path, lambda: faults(16 + i)) or len(path.read_bytes()), workers) == (
+        [20_000] * 16
+    )
+
+
+def test_a_skipped_sample_does_not_leave_half_a_file_for_the_next_epoch(tmp_path):
+    with pytest.raises(ResourceError, match=r"5\.bin was being written"):
+        samples(cached(tmp_path, WRITERS["open"], Faults(tmp_path, {5: corrupt})), 1, on_error="skip")
+
+
+def copy_url(url, path):
+    with urllib.request.urlopen(url) as response, gzip.open(path, "wb") as file:
+        shutil.copyfileobj(response, file)
+
+
+def curl(url, path):
+    subprocess.run(["curl", "--silent", "--output", path, url], check=True)
+
+
+@pytest.mark.parametrize(
+    ("download", "fault"),
+    [(urllib.request.urlretrieve, "cut"), (urllib.request.urlretrieve, "reset"), (copy_url, "reset"), (curl, "cut")],
+)
+def test_real_downloads_that_break_off(download, fault, store, tmp_path):
+    def fetch(index):
+        if not (path := tmp_path / f"{index}.bin").exists():
+            download(f"http://127.0.0.1:{proxy.port}/data/{index}", path)
+        return path.read_bytes()
+
+    with FaultProxy(store.port) as proxy, pytest.raises(ResourceError, match=r"0\.bin was being written"):
+        proxy.fail_next(fault, at="body")
+        samples(fetch, 1, retry_on=subprocess.CalledProcessError)
+    (tmp_path / "0.bin").unlink()
+    if download is not copy_url:
+        with FaultProxy(store.port) as proxy:
+            assert samples(fetch, 1) == list(map(payload, range(16)))
+
+
+def test_the_training_loops_own_files_are_not_followed(tmp_path):
+    faults, written = Faults(tmp_path, {5: reset}), itertools.count()
+    for _ in DataLoader(Indexed(8, lambda index: faults(index) or index), 2):
+        with contextlib.suppress(ValueError), open(tmp_path / f"{next(written)}.ckpt", "w") as file:
+            assert "close" not in vars(file.buffer.raw)
+            corrupt()
+    assert faults.struck() == 1
