@@ -3,10 +3,14 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 TORCH := torch==2.13.0
 
-.PHONY: test lint demo bench soak services versions
+.PHONY: test test-libraries lint demo bench soak services versions
 
 test: $(VENV)/.dev
-	$(BIN)/pytest -n 3 --dist loadfile $(ARGS)
+	$(BIN)/pytest -n 3 --dist loadfile --ignore tests/libraries $(ARGS)
+
+# The tests with heavy third-party libraries.
+test-libraries: $(VENV)/.libraries
+	$(BIN)/pytest -n 2 --dist loadfile tests/libraries $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -38,6 +42,6 @@ $(VENV)/.torch:
 	$(BIN)/pip install --quiet $(TORCH)
 	touch $@
 
-$(VENV)/.dev $(VENV)/.demo $(VENV)/.bench: $(VENV)/.%: $(VENV)/.torch setup.cfg
+$(VENV)/.dev $(VENV)/.libraries $(VENV)/.demo $(VENV)/.bench: $(VENV)/.%: $(VENV)/.torch setup.cfg
 	$(BIN)/pip install --quiet $(TORCH) --editable ".[$*]"
 	touch $@
