@@ -12,7 +12,7 @@ import stat
 import struct
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 AVAILABLE = sys.platform == "linux" and os.path.isdir("/proc/self/fd")
@@ -102,6 +102,37 @@ def die_with_peer(lifeline: socket.socket, pid: int) -> None:
         fcntl.fcntl(lifeline, fcntl.F_SETOWN, pid)
         fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
         fcntl.fcntl(lifeline, fcntl.F_SETFL, fcntl.fcntl(lifeline, fcntl.F_GETFL) | os.O_ASYNC)
+
+
+_RLIMIT_LOCKS = 10  # The kernel has not enforced this limit since Linux 2.4.
+
+
+def mark_for(lifeline: socket.socket, status: int) -> int:
+    """A number that stands for one worker, which every process with these two descriptors can work out."""
+    return 1 << 62 | os.fstat(lifeline.fileno()).st_ino % (1 << 32) << 30 | os.fstat(status).st_ino % (1 << 30)
+
+
+def set_mark(mark: int | None, pid: int = 0) -> int | None:
+    """Mark a process, and all that it starts from now on. Returns its earlier mark.
+
+    The mark is the value of an unused resource limit. Unlike a parent, a process group or an environment variable,
+    that survives the parent's death, `setsid` and `exec`, and it leaves the process in the terminal's job.
+    """
+    import resource
+
+    with contextlib.suppress(OSError, ValueError, OverflowError):
+        earlier, hard = resource.prlimit(pid, _RLIMIT_LOCKS)
+        if mark is not None:
+            resource.prlimit(pid, _RLIMIT_LOCKS, (mark, hard))
+        return earlier
+    return None
+
+
+def marked_processes(marks: Collection[int]) -> Iterator[int]:
+    with contextlib.suppress(OSError):  # This process may be out of descriptors.
+        for pid in map(int, filter(str.isdigit, os.listdir("/proc") if marks else ())):
+            if set_mark(None, pid) in marks:
+                yield pid
 
 
 def open_descriptors() -> Iterator[tuple[int, os.stat_result]]:

@@ -16,6 +16,7 @@ from resilient_loader.compat.torch_internals import Pinner
 from resilient_loader.errors import annotate
 from resilient_loader.fetch.config import FetchConfig
 from resilient_loader.reporting import Reporter
+from resilient_loader.supervision import descendants
 from resilient_loader.supervision.launchers import Launcher
 from resilient_loader.supervision.outputs import LauncherRequest, Output, ReceivedResult, SlotOutput
 from resilient_loader.supervision.process_handles import wait_until
@@ -29,10 +30,8 @@ from resilient_loader.transport.batches import unpack
 from resilient_loader.transport.channel import socket_pair
 from resilient_loader.transport.exceptions import pack_error
 from resilient_loader.transport.messages import Task, WorkerState
-from resilient_loader.transport.status import SHUTTING_DOWN
 
-_FINISH_BATCH_SECONDS = 1.0  # at shutdown, for a worker to finish its batch
-_FINALIZER_SECONDS = 5.0  # after that, for one that has left its loop and is running the user's finalizers
+_EXIT_SECONDS = 5.0  # at shutdown, for each worker in turn as under torch, and then for SIGTERM to take effect
 _TICKS_PER_MEMORY_CHECK = 5
 
 
@@ -65,6 +64,7 @@ class Supervisor:
         self._shutdown_claim = threading.Lock()
         self._thread = threading.Thread(target=self._run, name="resilient_loader.supervisor", daemon=True)
         self._watched: dict[WorkerProcess, int] = {}
+        self._marks: set[int] = set()  # of every worker so far
         self._resources = contextlib.ExitStack()
 
     @defer_interrupt()
@@ -95,7 +95,7 @@ class Supervisor:
         elif self._thread.is_alive() and self._thread is not threading.current_thread():
             # The garbage collector may call this on the supervisor's own thread, which cannot join itself.
             self._post(lambda: None)
-            self._thread.join(4 * _FINALIZER_SECONDS)
+            self._thread.join((len(self.slots) + 4) * _EXIT_SECONDS)
 
     def _post(self, command: Callable[[], None]) -> None:
         self._inbox.append(command)
@@ -172,6 +172,7 @@ class Supervisor:
                     self._watched[worker] = events
 
     def _unwatch_channel(self, worker: WorkerProcess) -> None:
+        self._marks.update(worker.marks)
         if self._watched.pop(worker, None):
             self._selector.unregister(worker.channel.socket)
 
@@ -196,22 +197,26 @@ class Supervisor:
             worker.channel.hang_up()
         _wait_for_exits(workers)
         for worker in workers:
-            wait_until(worker.try_kill, None)
+            if worker.process.is_alive():
+                wait_until(worker.try_kill, None)
         self._watched.clear()
         for slot in self.slots:
             slot.close()
         self._resources.close()
         self._after_stop()
+        descendants.end_gently(self._marks)
 
 
 def _wait_for_exits(workers: list[WorkerProcess]) -> None:
-    """Give workers that have been told to stop the time to exit by themselves."""
+    """Give workers that have been told to stop the time to finish a sample, which may be writing a cache."""
 
-    def has_exited(worker: WorkerProcess) -> bool:
-        return not worker.process.is_alive()
+    def cannot_run(worker: WorkerProcess) -> bool:
+        return not worker.process.is_alive() or worker.is_stopped()
 
-    def is_finalizing(worker: WorkerProcess) -> bool:
-        return not has_exited(worker) and bool(worker.status.header[SHUTTING_DOWN]) and not worker.is_stopped()
-
-    if not wait_until(lambda: all(map(has_exited, workers)), _FINISH_BATCH_SECONDS):
-        wait_until(lambda: not any(map(is_finalizing, workers)), _FINALIZER_SECONDS)
+    for worker in workers:
+        wait_until(functools.partial(cannot_run, worker), _EXIT_SECONDS)
+    late = [worker for worker in workers if not cannot_run(worker)]
+    for worker in late:
+        worker.process.terminate()
+    # One that the template has not forked yet has had no signal.
+    wait_until(lambda: all(cannot_run(worker) or not worker.pid for worker in late), _EXIT_SECONDS)

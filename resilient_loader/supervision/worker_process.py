@@ -10,6 +10,7 @@ import time
 import psutil
 
 from resilient_loader.compat import linux
+from resilient_loader.supervision import descendants
 from resilient_loader.supervision.launchers import Launcher, TemplateLauncher
 from resilient_loader.supervision.process_handles import ForkedProcess, measure_activity, process_tree
 from resilient_loader.supervision.stacks import StackDump, format_dump
@@ -42,15 +43,18 @@ class WorkerProcess:
             on_failure.callback(self.status.detach)
             if isinstance(key, int):
                 always.callback(os.close, key)
+            self.marks = [linux.mark_for(their_lifeline, int(key))] if linux.AVAILABLE else []
             self.process = launcher.launch(worker, WorkerEndpoints(theirs, their_lifeline, key), self.status)
             if linux.AVAILABLE and not isinstance(launcher, TemplateLauncher) and self.process.pid:
                 # The worker does this too, but only after it has imported torch, which takes seconds.
                 linux.die_with_peer(their_lifeline, self.process.pid)
+                linux.set_mark(self.marks[0], self.process.pid)
             on_failure.pop_all()
         self.launcher = launcher
         self.channel = Channel(ours, blocking=False)
         self.buffers = BufferMap()
         self.size = 0  # resident bytes, when last measured
+        self._died_at: float | None = None
         self._kill_began: float | None = None
         self._killed_at: float | None = None  # when SIGKILL was sent
 
@@ -103,9 +107,12 @@ class WorkerProcess:
 
     def try_kill(self) -> bool:
         """Kill it and its descendants, without waiting. Call this until it says that there is no more to wait for."""
-        if not self.process.is_alive():
-            return True
         now = time.monotonic()
+        if not self.process.is_alive():
+            self._died_at = self._died_at or now
+            # The template bears a worker's mark while it forks that worker.
+            spared = [self.launcher.pid] if isinstance(self.launcher, TemplateLauncher) else []
+            return not descendants.kill(self.marks, spared) or now - self._died_at >= _DEATH_SECONDS
         self._kill_began = self._kill_began or now
         if self._killed_at is None and self._known_pid():
             self._killed_at = now
@@ -118,12 +125,13 @@ class WorkerProcess:
         return self._killed_at is not None and now - self._killed_at >= _DEATH_SECONDS
 
     def _kill_tree(self) -> None:
-        descendants = process_tree(self.pid)[1:] if self.pid else []
+        marks_work = self.marks and linux.set_mark(None, self.pid) in self.marks
+        unmarked = process_tree(self.pid)[1:] if self.pid and not marks_work else []
         if isinstance(self.process, ForkedProcess):
             self.process.send_signal(signal.SIGKILL)
         else:
             self.process.kill()
-        for descendant in descendants:
+        for descendant in unmarked:
             with contextlib.suppress(psutil.Error):
                 descendant.kill()
 

@@ -9,7 +9,6 @@ import multiprocessing
 import os
 import pickle
 import signal
-import socket
 import threading
 from collections.abc import Callable
 from multiprocessing.connection import wait
@@ -25,7 +24,8 @@ from resilient_loader.transport.exceptions import pack_error
 from resilient_loader.transport.messages import UnpicklingFailed
 from resilient_loader.transport.status import IDLE, PID, SHUTTING_DOWN, STARTED, TCP_BYTES, StatusPage
 from resilient_loader.worker.fork_server import ServerIsolation
-from resilient_loader.worker.loop import Inheritance, Worker
+from resilient_loader.worker.loop import Inheritance
+from resilient_loader.worker.stopping import HangUp, StoppableWorker
 
 _MONITOR_SECONDS = 0.5
 
@@ -39,8 +39,9 @@ def serve(
     status.receive_heartbeats()
     _set_up_signals(endpoints)
     status.header[STARTED] = 1
+    workers: list[StoppableWorker] = []  # empty until the user's objects have arrived
     threading.Thread(
-        target=_monitor, args=(endpoints.lifeline, status), name="resilient_loader.watch", daemon=True
+        target=_monitor, args=(endpoints, status, workers), name="resilient_loader.watch", daemon=True
     ).start()
     if linux.AVAILABLE:
         linux.keep_freed_memory()
@@ -52,7 +53,8 @@ def serve(
         except Exception as error:
             channel.send(UnpicklingFailed(pack_error(error, "while a worker unpickled the dataset")))
         else:
-            Worker(config, user_objects, channel, status).run(inheritance)
+            workers.append(StoppableWorker(config, user_objects, channel, status))
+            workers[0].run(inheritance)
     status.header[SHUTTING_DOWN] = 1
 
 
@@ -106,7 +108,10 @@ def _set_up_signals(endpoints: WorkerEndpoints) -> None:
     signal.signal(signal.SIGINT, lambda *_: None)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     if linux.AVAILABLE:
+        linux.set_mark(linux.mark_for(endpoints.lifeline, endpoints.status))
         linux.die_with_peer(endpoints.lifeline, os.getpid())
+        if HangUp(endpoints.lifeline).wait(0):  # The kernel sends no signal for an end that was closed already.
+            os._exit(1)
     if isinstance(endpoints.status, int):
         # If it is enabled already, `enable` installs no handlers, though a library may have replaced them since.
         faulthandler.disable()
@@ -118,14 +123,20 @@ def _set_up_signals(endpoints: WorkerEndpoints) -> None:
         signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGINT})
 
 
-def _monitor(lifeline: socket.socket, status: StatusPage) -> None:
-    """End with the main process. Meanwhile, show the watchdog whether a slow call is still downloading."""
-    thread_states = status.thread_states()
-    while not wait([lifeline], _MONITOR_SECONDS):
+def _monitor(endpoints: WorkerEndpoints, status: StatusPage, workers: list[StoppableWorker]) -> None:
+    """Stop the worker when told to, and end with the main process.
+
+    Meanwhile, show the watchdog whether a slow call is still downloading.
+    """
+    thread_states, hang_up = status.thread_states(), HangUp(endpoints.lifeline, endpoints.channel)
+    while not (hang_up.wait(_MONITOR_SECONDS) if linux.AVAILABLE else wait([endpoints.lifeline], _MONITOR_SECONDS)):
         before, thread_states = thread_states, status.thread_states()
         if linux.AVAILABLE and any(
             old == new and new.position != IDLE for old, new in zip(before, thread_states, strict=True)
         ):
             with contextlib.suppress(OSError):
                 status.header[TCP_BYTES] = linux.tcp_bytes()
+    if workers and linux.AVAILABLE:
+        workers[0].stop()
+    wait([endpoints.lifeline])
     os._exit(1)

@@ -23,6 +23,7 @@ from resilient_loader.transport.endpoints import WorkerEndpoints
 from resilient_loader.transport.status import EXIT_CODE, EXITED, PID, StatusPage
 from resilient_loader.worker.loop import Inheritance
 from resilient_loader.worker.main import serve
+from resilient_loader.worker.stopping import HangUp
 
 _POLL_SECONDS = 0.1  # Exits are polled too, because a worker's own child may hold its sentinel open.
 _UNBLOCKED = {"SIGTERM", "SIGHUP", "SIGTSTP", "SIGTTIN", "SIGTTOU", "SIGSEGV", "SIGBUS", "SIGFPE", "SIGILL"}
@@ -78,9 +79,16 @@ def _fork(worker: int, control: Channel, args: TemplateArgs, children: dict[Any,
         child = args.context.Process(target=_run_worker, args=(endpoints, args, control, children), daemon=True)
         # The worker gets the name and numbers that it would have as a child of the main process, like torch's.
         multiprocessing_internals.set_identity(child, args.identities[worker])
-        child.start()
+        # It is born with its mark, so the main process finds it even if this one is killed before it writes the pid.
+        own_mark = linux.set_mark(linux.mark_for(endpoints.lifeline, endpoints.status))
+        try:
+            child.start()
+        finally:
+            linux.set_mark(own_mark)
         status.header[PID] = child.pid
         linux.die_with_peer(endpoints.lifeline, child.pid)
+        if HangUp(endpoints.lifeline).wait(0):  # The main process has given up on it, or has died.
+            child.kill()
         children[child] = status
 
 

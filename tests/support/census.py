@@ -2,10 +2,14 @@
 
 import contextlib
 import os
+import re
+import sys
 import time
 from pathlib import Path
 
 import psutil
+
+from resilient_loader.compat import linux
 
 
 def session_members(session):
@@ -40,6 +44,39 @@ def left_behind(before, seconds):
     while True:
         late = time.monotonic() > deadline
         extra = {kind: found - before[kind] for kind, found in take_census().items() if found - before[kind]}
+        if late and "processes" in extra:
+            extra["processes"] = {pid: describe_process(pid) for pid in extra["processes"]}
+            print(*extra["processes"].values(), sep="\n", file=sys.stderr)
         if late or not extra:
             return extra
         time.sleep(0.02)
+
+
+def describe_process(pid):
+    """What a process is, and what it is doing."""
+    try:
+        process = psutil.Process(pid)
+        return (
+            f"process {pid} {process.cmdline()}: {process.status()} in {Path(f'/proc/{pid}/wchan').read_text()!r}, "
+            f"child of {process.ppid()}, {time.time() - process.create_time():.0f} s old, "
+            f"{process.num_threads()} threads, mark {linux.set_mark(None, pid)}\n{_python_stack(process)}"
+        )
+    except (psutil.Error, OSError) as error:
+        return f"process {pid}: {error!r}"
+
+
+def _python_stack(process):
+    """A worker that has set itself up answers a signal with its stack, in its status page. A stopped one is resumed."""
+    caught = re.search(r"SigCgt:\s*(\w+)", Path(f"/proc/{process.pid}/status").read_text())[1]
+    if not int(caught, 16) >> (linux.STACK_SIGNAL - 1) & 1:
+        return "no stack: it has no handler for the signal that asks for one"
+    pages = [fd for fd in Path(f"/proc/{process.pid}/fd").iterdir() if "memfd:resilient_loader" in str(fd.readlink())]
+    process.send_signal(linux.STACK_SIGNAL)
+    process.resume()
+    deadline = time.monotonic() + 2
+    while time.monotonic() < deadline:
+        time.sleep(0.05)
+        for page in pages:
+            if dump := re.search(rb"(Current thread|Thread) 0x[^\0]*", page.read_bytes()):
+                return dump[0].decode(errors="replace")
+    return "no stack: it did not answer"
