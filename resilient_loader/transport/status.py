@@ -18,10 +18,9 @@ from typing import NamedTuple
 from resilient_loader.compat import linux
 from resilient_loader.transport.effects import TABLE_SIZE, EffectTable
 
-# The header's cells. STARTED is set once the worker can dump its stacks, FINISHED_A_TASK once it has finished a task,
-# and SHUTTING_DOWN once it has begun to exit.
-PID, EXITED, EXIT_CODE, STARTED, TCP_BYTES, FINISHED_A_TASK, SHUTTING_DOWN = range(7)
-_HEADER_CELLS = 7
+# The header's cells. STARTED is set once the worker can dump its stacks, FINISHED_A_TASK once it has finished a task.
+PID, EXITED, EXIT_CODE, STARTED, TCP_BYTES, FINISHED_A_TASK = range(6)
+_HEADER_CELLS = 6
 # A row's cells: the task's number, the position in it, and a count of heartbeats.
 TASK, POSITION, BEATS = range(3)
 _ROW_CELLS = 3

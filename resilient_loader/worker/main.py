@@ -22,7 +22,7 @@ from resilient_loader.transport.channel import Channel, close_in_forks
 from resilient_loader.transport.endpoints import WorkerEndpoints
 from resilient_loader.transport.exceptions import pack_error
 from resilient_loader.transport.messages import UnpicklingFailed
-from resilient_loader.transport.status import IDLE, PID, SHUTTING_DOWN, STARTED, TCP_BYTES, StatusPage
+from resilient_loader.transport.status import IDLE, PID, STARTED, TCP_BYTES, StatusPage
 from resilient_loader.worker.fork_server import ServerIsolation
 from resilient_loader.worker.loop import Inheritance
 from resilient_loader.worker.stopping import HangUp, StoppableWorker
@@ -55,7 +55,6 @@ def serve(
         else:
             workers.append(StoppableWorker(config, user_objects, channel, status))
             workers[0].run(inheritance)
-    status.header[SHUTTING_DOWN] = 1
 
 
 def serve_pickled(
