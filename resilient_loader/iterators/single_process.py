@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import threading
 import time
 import weakref
 from typing import Any
@@ -90,7 +89,7 @@ class SingleProcessIterator(BaseIterator):
 
     def _next_batch(self) -> Any:
         began = time.perf_counter()
-        self._monitor.caller = threading.get_ident()
+        self._monitor.begin_call()
         while len(self._pending) < self._depth and self._submit():
             pass
         fetched = self._fetch(self._pending[0]) if self._pending else None
