@@ -19,6 +19,7 @@ _PIPES = (IterDataPipe, MapDataPipe)
 TCP_STORE: Any = getattr(torch.distributed, "TCPStore", ())
 
 ITERATOR_FACTORY = "_get_iterator"
+BASE_ITERATOR: type = dataloader._BaseDataLoaderIter
 
 collate_functions: dict[Any, Any] = _utils.collate.default_collate_fn_map
 collate_tensors: Callable[..., Any] = _utils.collate.collate_tensor_fn
@@ -146,6 +147,11 @@ def names_used_by(*methods: object) -> set[str]:
     """The attributes and globals that the code of these functions names. Other objects are passed over."""
     functions = [inspect.unwrap(method) for method in methods if isinstance(method, FunctionType)]
     return {name for function in functions if hasattr(function, "__code__") for name in function.__code__.co_names}
+
+
+def stock_iterator(loader: DataLoader[Any]) -> Any:
+    """torch's own iterator with workers."""
+    return dataloader._MultiProcessingDataLoaderIter(loader)
 
 
 def index_sampler(loader: DataLoader[Any]) -> Any:

@@ -1,7 +1,7 @@
 """`install()`: protect the stock DataLoaders that other libraries build, here and in child processes.
 
 It wraps the method with which torch's class builds an iterator, so that ours is built. It also looks at each new
-loader, to warn of a subclass that never calls that method.
+loader, and at each of torch's own iterators, to warn of a library that never calls that method.
 """
 
 from __future__ import annotations
@@ -16,11 +16,11 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from resilient_loader.compat.multiprocessing_internals import inherited_config
-from resilient_loader.compat.torch_internals import ITERATOR_FACTORY, names_used_by
+from resilient_loader.compat.torch_internals import BASE_ITERATOR, ITERATOR_FACTORY, TorchIterator, names_used_by
 from resilient_loader.integrations import patching
 from resilient_loader.integrations.accelerate import is_our_class
 from resilient_loader.iterators.context import IteratorContext, history_of
-from resilient_loader.iterators.factory import make_iterator
+from resilient_loader.iterators.factory import has_foreign_workers, make_iterator
 from resilient_loader.options import OPTIONS, Options
 
 
@@ -61,6 +61,7 @@ def uninstall() -> None:
         config.pop(__name__, None)
     patching.remove_collate_fn_hooks()
     patching.unwrap_method(ITERATOR_FACTORY)
+    patching.unwrap_method("__init__", BASE_ITERATOR)
 
 
 def _activate(installation: _Installation) -> None:
@@ -68,6 +69,7 @@ def _activate(installation: _Installation) -> None:
     _installed = installation
     patching.check_iterator_factory()
     patching.wrap_method(ITERATOR_FACTORY, _get_iterator)
+    patching.wrap_method("__init__", _check_new_iterator, BASE_ITERATOR)
     patching.add_collate_fn_hook(_check_new_loader)
     if (config := inherited_config()) is not None:
         config[__name__] = installation
@@ -92,6 +94,13 @@ def _check_new_loader(loader: DataLoader[Any], collate_fn: Any) -> Any:
     if _has_own_iterator(type(loader)):
         patching.warn_of_own_iterator(type(loader))
     return collate_fn
+
+
+def _check_new_iterator(original: Callable[..., None], iterator: object, loader: object) -> None:
+    """fastai builds torch's iterator itself, on a stand-in that lacks much of what ours reads from a loader."""
+    if _installed is not None and not isinstance(iterator, TorchIterator) and not has_foreign_workers(loader):
+        patching.warn_of_own_iterator(type(loader))
+    original(iterator, loader)
 
 
 def _has_own_iterator(cls: type[DataLoader[Any]]) -> bool:

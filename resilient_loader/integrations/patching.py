@@ -19,23 +19,23 @@ _collate_fn_hooks: list[CollateFnHook] = []
 _reporter = Reporter()
 
 
-def wrap_method(name: str, replacement: Callable[..., Any]) -> None:
-    """Have a method of torch's class call `replacement(original, *args)`, unless it is wrapped by us already.
+def wrap_method(name: str, replacement: Callable[..., Any], cls: type = DataLoader) -> None:
+    """Have a method of torch's call `replacement(original, ...)`, unless it is wrapped by us already.
 
     The mark is on the method and not in a flag of ours, because Lightning wraps and restores these methods too.
     """
-    original = getattr(DataLoader, name, None)
+    original = getattr(cls, name, None)
     if original is not None and not hasattr(original, "_resilient_wrapper"):
-        wrapper: Any = functools.wraps(original)(lambda *args: replacement(original, *args))
+        wrapper: Any = functools.wraps(original)(lambda *args, **kwargs: replacement(original, *args, **kwargs))
         wrapper._resilient_wrapper = wrapper
-        setattr(DataLoader, name, wrapper)
+        setattr(cls, name, wrapper)
 
 
-def unwrap_method(name: str) -> None:
+def unwrap_method(name: str, cls: type = DataLoader) -> None:
     """Undo `wrap_method`. If another library has wrapped the method since, our wrapper has to stay below theirs."""
-    current: Any = getattr(DataLoader, name, None)
+    current: Any = getattr(cls, name, None)
     if current is not None and vars(current).get("_resilient_wrapper") is current:
-        setattr(DataLoader, name, current.__wrapped__)
+        setattr(cls, name, current.__wrapped__)
 
 
 def add_collate_fn_hook(hook: CollateFnHook) -> None:

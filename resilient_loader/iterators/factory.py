@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from typing import Any
+from multiprocessing.process import BaseProcess
+from typing import Any, cast
 
 import torch.utils.data
 from torch.utils.data import IterableDataset
 
+from resilient_loader.compat.torch_internals import stock_iterator
 from resilient_loader.iterators.base import BaseIterator
 from resilient_loader.iterators.context import IteratorContext
 from resilient_loader.iterators.multi_process import MultiProcessIterator
@@ -20,7 +22,25 @@ def make_iterator(loader: torch.utils.data.DataLoader[Any], iterator_context: It
     if loader.num_workers == 0:
         return SingleProcessIterator(loader, iterator_context)
     loader.check_worker_number_rationality()
+    if has_foreign_workers(loader):
+        return _leave_to_torch(loader, iterator_context)
     return MultiProcessIterator(loader, iterator_context)
+
+
+def has_foreign_workers(loader: object) -> bool:
+    """Whether its `multiprocessing_context` starts something other than processes, as MONAI's starts threads."""
+    process = getattr(getattr(loader, "multiprocessing_context", None), "Process", BaseProcess)
+    return isinstance(process, type) and not issubclass(process, BaseProcess)
+
+
+def _leave_to_torch(loader: torch.utils.data.DataLoader[Any], iterator_context: IteratorContext) -> BaseIterator:
+    problem = f"the workers of {type(loader.multiprocessing_context).__name__} are not processes"
+    remedy = "Leave multiprocessing_context out. For threads, use num_workers=0 and concurrency"
+    if iterator_context.tracker is not None:
+        raise ValueError(f"{problem}, so StatefulDataLoader cannot save their position. {remedy}")
+    consequence = "this loader is left to torch and is not protected: none of resilient_loader's options has any effect"
+    iterator_context.history.reporter.advise("foreign workers", f"{problem}, so {consequence}. {remedy}")
+    return cast(BaseIterator, stock_iterator(loader))
 
 
 def check_concurrency(loader: torch.utils.data.DataLoader[Any], iterator_context: IteratorContext) -> None:
