@@ -15,13 +15,14 @@ from typing import Any, NamedTuple
 from torch.utils.data import BatchSampler
 
 from resilient_loader.checkpoint.rng_registry import RngRegistry, RngStates, changed, epochs_in
-from resilient_loader.checksum import checksum_of
+from resilient_loader.checksum import BY_VERSION, VERSION, checksum_of
 from resilient_loader.fetch.dataset_state import dump_state, is_stateful, state_checksum
 from resilient_loader.reporting import log
 from resilient_loader.resources.attribute_snapshot import AttributeSnapshot
 
 _END: Any = object()
 _MAX_LAYERS = 8
+_NOT_SET_UP = (AttributeError, LookupError, TypeError, AssertionError)  # what a missing attribute or a None leads to
 _KEPT_RNG_ENTRIES = 4  # how many entries of delivered items are kept, besides the first entry
 _UNREPEATABLE = (
     "the sampler does not give the indices that it gave before the checkpoint. If it is the same sampler, its order "
@@ -97,15 +98,24 @@ class SamplerReplay:
         return next((value for layer in self.layers if type(value := getattr(layer, name, None)) is int), None)
 
     def save(self) -> bytes | None:
-        """The samplers' own states between passes."""
+        """The samplers' own states between passes, for a checkpoint. None if `__iter__` has yet to set them up."""
         try:
             return self._save([None, None]) if any(map(is_stateful, self.layers)) else None
+        except Exception as error:
+            if self.trace.asked or not isinstance(error, _NOT_SET_UP):
+                raise
+            return None
+
+    def _save_if_possible(self) -> bytes | None:
+        """torch's loader does not ask for a state between passes, so an error here must not end the job."""
+        try:
+            return self.save()
         except Exception:
-            return None  # `__iter__` may be what sets its state up
+            return None
 
     def load(self, saved: bytes | None) -> None:
         """Load what `save` gave. That may hold the position in an earlier pass, which `__iter__` would have reset."""
-        if saved is None or state_checksum(saved) == state_checksum(self.save()):
+        if saved is None or state_checksum(saved) == state_checksum(self._save_if_possible()):
             return
 
         def first_item(state: bytes | None) -> int:
@@ -124,9 +134,9 @@ class SamplerReplay:
 
     def open(self) -> Iterator[tuple[SamplerPosition, Any]]:
         """`iter(sampler)`, recorded, with the position after each item."""
-        saved, before = self.save(), self.rngs.read()
+        saved, before = self._save_if_possible(), self.rngs.read()
         iterator, self._rngs_after_use = self._iter(None), {}
-        self.trace = SamplerTrace(saved, epochs_in(before) | self._record_rng_use(before))
+        self.trace = SamplerTrace(saved, epochs_in(before) | self._record_rng_use(before), checksum_version=VERSION)
         return self._record(iterator, SamplerPosition())
 
     def reopen(self, trace: SamplerTrace, target: SamplerPosition) -> Iterator[tuple[SamplerPosition, Any]]:
@@ -134,6 +144,7 @@ class SamplerReplay:
 
         If no replay matches the trace, the sampler's own saved state is used unchecked. Without one, this raises.
         """
+        self.trace = trace
         if not trace.asked:
             self.load(trace.saved)
         for saved, start in _replay_starts(trace, target):
@@ -204,9 +215,7 @@ class SamplerReplay:
                 rng_entries = (RngEntry(last.taken, last.checksum, epochs_in(before) | used),)
             elif changed(used, after_last_use):  # other code has moved a generator since the sampler last used it
                 rng_entries = (*rng_entries, RngEntry(last.taken, last.checksum, used))
-            self.trace = SamplerTrace(
-                self.trace.saved, self.trace.at_iter, rng_entries, last.taken + 1, position.checksum
-            )
+            self.trace = self.trace._replace(rng_entries=rng_entries, asked=last.taken + 1, checksum=position.checksum)
             if item is _END:
                 return
             yield position, item
@@ -216,7 +225,8 @@ class SamplerReplay:
         if item is _END:
             return last, item
         saved = self._save(self._iterators) if save and self._is_stateful else None
-        return SamplerPosition(last.taken + 1, checksum_of(item, last.checksum), saved, last.checksum, last.saved), item
+        checksum = BY_VERSION[self.trace.checksum_version](item, last.checksum)
+        return SamplerPosition(last.taken + 1, checksum, saved, last.checksum, last.saved), item
 
     def _record_rng_use(self, before: RngStates) -> RngStates:
         """Returns the generators that the sampler has just used, in the states that they had `before`."""

@@ -15,7 +15,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from resilient_loader import random_state
-from resilient_loader.checksum import checksum_of
+from resilient_loader.checksum import BY_VERSION, VERSION, checksum_of
 from resilient_loader.errors import ReplayError, annotate, describe
 from resilient_loader.fetch.batch import BatchRequest, FetchedBatch, WorkLabel
 from resilient_loader.fetch.config import FetchConfig
@@ -106,7 +106,7 @@ class StreamFetcher:
             self._progress = StreamProgress(epoch, ended=True, counts_epochs=self._progress.counts_epochs)
             raise error.error if isinstance(error, Fatal) else error from None
         self._mutations = self._watch_mutations()
-        self._progress = StreamProgress(epoch, counts_epochs=self._progress.counts_epochs)
+        self._progress = StreamProgress(epoch, counts_epochs=self._progress.counts_epochs, checksum_version=VERSION)
         self._epoch_start = epoch_start = StreamSnapshot(0, 0, 0, random_state.save(), self._dataset_state.save())
         self._rollback = None if epoch_start.saved else DatasetRollback(self._dataset_state.dataset)
         self._previous = self._latest = self._partial_batch = self._error = None
@@ -260,7 +260,7 @@ class StreamFetcher:
             if strategy is _Strategy.ROLLED_BACK_START and self._rollback:
                 self._rollback.restore(counters=True)
             load = strategy is not _Strategy.START or self._start_needs_load(self._epoch_start)
-            return StreamReader(self._source, snapshot, load=load)
+            return StreamReader(self._source, snapshot, load=load, fold=BY_VERSION[self._progress.checksum_version])
         except Exception as error:
             if isinstance(error, Fatal) or self._retrier.policy.is_retryable(error):
                 raise
@@ -347,7 +347,14 @@ class StreamFetcher:
             counts = self._mutations is None or self._mutations.has_changed(self._dataset_state.dataset)
         first = reader.checksum if reader.batches == 1 else progress.first_checksum
         self._progress = StreamProgress(
-            progress.epoch, reader.batches, reader.checksum, first, outcome is None, counts, rng_jumps
+            progress.epoch,
+            reader.batches,
+            reader.checksum,
+            first,
+            outcome is None,
+            counts,
+            rng_jumps,
+            progress.checksum_version,
         )
         if outcome is not None and reader.batches % self._snapshot_every == 0:
             self._save_snapshot(reader, now)

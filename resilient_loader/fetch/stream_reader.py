@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from resilient_loader import random_state
-from resilient_loader.checksum import checksum_of
+from resilient_loader.checksum import Checksum, checksum_of
 from resilient_loader.errors import annotate
 from resilient_loader.fetch.batch import FetchedBatch, WorkLabel
 from resilient_loader.fetch.dataset_state import DatasetState
@@ -55,8 +55,10 @@ class StreamReader:
     `ReplayMismatch`. A permanent error is returned, as the outcome of the batch that it used up.
     """
 
-    def __init__(self, source: StreamSource, snapshot: StreamSnapshot, *, load: bool) -> None:
-        self._source = source
+    def __init__(
+        self, source: StreamSource, snapshot: StreamSnapshot, *, load: bool, fold: Checksum = checksum_of
+    ) -> None:
+        self._source, self._fold = source, fold
         self.batches, self.samples, self.checksum = snapshot.batches, snapshot.samples, snapshot.checksum
         self.partial_batch: list[Any] = []
         self.tried = 0  # in this batch
@@ -120,7 +122,7 @@ class StreamReader:
         self._recent_states.clear()
         if outcome is not None:
             self.batches += 1
-            self.checksum = checksum_of(outcome.batch if isinstance(outcome, FetchedBatch) else "error", self.checksum)
+            self.checksum = self._fold(outcome.batch if isinstance(outcome, FetchedBatch) else "error", self.checksum)
         return outcome
 
     def _fill(self, expected: tuple[int, int] | None) -> bool:

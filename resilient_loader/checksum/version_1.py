@@ -1,10 +1,6 @@
-"""A cheap checksum of a batch's content, equal in any process. It detects accidents, not forgeries.
+"""Version 1 of the checksum, which the states of format 1 hold. It is frozen: no number that it gives may change.
 
-Numbers, text, arrays and the built-in containers of them count in full. Any other object may refer to a whole corpus,
-so it gets a budget: the number of containers and objects inside it that are read. Of a large value inside such an
-object, only a part is read.
-
-Checkpoints hold these numbers, so to change one is to change the format in `checkpoint/format.py`.
+Only the epoch that such a state resumes is checked with it.
 """
 
 import contextlib
