@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import random
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,12 +18,16 @@ from resilient_loader.compat.rng_memory import (
     PYTHON_WORDS,
     TorchStateBytes,
     TwisterState,
+    numpy_reader,
+    python_reader,
     read_numpy_state,
     read_python_state,
 )
 from resilient_loader.compat.rng_memory import plain as plain
 
 _get_torch_state = torch.default_generator.get_state
+_GLOBAL_PYTHON = random.getstate.__self__  # type: ignore[attr-defined]
+_GLOBAL_NUMPY = np.random.get_state.__self__  # type: ignore[attr-defined]
 
 
 class GlobalRngState(NamedTuple):
@@ -47,13 +51,14 @@ def restore(state: GlobalRngState) -> None:
     if state.torch is not None:
         set_state_of(torch.default_generator, state.torch)
     if state.python is not None:
-        position, *key = PYTHON_WORDS.unpack(state.python[0])
-        random.setstate((3, (*key, position), state.python[1]))
-    if isinstance(state.numpy, dict):
-        np.random.set_state(state.numpy)
-    elif state.numpy is not None:
-        (*key, position), gauss = NUMPY_WORDS.unpack(state.numpy[0]), state.numpy[1]
-        np.random.set_state(("MT19937", np.array(key, np.uint32), position, int(gauss is not None), gauss or 0.0))
+        write_state(_GLOBAL_PYTHON, state.python)
+    if state.numpy is not None:
+        write_state(_GLOBAL_NUMPY, state.numpy)
+
+
+def rewind(state: GlobalRngState) -> None:
+    """Restore only the generators that have moved. Setting another would race with a thread that draws from it."""
+    restore(state.where_moved(save()))
 
 
 @contextlib.contextmanager
@@ -63,13 +68,37 @@ def preserved() -> Iterator[None]:
     try:
         yield
     finally:
-        restore(before.where_moved(save()))
+        rewind(before)
 
 
 def is_own(generator: object) -> bool:
-    """Whether a generator object has a state, and is none of the three global ones."""
-    shared = (random.getstate.__self__, np.random.get_state.__self__, torch.default_generator)  # type: ignore[attr-defined]
-    return not isinstance(generator, random.SystemRandom) and all(generator is not other for other in shared)
+    """Whether a generator has a state that a fork can read, and is none of the three global ones."""
+    if isinstance(generator, torch.Generator):
+        return generator is not torch.default_generator and generator.device.type == "cpu"
+    is_global = generator is _GLOBAL_PYTHON or generator is _GLOBAL_NUMPY
+    return not is_global and not isinstance(generator, random.SystemRandom)
+
+
+def state_reader(generator: Any) -> Callable[[], Any]:
+    """A function that reads a generator's state within about a microsecond, in the form that `write_state` takes."""
+    if isinstance(generator, random.Random):
+        return python_reader(generator)
+    if isinstance(generator, np.random.RandomState):
+        return numpy_reader(generator)
+    if isinstance(generator, np.random.Generator) and type(bits := generator.bit_generator) is np.random.PCG64:
+        return lambda: bits.state
+    return lambda: state_of(generator)
+
+
+def write_state(generator: Any, state: Any) -> None:
+    if isinstance(generator, random.Random):
+        position, *key = PYTHON_WORDS.unpack(state[0])
+        random.Random.setstate(generator, (3, (*key, position), state[1]))
+    elif isinstance(generator, np.random.RandomState) and not isinstance(state, dict):
+        (*key, position), gauss = NUMPY_WORDS.unpack(state[0]), state[1]
+        generator.set_state(("MT19937", np.array(key, np.uint32), position, int(gauss is not None), gauss or 0.0))
+    else:
+        set_state_of(generator, state)
 
 
 def state_of(generator: Any) -> Any:
