@@ -16,6 +16,7 @@ from torch.utils.data import Dataset, IterableDataset
 from resilient_loader import random_state
 from resilient_loader.checksum import checksum_of
 from resilient_loader.errors import describe
+from resilient_loader.fetch.attribute_state import AttributeState
 from resilient_loader.resources.attribute_snapshot import ABSENT, AttributeSnapshot, assign
 from resilient_loader.resources.edges import attributes_of
 from resilient_loader.resources.object_graph import ObjectGraph
@@ -90,6 +91,7 @@ class DatasetState:
 
     def __init__(self, dataset: Any) -> None:
         self.dataset = dataset
+        self.attributes = AttributeState(dataset)
         self.state_after_load: bytes | None = None  # the state one sample after the latest load
         self.iterators = 0  # how many the main process has made over this dataset
         self._usable = True

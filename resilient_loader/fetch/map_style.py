@@ -71,7 +71,7 @@ class MapFetcher:
     def state(self) -> WorkerState:
         rng = random_state.save() if self._config.in_worker else None
         save = self._dataset_state.save if self._config.for_checkpoints else self._dataset_state.save_sparingly
-        return WorkerState(rng, save())
+        return WorkerState(rng, save(), attributes=self._dataset_state.attributes.save())
 
     def close(self) -> None:
         self._executor.close()

@@ -77,6 +77,11 @@ def build_fetcher(
     effects = EffectTracker(resources, status, config.num_workers, is_stream=config.is_stream, inherited=left_behind)
     retrier = Retrier(replace(config.options, retry_on=resources.user_objects["retry_on"]), resources, effects, report)
     initialize(retrier)
+    graph = resources.first_graph
+    may_be_stale = config.in_worker and (resources.user_objects["worker_init_fn"] or resources.hooks(graph))
+    dataset_state.attributes.begin(resources.graph() if may_be_stale else graph)
+    if state.attributes is not None and not config.is_stream:
+        dataset_state.attributes.load(state.attributes)
     if state.saved is not None:
         dataset_state.load(state.saved)
     if state.rng is not None and config.in_worker:  # in the main process, the checkpoint decides about these

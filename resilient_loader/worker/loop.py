@@ -29,7 +29,7 @@ from resilient_loader.transport.exceptions import pack_error
 from resilient_loader.transport.messages import Advice, ReleaseBuffers, RestartRequest, Task, TaskResult, WorkerInit
 from resilient_loader.transport.status import FINISHED_A_TASK, IDLE, POSITION, SETUP, TASK, StatusPage
 from resilient_loader.worker.memory_limit import MemoryLimit
-from resilient_loader.worker.rng_advice import RepeatedDrawDetector, restarted_generator
+from resilient_loader.worker.rng_advice import RepeatedDrawDetector
 
 Inheritance = tuple[ObjectGraph, Isolation | None]  # what a fork has from its parent, and must make its own
 
@@ -89,7 +89,7 @@ class Worker:
         graph = self._resources.first_graph
         if self._id == 0 and state.rng is None and (config.num_workers > 1 or not config.persistent):
             self._repeated_draws = RepeatedDrawDetector(graph)
-        fetcher = build_fetcher(
+        return build_fetcher(
             config,
             self._resources,
             self._dataset_state,
@@ -102,10 +102,6 @@ class Worker:
             interrupted=self._is_replacement,
             left_behind=self._left_behind,
         )
-        lost_its_state = state.rng is not None and state.saved is None and not config.is_stream
-        if lost_its_state and (advice := restarted_generator(self._resources.graph())):
-            self._channel.send(advice)
-        return fetcher
 
     def _initialize(self, graph: ObjectGraph, retrier: Retrier) -> None:
         """Seed this process as torch would, and run the hooks and `worker_init_fn`."""

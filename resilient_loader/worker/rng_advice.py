@@ -41,17 +41,6 @@ class RepeatedDrawDetector:
         return None
 
 
-def restarted_generator(graph: ObjectGraph) -> Advice | None:
-    """For a worker that takes over from another, with a dataset that has no `state_dict`."""
-    for node in _own_generators(graph):
-        return Advice(
-            "restarted generator",
-            f"{node.path} starts over in a new worker, so its draws may repeat. Draw from torch, random or "
-            "numpy.random instead, or save its state in the dataset's state_dict()",
-        )
-    return None
-
-
 def _own_generators(graph: ObjectGraph) -> list[Node]:
     return [node for node in graph.generators if random_state.is_own(node.obj) and not node.in_handle]
 

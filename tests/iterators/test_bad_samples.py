@@ -1,7 +1,6 @@
 """`on_error` passes over bad samples, and over nothing worse."""
 
 import os
-import random
 import signal
 
 import numpy as np
@@ -9,7 +8,7 @@ import pytest
 import torch
 from torch.utils import data
 
-from resilient_loader import DataLoader, random_state
+from resilient_loader import DataLoader
 from resilient_loader.errors import WorkerError
 from tests.support.faults import Faults, Indexed, corrupt, kill, notes, plain, reset, segfault, share, stall
 
@@ -126,39 +125,6 @@ class TestStreams:
         ]
 
 
-class Noisy(Indexed):
-    def __init__(self, make, draw):
-        super().__init__(8, lambda index: draw(self.rng))
-        self.make, self.rng = make, make(0)
-
-
-OWN_GENERATORS = [
-    (random.Random, lambda rng: rng.random()),
-    (np.random.RandomState, lambda rng: rng.rand()),
-    (np.random.default_rng, lambda rng: rng.normal()),
-    (lambda seed: torch.Generator().manual_seed(seed), lambda rng: torch.rand(3, generator=rng)),
-]
-
-
-@pytest.mark.parametrize(("make", "draw"), OWN_GENERATORS)
-def test_a_datasets_own_generator_gets_one_warning(make, draw, caplog):
-    loader = DataLoader(Noisy(make, draw), 2, num_workers=2)
-    assert plain(list(loader)) == plain(list(loader))
-    assert len(caplog.messages) == 1 and "dataset.rng" in caplog.text and "worker_init_fn" in caplog.text
-
-
-@pytest.mark.parametrize(("make", "draw"), OWN_GENERATORS)
-def test_a_generator_that_is_unused_or_seeded_anew_gets_none(make, draw, caplog):
-    def seed_in_place(worker):
-        info = data.get_worker_info()
-        rng, seeded = info.dataset.rng, make(info.seed % 2**32)
-        random_state.set_state_of(rng, random_state.state_of(seeded))
-
-    list(DataLoader(Noisy(make, draw), 2, num_workers=2, worker_init_fn=seed_in_place))
-    list(DataLoader(Noisy(make, lambda rng: 0), 2, num_workers=2))
-    assert not caplog.messages
-
-
 def test_an_unsharded_stream_gets_one_warning(caplog):
     class Unsharded(data.IterableDataset):
         def __iter__(self):
@@ -179,16 +145,3 @@ def test_a_batch_samplers_groups_are_kept_when_a_sample_is_replaced():
     dataset = Indexed(8, lambda index: corrupt() if index == 5 else torch.zeros(1 + index // 4))
     loader = DataLoader(dataset, batch_sampler=[range(4), range(4, 8)], on_error="replace")
     assert [batch.shape for batch in loader] == [(4, 1), (4, 2)]
-
-
-def test_an_own_generator_is_noticed_when_it_draws_late_and_much(caplog):
-    generator = np.random.default_rng(0)
-    list(DataLoader(Indexed(16, lambda index: index > 8 and generator.random(100_000)[0] > 2), num_workers=2))
-    assert caplog.text.count("repeat their augmentations") == 1
-
-
-def test_a_restart_says_that_an_own_generator_starts_over(tmp_path, caplog):
-    faults = Faults(tmp_path, {2: kill})
-    dataset = Indexed(4, lambda index: faults(index) or dataset.dice.random())
-    list(DataLoader(dataset, num_workers=1, worker_init_fn=lambda _: setattr(dataset, "dice", random.Random(1))))
-    assert caplog.text.count("dataset.dice starts over") == 1

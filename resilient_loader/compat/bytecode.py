@@ -1,0 +1,87 @@
+"""Read from a function's bytecode what it does with an attribute or a global, without running it."""
+
+from __future__ import annotations
+
+import dis
+import functools
+import itertools
+from collections.abc import Iterable, Iterator
+from types import CodeType
+from typing import NamedTuple
+
+STORE_ATTR, STORE_GLOBAL = dis.opmap["STORE_ATTR"], dis.opmap["STORE_GLOBAL"]
+_ARITHMETIC = ("BINARY_OP", "BINARY_ADD", "BINARY_SUBTRACT", "INPLACE_")  # Python 3.10 has an opcode for each operator.
+_TESTS = ("COMPARE_OP", "CONTAINS_OP", "POP_JUMP", "JUMP_IF", "UNARY_NOT")
+
+
+class Usage(NamedTuple):
+    """What some code does with one name."""
+
+    is_advanced: bool  # It is assigned a value that is computed from its old one, as in `self.step += 1`.
+    is_read: bool  # Its value is used for something else than that.
+    is_tested: bool  # It is part of a condition.
+    beside_items: bool  # A function that advances it also assigns to an item, as in `self.cache[index] = ...`.
+
+
+def nested(code: CodeType) -> Iterator[CodeType]:
+    """The code, and that of the functions and comprehensions inside it."""
+    yield code
+    for constant in code.co_consts:
+        if type(constant) is CodeType:
+            yield from nested(constant)
+
+
+def stored_names(code: CodeType, opcode: int) -> set[str]:
+    """The names that `STORE_ATTR` or `STORE_GLOBAL` assigns. Each new worker asks this, and `dis` is too slow."""
+    names, high_bits = set(), 0
+    raw = code.co_code
+    if opcode in raw[::2]:
+        for operation, argument in zip(raw[::2], raw[1::2], strict=True):
+            if operation == opcode:
+                names.add(code.co_names[high_bits | argument])
+            high_bits = (high_bits | argument) << 8 if operation == dis.EXTENDED_ARG else 0
+    return names
+
+
+def usage_of(name: str, codes: Iterable[CodeType]) -> Usage:
+    usages = [_usage_in(code, name) for code in codes if name in code.co_names or name in _strings(code)]
+    return Usage._make(any(usage[field] for usage in usages) for field in range(len(Usage._fields)))
+
+
+def _strings(code: CodeType) -> list[str]:
+    return [constant for constant in code.co_consts if type(constant) is str]
+
+
+@functools.lru_cache(maxsize=1024)
+def _usage_in(code: CodeType, name: str) -> Usage:
+    is_advanced = is_read = is_tested = stores_items = False
+    aliases: set[object] = set()  # The local variables that were computed from it.
+    for line in _lines(code):
+        stores_items |= _has(line, ("STORE_SUBSCR", "STORE_SLICE"))
+        # A constant may be the name in a call of `getattr`.
+        loads = name in _operands(line, ("LOAD_ATTR", "LOAD_GLOBAL", "LOAD_CONST"))
+        if not loads and aliases.isdisjoint(_operands(line, ("LOAD_FAST",))):
+            continue
+        aliases.update(_operands(line, ("STORE_FAST",)))
+        is_tested |= _has(line, _TESTS)
+        if name in _operands(line, ("STORE_ATTR", "STORE_GLOBAL")) and _has(line, _ARITHMETIC):
+            is_advanced = True
+        else:
+            is_read = True
+    return Usage(is_advanced, is_read, is_tested, is_advanced and stores_items)
+
+
+def _lines(code: CodeType) -> Iterator[list[dis.Instruction]]:
+    line_at = {offset: line for start, end, line in code.co_lines() for offset in range(start, end, 2)}
+    for _, line in itertools.groupby(dis.get_instructions(code), lambda instruction: line_at.get(instruction.offset)):
+        yield list(line)
+
+
+def _has(line: list[dis.Instruction], operations: tuple[str, ...]) -> bool:
+    return any(instruction.opname.startswith(operations) for instruction in line)
+
+
+def _operands(line: list[dis.Instruction], operations: tuple[str, ...]) -> set[str]:
+    """Since Python 3.13, one instruction may name two local variables."""
+    values = [instruction.argval for instruction in line if instruction.opname.startswith(operations)]
+    return {name for value in values for name in (value if type(value) is tuple else [value]) if type(name) is str}
