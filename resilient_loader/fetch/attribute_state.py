@@ -93,10 +93,17 @@ class AttributeState:
         """A snapshot, after code that is no part of fetching has run."""
         return self._look(by_fetching=False)
 
-    def set_generators(self, snapshot: AttributeValues) -> None:
+    def has_moved_since(self, before: AttributeValues) -> bool:
+        """Whether a generator or a counter has."""
+        now = self.snapshot()
+        changed = {variable for variable, _ in before.changes_in(now)}
+        return now.states != before.states or not changed.isdisjoint(self.variables.counters()[0])
+
+    def set_generators(self, snapshot: AttributeValues) -> AttributeValues:
         """By path, because a generator may have been replaced by another object since."""
         self.ignore_changes()
         self._write(dict(zip(snapshot.paths, snapshot.states, strict=True)))
+        return self._latest
 
     def save(self) -> bytes | None:
         """None if fetching has changed nothing."""
@@ -166,7 +173,7 @@ class AttributeState:
             for variable in self.variables.changed
             if is_seeding(variable)
             and variable.changes <= 1 + self.batches // 2
-            and not self.variables.is_counter(variable)
+            and not self.variables.is_advanced(variable)
         ]
 
     def _write(self, states: Mapping[str, Any]) -> None:

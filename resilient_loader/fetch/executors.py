@@ -11,13 +11,14 @@ from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 from resilient_loader import random_state
+from resilient_loader.fetch.attribute_state import NOTHING, AttributeState
 from resilient_loader.fetch.batch import BatchRequest
 from resilient_loader.fetch.config import FetchConfig
 from resilient_loader.fetch.retrier import Retrier
+from resilient_loader.fetch.rewind import Snapshot, take_snapshot
 from resilient_loader.fetch.rng_turns import RngTurns, ThreadedRun
 from resilient_loader.fetch.sample import SampleFetcher, SampleRun
 from resilient_loader.fetch.thread_pool import FetchThreadPool
-from resilient_loader.random_state import GlobalRngState
 from resilient_loader.resources import per_worker
 from resilient_loader.retry.policy import Fatal
 from resilient_loader.transport.status import IDLE, POSITION, TASK, StatusPage
@@ -31,11 +32,14 @@ class Executor(Protocol):
 
     def submit(self, request: BatchRequest) -> None: ...
 
-    def begin(self, request: BatchRequest) -> GlobalRngState:
-        """Returns the generators as the batch finds them."""
+    def begin(self, request: BatchRequest) -> Snapshot:
+        """Returns the generators and counters as the batch finds them."""
 
-    def run(self, request: BatchRequest, rng: GlobalRngState) -> Iterable[Any]:
+    def run(self, request: BatchRequest, before: Snapshot) -> Iterable[Any]:
         """Each sample or its `Lost`, in order. The iterable is lazy where samples may be lost."""
+
+    def new_run(self) -> SampleRun:
+        """For a sample that is fetched on the caller's thread."""
 
     def end(self, request: BatchRequest) -> None: ...
 
@@ -49,56 +53,66 @@ class RedoBatch(Exception):
 class SerialExecutor:
     """Runs samples in turn, on the caller's thread.
 
-    A retry needs the generators from just before its sample. They are saved before each one, except while samples are
-    near-free and none of the first thousand, or any since, has drawn a number.
+    A retry needs a snapshot from just before its sample. One is taken before each, except while samples are near-free
+    and none of the first thousand, or any since, has drawn a number or changed an attribute. The attributes are also
+    left out of it if there are thousands. Without its snapshot, a sample is retried with its whole batch.
     """
 
-    def __init__(self, samples: SampleFetcher, status_row: memoryview) -> None:
-        self._samples, self._status_row = samples, status_row
+    def __init__(self, samples: SampleFetcher, attributes: AttributeState, status_row: memoryview) -> None:
+        self._samples, self.attributes, self._status_row = samples, attributes, status_row
         self._saves_each_sample = True
-        self._has_drawn = False
+        self._has_changed = self._redoes_batch = False
         self._samples_seen = 0
 
     def submit(self, request: BatchRequest) -> None:
         pass
 
-    def begin(self, request: BatchRequest) -> GlobalRngState:
-        self._rng, self._began = random_state.save(), time.perf_counter()
-        return self._rng
+    def begin(self, request: BatchRequest) -> Snapshot:
+        self._before = Snapshot(random_state.save(), self.attributes.ignore_changes())
+        self._began = time.perf_counter()
+        return self._before
 
-    def run(self, request: BatchRequest, rng: GlobalRngState) -> Iterable[Any]:
+    def run(self, request: BatchRequest, before: Snapshot) -> Iterable[Any]:
         if not request.failed and self._samples.on_error == "raise":
-            return self._run_without_losses(request, rng)
-        return (
-            self._samples.fetch(request, position, SampleRun(self._status_row, random_state.save()))
-            for position in range(len(request.indices))
-        )
+            return self._run_without_losses(request, before)
+        return (self._samples.fetch(request, position, self.new_run()) for position in range(len(request.indices)))
+
+    def new_run(self) -> SampleRun:
+        return SampleRun(self._status_row, self.attributes, take_snapshot(self.attributes))
 
     def end(self, request: BatchRequest) -> None:
         self._samples_seen += len(request.indices)
-        self._has_drawn = self._has_drawn or random_state.save() != self._rng
+        changed = (random_state.save(), self.attributes.snapshot()) != self._before
+        self._has_changed, self._redoes_batch = self._has_changed or changed, False
         slow = time.perf_counter() - self._began > _NEAR_FREE * len(request.indices)
-        self._saves_each_sample = self._has_drawn or slow or self._samples_seen < _WATCHED_SAMPLES
+        self._saves_each_sample = self._has_changed or slow or self._samples_seen < _WATCHED_SAMPLES
 
     def close(self) -> None:
         pass
 
-    def _run_without_losses(self, request: BatchRequest, rng: GlobalRngState) -> list[Any]:
+    def _run_without_losses(self, request: BatchRequest, before: Snapshot) -> list[Any]:
         """The usual case. The first attempt is made inline, because each call here shows beside near-free samples."""
-        source, status_row, samples = self._samples.source, self._status_row, []
-        saving, rng_before = self._saves_each_sample, rng
+        source, status_row, attributes, samples = self._samples.source, self._status_row, self.attributes, []
+        saves_rng = self._saves_each_sample or self._redoes_batch
+        saves_values = saves_rng and (attributes.is_cheap or self._redoes_batch)
+        looks = saves_values and before.attributes is not NOTHING
+        rng, values = before
         for position, index in enumerate(request.indices):
             status_row[POSITION] = position
-            if saving and position:
-                rng_before = random_state.save()
+            if saves_rng and position:
+                rng = random_state.save()
+                if looks:
+                    values = attributes.snapshot()
             try:
                 samples.append(source[index])
             except Exception as error:
-                unsaved = position and not saving and random_state.save() != rng
+                unsaved = position and not saves_rng and random_state.save() != rng
+                unsaved = unsaved or (position and not saves_values and attributes.has_moved_since(values))
                 if unsaved and self._samples.retrier.policy.is_retryable(error):
-                    self._saves_each_sample = True
+                    self._redoes_batch = True
                     raise RedoBatch(error) from None
-                samples.append(self._samples.retry(request, position, SampleRun(status_row, rng_before), error))
+                run = SampleRun(status_row, attributes, Snapshot(rng, values))
+                samples.append(self._samples.retry(request, position, run, error))
         return samples
 
 
@@ -118,7 +132,7 @@ class ThreadExecutor:
     ) -> None:
         self._serial, self._samples, self._retrier = serial, samples, retrier
         self._status_row, self._in_worker = status.status_rows[0], config.in_worker
-        self._turns = RngTurns(retrier.report)
+        self._turns = RngTurns(serial.attributes, retrier.report)
         self._next_ticket = 0
         self._started: dict[int, _StartedBatch] = {}
         self._held_back: deque[BatchRequest] = deque()
@@ -136,21 +150,24 @@ class ThreadExecutor:
             else:
                 self._start(request)
 
-    def begin(self, request: BatchRequest) -> GlobalRngState:
+    def begin(self, request: BatchRequest) -> Snapshot:
         self._current, self._gathered = self._started.pop(request.number, None), False
         if self._current is None:
             return self._serial.begin(request)
         if not self._in_worker:
             self._turns.accept_draws()  # the training loop has drawn since the last batch
-        rng = self._turns.expected
+        before = self._turns.expected
         self._turns.open_until(self._current.tickets.stop)
-        return rng
+        return before
 
-    def run(self, request: BatchRequest, rng: GlobalRngState) -> Iterable[Any]:
+    def run(self, request: BatchRequest, before: Snapshot) -> Iterable[Any]:
         if self._current is None or self._gathered:
-            return self._serial.run(request, rng)
+            return self._serial.run(request, before)
         self._gathered = True
         return self._gather(self._current.futures)
+
+    def new_run(self) -> SampleRun:
+        return self._serial.new_run()
 
     def end(self, request: BatchRequest) -> None:
         if (batch := self._current) is None:

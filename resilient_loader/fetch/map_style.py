@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 from resilient_loader import random_state
@@ -14,8 +15,9 @@ from resilient_loader.fetch.dataset_state import DatasetState
 from resilient_loader.fetch.executors import Executor, RedoBatch
 from resilient_loader.fetch.losses import Lost, limit_losses
 from resilient_loader.fetch.retrier import Retrier
-from resilient_loader.fetch.sample import SampleFetcher, SampleRun, labelled
-from resilient_loader.random_state import GlobalRngState
+from resilient_loader.fetch.rewind import Rewind, Snapshot, take_snapshot
+from resilient_loader.fetch.sample import SampleFetcher, labelled
+from resilient_loader.fetch.variables import Variable
 from resilient_loader.retry.policy import Failure, Fatal, GaveUp
 from resilient_loader.transport.messages import SampleFailure, WorkerState
 from resilient_loader.transport.status import COLLATE, POSITION, WHOLE_BATCH
@@ -39,6 +41,7 @@ class MapFetcher:
     ) -> None:
         self._dataset_state, self._config, self._samples, self._executor = dataset_state, config, samples, executor
         self._collate_fn, self._retrier, self._status_row = collate, retrier, status_row
+        self._attributes = dataset_state.attributes
         self._threaded = config.num_threads > 1
 
     def begin_epoch(self, epoch: int) -> None:
@@ -48,21 +51,23 @@ class MapFetcher:
         self._executor.submit(request)
 
     def fetch(self, request: BatchRequest) -> FetchedBatch:
-        rng = self._executor.begin(request)
+        before = self._executor.begin(request)
         try:
-            try:
-                return self._attempt(request, rng)
-            except Failure:
-                raise
-            except Exception as error:
-                return self._retry_batch(request, rng, error.args[0] if isinstance(error, RedoBatch) else error)
+            fetched = self._fetch_with_retries(request, before)
+            while seeded := self._attributes.seeded_again(before.attributes):
+                self._rewind(before, keep=seeded).undo()
+                self._attributes.load_waiting()
+                before = take_snapshot(self._attributes)
+                fetched = self._fetch_with_retries(request, before)
+            return fetched
         except Failure as failure:
             users_error = failure.error
         except KeyboardInterrupt:
-            random_state.restore(rng)  # without workers, the next call fetches this batch again
+            self._rewind(before).undo()  # without workers, the next call fetches this batch again
             raise
         finally:
             self._executor.end(request)
+            self._attributes.batches += 1
         try:
             raise _without_stop_iteration(users_error)
         finally:
@@ -76,13 +81,27 @@ class MapFetcher:
     def close(self) -> None:
         self._executor.close()
 
-    def _retry_batch(self, request: BatchRequest, rng: GlobalRngState, error: Exception) -> FetchedBatch:
+    def _rewind(self, before: Snapshot, keep: Iterable[Variable] = ()) -> Rewind:
+        return Rewind(self._attributes, before, one_sample=False, counters=not self._threaded, keep=keep)
+
+    def _fetch_with_retries(self, request: BatchRequest, before: Snapshot) -> FetchedBatch:
+        try:
+            return self._attempt(request, before)
+        except Failure:
+            raise
+        except Exception as error:
+            return self._retry_batch(request, before, error.args[0] if isinstance(error, RedoBatch) else error)
+
+    def _retry_batch(self, request: BatchRequest, before: Snapshot, error: Exception) -> FetchedBatch:
         """A collate function may read what the samples left open, or edit them, so they are fetched again too."""
+        rewind = self._rewind(before)
+
+        def fetch_again() -> FetchedBatch:
+            return self._attempt(request, take_snapshot(self._attributes))
 
         def attempt() -> FetchedBatch:
-            random_state.restore(rng)
             try:
-                return self._attempt(request, rng)
+                return rewind.redo(fetch_again, self._retrier.may_repeat)
             except GaveUp as failure:
                 raise Fatal(failure.error) from None
 
@@ -92,19 +111,19 @@ class MapFetcher:
             annotate(failure.error, f"Raised while collating or sending {request.label().name}.")
             raise
 
-    def _attempt(self, request: BatchRequest, rng: GlobalRngState) -> FetchedBatch:
+    def _attempt(self, request: BatchRequest, before: Snapshot) -> FetchedBatch:
         for position in request.failed:
             if position < 0:  # the batch as a whole has used up its restarts
                 raise Fatal(request.failure_at(position).error)
-        samples, count, losses = self._read(request, rng)
+        samples, count, losses = self._read(request, before)
         self._status_row[POSITION] = COLLATE
         with self._retrier.hook_lock.shared(self._status_row) if self._threaded else contextlib.nullcontext():
             batch = self._collate_fn(samples if self._config.batched else samples[0])
         return FetchedBatch(batch, len(request.indices), count, losses)
 
-    def _read(self, request: BatchRequest, rng: GlobalRngState) -> tuple[Any, int, tuple[SampleFailure, ...]]:
+    def _read(self, request: BatchRequest, before: Snapshot) -> tuple[Any, int, tuple[SampleFailure, ...]]:
         """What the collate function is given, the number of samples in that, and the losses."""
-        outcomes = self._executor.run(request, rng)
+        outcomes = self._executor.run(request, before)
         if self._samples.on_error == "raise":
             return list(outcomes), len(request.indices), ()
         return self._apply_losses(request, outcomes, self._samples)
@@ -122,48 +141,49 @@ class MapFetcher:
             else:
                 samples.append(outcome)
         if last_lost is not None and not samples:  # a rank with fewer batches than the others would deadlock them
-            samples.append(source.replacement(request, 0, last_lost, self._new_run()))
+            samples.append(source.replacement(request, 0, last_lost, self._executor.new_run()))
         return samples, len(samples), tuple(losses)
-
-    def _new_run(self) -> SampleRun:
-        return SampleRun(self._status_row, random_state.save())
 
 
 class BulkFetcher(MapFetcher):
     """For a dataset with `__getitems__`. It may return whatever `collate_fn` takes, so it is retried whole."""
 
-    def _read(self, request: BatchRequest, rng: GlobalRngState) -> tuple[Any, int, tuple[SampleFailure, ...]]:
+    def _read(self, request: BatchRequest, before: Snapshot) -> tuple[Any, int, tuple[SampleFailure, ...]]:
         if not request.failed and not request.one_at_a_time:
             try:
-                return self._read_together(request, request.item, rng), len(request.indices), ()
+                return self._read_together(request, request.item, before), len(request.indices), ()
             except GaveUp as failure:
                 if self._samples.on_error == "raise":
                     raise labelled(failure, self._find_culprit(request, failure)) from None
         # Find out which samples can be had, one at a time, and then ask for those together.
         probe = SampleFetcher(_ReadableIndices(self._dataset_state.dataset), self._config, self._retrier)
-        outcomes = (probe.fetch(request, position, self._new_run()) for position in range(len(request.indices)))
+        outcomes = (
+            probe.fetch(request, position, self._executor.new_run()) for position in range(len(request.indices))
+        )
         indices, count, losses = self._apply_losses(request, outcomes, probe)
+        self._rewind(before).undo()
         try:
-            return self._read_together(request, indices, rng), count, losses
+            return self._read_together(request, indices, before), count, losses
         except GaveUp as failure:
             raise labelled(failure, request.label()) from None
 
-    def _read_together(self, request: BatchRequest, indices: Any, rng: GlobalRngState) -> Any:
-        def attempt() -> Any:
-            random_state.restore(rng.where_moved(random_state.save()))
+    def _read_together(self, request: BatchRequest, indices: Any, before: Snapshot) -> Any:
+        def read() -> Any:
             self._status_row[POSITION] = WHOLE_BATCH
             # The dataset may edit the list, and a retry needs it as it was.
             return self._dataset_state.dataset.__getitems__(indices.copy() if type(indices) is list else indices)
 
         try:
-            return attempt()
+            return read()
         except Exception as error:
+            attempt = partial(self._rewind(before).redo, read, self._retrier.may_repeat)
             return self._retrier.retry(error, attempt, request.label, self._status_row)
 
     def _find_culprit(self, request: BatchRequest, failure: GaveUp) -> WorkLabel:
         """The first sample that raises the same error by itself, or else the whole batch."""
         if not failure.exhausted and len(request.indices) > 1:
-            with random_state.preserved():
+            before = take_snapshot(self._attributes)
+            try:
                 for position, index in enumerate(request.indices):
                     try:
                         self._status_row[POSITION] = position
@@ -171,6 +191,8 @@ class BulkFetcher(MapFetcher):
                     except Exception as error:
                         if type(error) is type(failure.error):
                             return request.label(position)
+            finally:
+                self._rewind(before).undo()
         return request.label()
 
 

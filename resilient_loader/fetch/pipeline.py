@@ -92,7 +92,7 @@ def build_fetcher(
         return _Tracked(StreamFetcher(source, config, serialize, state, interrupted=interrupted), effects)
 
     samples = SampleFetcher(single_samples(dataset, config), config, retrier)
-    serial = SerialExecutor(samples, status_row)
+    serial = SerialExecutor(samples, dataset_state.attributes, status_row)
     executor: Executor = ThreadExecutor(serial, samples, config, retrier, status) if config.num_threads > 1 else serial
     in_bulk = config.batched and config.num_threads == 1 and has_bulk_read(dataset)
     cls = BulkFetcher if in_bulk else MapFetcher

@@ -83,6 +83,10 @@ class Retrier:
         self.effects.check(work.unfinished_files, error)
         return result
 
+    def may_repeat(self, error: Exception) -> bool:
+        """Whether work that has raised `error` may run again at once, with no renewal and no check afterwards."""
+        return self.policy.is_retryable(error) and not self.effects.ask(Recovery.RETRY, error)
+
     def run_hooks(self, hooks: list[Hook]) -> None:
         try:
             with reopening():

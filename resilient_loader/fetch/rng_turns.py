@@ -7,19 +7,19 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from resilient_loader import random_state
 from resilient_loader.fetch import ordering
+from resilient_loader.fetch.attribute_state import AttributeState
 from resilient_loader.fetch.hook_lock import HookLock
+from resilient_loader.fetch.rewind import Rewind, Snapshot, take_snapshot
 from resilient_loader.fetch.sample import SampleRun
-from resilient_loader.random_state import GlobalRngState
 from resilient_loader.transport.messages import Advice
 from resilient_loader.transport.status import IDLE, POSITION, watchdog_paused
 
 _STRAY_DRAWS = Advice(
     "stray draws",
     "under concurrency, threads drew random numbers in whatever order they ran, so this run cannot be repeated. "
-    "Wrap the random transform in resilient_loader.ordered(), and give hooks and per_worker factories a generator "
-    "of their own",
+    "Wrap the random transform in resilient_loader.ordered(), and let hooks and per_worker factories draw "
+    "from random.SystemRandom()",
 )
 
 
@@ -30,8 +30,9 @@ class SampleCancelled(BaseException):
 class RngTurns:
     """Each sample has a ticket. Its turn comes when all earlier ones are done and its batch is being waited for."""
 
-    def __init__(self, report: Callable[[Advice], None]) -> None:
-        self.expected = random_state.save()  # the generators as the latest turn left them
+    def __init__(self, attributes: AttributeState, report: Callable[[Advice], None]) -> None:
+        self.attributes = attributes
+        self.expected = take_snapshot(attributes)  # the generators as the latest turn left them
         self._report = report
         self._lock = threading.Lock()
         self._next = self._open_until = 0
@@ -75,14 +76,14 @@ class RngTurns:
 
     def accept_draws(self) -> None:
         """The draws since the latest turn were in order."""
-        self.expected = random_state.save()
+        self.expected = take_snapshot(self.attributes)
 
-    def check_draws(self) -> GlobalRngState:
+    def check_draws(self) -> Snapshot:
         """Warn if a thread has drawn outside its turn. Returns the generators as they are now."""
-        now = random_state.save()
-        if now != self.expected:
+        now = take_snapshot(self.attributes)
+        if not now.has_same_draws(self.expected):
             self._report(_STRAY_DRAWS)
-            self.expected = now
+        self.expected = now
         return now
 
     def _wake(self) -> None:
@@ -96,7 +97,7 @@ class ThreadedRun(SampleRun):
     """The attempts at one sample, among other threads. Only the draws that it makes in its turn can be undone."""
 
     def __init__(self, status_row: memoryview, ticket: int, turns: RngTurns, hook_lock: HookLock) -> None:
-        super().__init__(status_row, None)
+        super().__init__(status_row, turns.attributes, None)
         self._ticket, self._turns, self._hook_lock = ticket, turns, hook_lock
         ordering.current.take_turn = self._take_turn
 
@@ -105,16 +106,19 @@ class ThreadedRun(SampleRun):
             self.began = time.monotonic()
             return source[index]
 
+    def rewind(self) -> Rewind | None:
+        return self._before and Rewind(self._attributes, self._before, one_sample=False, counters=False)
+
     def finish(self) -> None:
-        if self._rng_before is not None:
+        if self._before is not None:
             self._turns.accept_draws()
         self.status_row[POSITION] = IDLE
         self._turns.finish(self._ticket)
 
     def _take_turn(self) -> None:
-        if self._rng_before is None:
+        if self._before is None:
             with watchdog_paused(self.status_row):
                 self._hook_lock.release_shared()  # an earlier sample may have to run the hooks before it can finish
                 self._turns.wait(self._ticket)
                 self._hook_lock.acquire_shared()
-            self._rng_before = self._turns.check_draws()
+            self._before = self._turns.check_draws()

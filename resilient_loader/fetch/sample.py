@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import itertools
+from functools import partial
 from typing import Any
 
 from torch.utils.data import Subset
 
-from resilient_loader import random_state
 from resilient_loader.errors import annotate
+from resilient_loader.fetch.attribute_state import AttributeState
 from resilient_loader.fetch.batch import BatchRequest, WorkLabel
 from resilient_loader.fetch.config import FetchConfig
 from resilient_loader.fetch.losses import Lost, limit_losses
 from resilient_loader.fetch.retrier import Retrier
-from resilient_loader.random_state import GlobalRngState
+from resilient_loader.fetch.rewind import Rewind, Snapshot, take_snapshot
 from resilient_loader.retry.policy import Fatal, GaveUp
 from resilient_loader.transport.status import POSITION
 
@@ -23,16 +24,19 @@ class SampleRun:
 
     began: float | None = None  # when the latest attempt began, if other threads fetch too
 
-    def __init__(self, status_row: memoryview, rng_before: GlobalRngState | None) -> None:
-        self.status_row, self._rng_before = status_row, rng_before
+    def __init__(self, status_row: memoryview, attributes: AttributeState, before: Snapshot | None) -> None:
+        self.status_row, self._attributes, self._before = status_row, attributes, before
 
     def read(self, source: Any, index: Any) -> Any:
         return source[index]
 
-    def undo_draws(self) -> None:
-        """After a failed attempt, so that the next one draws the same numbers."""
-        if self._rng_before is not None:
-            random_state.restore(self._rng_before.where_moved(random_state.save()))
+    def rewind(self) -> Rewind | None:
+        """Right after a failed attempt, the way back to before it. None if there is nothing to undo."""
+        return self._before and Rewind(self._attributes, self._before, one_sample=True)
+
+    def begin_another(self) -> None:
+        """A sample that replaces a lost one begins from what that one has left."""
+        self._before = self._before and take_snapshot(self._attributes)
 
 
 class SampleFetcher:
@@ -52,14 +56,24 @@ class SampleFetcher:
 
     def retry(self, request: BatchRequest, position: int, run: SampleRun, error: Exception) -> Any:
         """The sample, whose first attempt raised `error`. Raises `GaveUp`."""
+        rewind, read = run.rewind(), partial(run.read, self.source, request.index_at(position))
 
         def attempt() -> Any:
-            run.undo_draws()
-            return run.read(self.source, request.index_at(position))
+            nonlocal rewind
+            if rewind is not None:
+                return rewind.redo(read, self.retrier.may_repeat)
+            try:
+                return read()
+            except Exception:
+                rewind = run.rewind()  # among threads, this attempt may be the first to get as far as its turn
+                raise
 
         try:
             return self.retrier.retry(error, attempt, lambda: request.label(position), run.status_row, run.began)
         except GaveUp as failure:
+            if rewind is not None and self.on_error != "raise":
+                rewind.undo_draws()
+                run.begin_another()
             raise labelled(failure, request.label(position)) from None
 
     def replacement(self, request: BatchRequest, position: int, lost: Lost, run: SampleRun) -> Any:
@@ -88,7 +102,6 @@ class SampleFetcher:
         except GaveUp as failure:
             if self.on_error == "raise":
                 raise
-            run.undo_draws()
             return Lost(failure)
 
 

@@ -115,13 +115,12 @@ class Variables:
             variable.initial, self.changed[variable] = old, None
         variable.changes += 1
 
-    def is_counter(self, variable: Variable) -> bool:
-        usage = self._usage(variable)
-        return type(variable.get()) in NUMBERS and usage.is_advanced and usage.is_read
+    def is_advanced(self, variable: Variable) -> bool:
+        return type(variable.get()) in NUMBERS and self._usage(variable).is_advanced
 
     def counters(self) -> tuple[list[Variable], list[Variable]]:
         """The counters that fetching has advanced: those that may be set to another value, and the rest."""
-        counters = [variable for variable in self.changed if self.is_counter(variable)]
+        counters = [it for it in self.changed if self.is_advanced(it) and self._usage(it).is_read]
         if not counters:
             return [], []
         has_grown = self._containers_changed()
