@@ -22,14 +22,16 @@ Body = dict[str, Any]
 
 
 def _to_format_2(body: Body) -> Body:
-    """Format 2 adds the dataset's own generators and counters, and says which version its checksums have."""
+    """Format 2 adds the dataset's own generators and counters, more to check a stream by, and checksum versions."""
 
     def extended(record: Body | None, **keys: Any) -> Body | None:
         return None if record is None else {**record, **keys}
 
     def worker(state: Body) -> Body:
-        snapshots = {key: extended(state[key], attributes=None) for key in ("origin", "anchor", "latest")}
-        return {**state, **snapshots, "progress": extended(state["progress"], digest_version=1), "attributes": None}
+        held: Body = {"samples": [], "buffers": [], "sets": []}
+        snapshots = {key: extended(state[key], attributes=None, held=held) for key in ("origin", "anchor", "latest")}
+        progress = extended(state["progress"], digest_version=1)
+        return {**state, **snapshots, "older": None, "progress": progress, "attributes": None}
 
     position = body["position"]
     if position is not None:

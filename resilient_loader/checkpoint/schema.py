@@ -21,7 +21,7 @@ from resilient_loader.checkpoint.records import Checkpoint, EpochPosition, Loade
 from resilient_loader.checkpoint.sampler_replay import RngEntry, SamplerPosition, SamplerTrace
 from resilient_loader.fetch.dataset_state import dump_state
 from resilient_loader.random_state import GlobalRngState
-from resilient_loader.transport.messages import StreamProgress, StreamSnapshot, WorkerState
+from resilient_loader.transport.messages import HeldChecksums, StreamProgress, StreamSnapshot, WorkerState
 
 
 class Codec(NamedTuple):
@@ -84,6 +84,7 @@ _RNG_JUMP = Codec(
     lambda jump: [*jump[:2], _GLOBAL_RNGS.dump(jump[2])],
     lambda data: (*data[:2], _GLOBAL_RNGS.load(data[2])),
 )
+_HELD = _record(HeldChecksums, {key: (key, _each(_PLAIN)) for key in ("samples", "buffers", "sets")})
 _STREAM_SNAPSHOT = _record(
     StreamSnapshot,
     {
@@ -93,6 +94,7 @@ _STREAM_SNAPSHOT = _record(
         "rng": ("rng", _GLOBAL_RNGS),
         "saved": ("saved", _USER_STATE),
         "attributes": ("attributes", _ATTRIBUTES),
+        "held": ("held", _HELD),
     },
 )
 _STREAM_PROGRESS = _record(
@@ -114,6 +116,7 @@ _WORKER_STATE = _record(
         "rng": ("rng", _optional(_GLOBAL_RNGS)),
         "saved": ("saved", _USER_STATE),
         "origin": ("epoch_start", _optional(_STREAM_SNAPSHOT)),
+        "older": ("older", _optional(_STREAM_SNAPSHOT)),
         "anchor": ("previous", _optional(_STREAM_SNAPSHOT)),
         "latest": ("latest", _optional(_STREAM_SNAPSHOT)),
         "progress": ("progress", _optional(_STREAM_PROGRESS)),

@@ -1,8 +1,8 @@
 """Fetch batches from an iterable dataset, and find the place again after an error, a death or a checkpoint.
 
 An iterator that has raised is finished, so a new one is opened at an earlier snapshot and replayed from there. What it
-gives must match the checksum of what was delivered. After a first error the state is saved for every sample, so that
-going back one sample usually does. Otherwise each `_Strategy` is tried in turn.
+gives must match the checksum of what was delivered, and it must hold the samples that the old one had read ahead. Each
+`_Strategy` is tried in turn. After a first error the state is saved for every sample, so that one step back often does.
 """
 
 from __future__ import annotations
@@ -21,6 +21,7 @@ from resilient_loader.fetch.batch import BatchRequest, FetchedBatch, WorkLabel
 from resilient_loader.fetch.config import FetchConfig
 from resilient_loader.fetch.dataset_state import state_checksum
 from resilient_loader.fetch.rollback import DatasetRollback, MutationDetector
+from resilient_loader.fetch.snapshots import Snapshots
 from resilient_loader.fetch.stream_reader import Outcome, ReplayMismatch, StreamReader, StreamSource, stream_label
 from resilient_loader.random_state import GlobalRngState
 from resilient_loader.resources.object_graph import ObjectGraph
@@ -41,6 +42,7 @@ class _Strategy(enum.Enum):
     """Where a replay begins."""
 
     PREVIOUS_SNAPSHOT = enum.auto()  # the latest but one, so that there is a batch to check
+    OLDER_SNAPSHOT = enum.auto()  # so that a source which is seldom drawn from is checked too
     START = enum.auto()  # for a stream without `state_dict`, or whose state leaves out, say, a shuffle buffer
     ROLLED_BACK_START = enum.auto()  # after undoing what iterating did to the dataset, such as a shuffle in place
     LOADED_START = enum.auto()  # after loading the state from the start of the epoch
@@ -63,14 +65,13 @@ class StreamFetcher:
         self._serialize, self._snapshot_every = serialize, config.snapshot_every
         self._serves_many_epochs = config.persistent if config.in_worker else self._dataset_state.iterators > 1
         self._progress = StreamProgress(epoch=-1)
-        self._epoch_start: StreamSnapshot | None = None
-        self._previous: StreamSnapshot | None = None
-        self._latest: StreamSnapshot | None = None
+        self._snapshots = Snapshots()
         self._reader: StreamReader | None = None
         self._strategies: list[_Strategy] = []  # not empty during a recovery
         self._untouched = True  # this process has not iterated the dataset
         self._interrupted = interrupted
         self._has_failed = False
+        self._state_falls_short = False  # no replay from a saved state has passed its check
         self._error: Exception | None = None  # the one that is being recovered from
         self._partial_batch: tuple[int, int] | None = None  # the count and checksum of samples read before it
         self._furthest_sample = 0
@@ -83,13 +84,16 @@ class StreamFetcher:
         if interrupted or state.progress is not None:
             self._rollback = None if self._dataset_state.save() else DatasetRollback(self._dataset_state.dataset)
         if state.progress is not None:
-            self._epoch_start, self._previous, self._latest = state.epoch_start, state.previous, state.latest
+            self._snapshots = Snapshots(state.epoch_start, state.older, state.previous, state.latest)
             self._progress = state.progress
             self._rng_jumps = {batches: (checksum, rng) for batches, checksum, rng in state.progress.rng_jumps}
             self._mutations, self._rng_after_batch = self._watch_mutations(), state.rng or self._rng_after_batch
 
     def state(self) -> WorkerState:
-        return WorkerState(random_state.save(), None, self._epoch_start, self._previous, self._latest, self._progress)
+        kept = self._snapshots
+        return WorkerState(
+            random_state.save(), None, kept.start, kept.previous, kept.latest, self._progress, older=kept.older
+        )
 
     def submit(self, request: BatchRequest) -> None:
         pass
@@ -107,9 +111,9 @@ class StreamFetcher:
             raise error.error if isinstance(error, Fatal) else error from None
         self._mutations = self._watch_mutations()
         self._progress = StreamProgress(epoch, counts_epochs=self._progress.counts_epochs, checksum_version=VERSION)
-        self._epoch_start = epoch_start = StreamSnapshot(0, 0, 0, random_state.save(), self._dataset_state.save())
+        epoch_start = StreamSnapshot(0, 0, 0, random_state.save(), self._dataset_state.save())
         self._rollback = None if epoch_start.saved else DatasetRollback(self._dataset_state.dataset)
-        self._previous = self._latest = self._partial_batch = self._error = None
+        self._snapshots, self._partial_batch, self._error = Snapshots(epoch_start), None, None
         self._strategies, self._rng_jumps, self._furthest_sample, self._untouched = [], {}, 0, False
 
         attempts = itertools.count()
@@ -184,10 +188,15 @@ class StreamFetcher:
             except ReplayMismatch as mismatch:
                 self._reader, self._strategies = None, self._strategies[1:] if self._strategies else [_Strategy.START]
                 if not self._strategies:
-                    raise self._replay_error("did not give the same samples again", mismatch.__cause__) from None
+                    raise self._replay_error(self._why_no_replay(), mismatch.__cause__) from None
+                self._state_falls_short |= self._strategies[0] is _Strategy.START
             except Exception as error:
                 self._note_error(error)
                 raise
+
+    def _why_no_replay(self) -> str:
+        buffered = ", and its state_dict() leaves out a buffer of samples"
+        return f"did not give the same samples again{buffered * self._snapshots.latest_leaves_out_a_buffer()}"
 
     def _note_error(self, error: Exception) -> None:
         self._has_failed, self._error = True, error
@@ -208,17 +217,18 @@ class StreamFetcher:
         if reader is None or (reader.broken and not reader.step_back()):
             self._reader = None
             self._reader = reader = self._reopen(self._strategies[0])
-        reader.saves_each_sample = self._has_failed and reader.save() is not None
-        self._replay(reader, check=self._strategies[0] is not _Strategy.UNCHECKED)
+        reader.saves_each_sample = self._has_failed and not self._state_falls_short and reader.save() is not None
+        self._replay(reader, self._strategies[0])
         if not reader.tried:
             random_state.restore(self._rng_at_fetch)
         return reader
 
-    def _replay(self, reader: StreamReader, *, check: bool) -> None:
-        goal, began = self._progress, time.monotonic()
+    def _replay(self, reader: StreamReader, strategy: _Strategy) -> None:
+        goal, latest, began = self._progress, self._snapshots.latest, time.monotonic()
+        loaded = self._snapshot_for(strategy)
         count = (goal.batches - reader.batches) * (self._source.batch_size or 1)
         while reader.batches < goal.batches:
-            if count >= _LONG_REPLAY or time.monotonic() - began > _SLOW_REPLAY:
+            if (count >= _LONG_REPLAY and not loaded.batches) or time.monotonic() - began > _SLOW_REPLAY:
                 cost = f"a stream is being replayed to find its place: about {count} samples are read again and dropped"
                 remedy = "state_dict() and load_state_dict() that cover all of its state would avoid that"
                 self._retrier.report(Advice("replay", f"{cost}, which takes as long as they first did. {remedy}"))
@@ -227,8 +237,12 @@ class StreamFetcher:
                 self._apply_rng_jump(reader)
             outcome = reader.read_batch()
             wanted = {1: goal.first_checksum, goal.batches: goal.checksum}.get(reader.batches, reader.checksum)
-            if outcome is None or (check and reader.checksum != wanted):
+            if outcome is None or (strategy is not _Strategy.UNCHECKED and reader.checksum != wanted):
                 raise ReplayMismatch from outcome if isinstance(outcome, Exception) else None
+            if latest is not None:
+                reader.held.checksums()  # it learns which containers change
+                if loaded.batches and reader.batches == latest.batches and reader.has_lost_samples(loaded, latest):
+                    raise ReplayMismatch
         reader.checksum = goal.checksum
 
     def _apply_rng_jump(self, reader: StreamReader) -> None:
@@ -238,28 +252,42 @@ class StreamFetcher:
             reader.checksum = checksum  # earlier jumps may be forgotten, so the check begins again here
 
     def _list_strategies(self) -> list[_Strategy]:
+        kept = self._snapshots
+        start, older, previous = kept.start, kept.older, kept.previous
+        assert start is not None
+        # A replay that begins before the jumps that are still known draws other numbers, and so can prove nothing.
+        known_from = next(iter(self._rng_jumps)) if len(self._rng_jumps) >= _SHIPPED_RNG_JUMPS else 0
+        can_go_further = (older or start).batches >= known_from
         possible = {
-            _Strategy.PREVIOUS_SNAPSHOT: self._previous,
-            _Strategy.START: self._epoch_start,
+            _Strategy.PREVIOUS_SNAPSHOT: previous and (not can_go_further or kept.previous_tests_all()),
+            _Strategy.OLDER_SNAPSHOT: older and previous and older.batches < previous.batches,
+            _Strategy.START: start,
             _Strategy.ROLLED_BACK_START: self._rollback,
-            _Strategy.LOADED_START: self._epoch_start and self._epoch_start.saved,
-            _Strategy.UNCHECKED: self._latest
-            or (self._epoch_start and self._epoch_start.saved and not self._progress.batches),
+            _Strategy.LOADED_START: start.saved,
+            _Strategy.UNCHECKED: (kept.latest and not kept.latest_leaves_out_a_buffer())
+            or (start.saved and not self._progress.batches),
         }
         return [strategy for strategy, means in possible.items() if means]
 
+    def _snapshot_for(self, strategy: _Strategy) -> StreamSnapshot:
+        kept = self._snapshots
+        assert kept.start is not None
+        later = {
+            _Strategy.PREVIOUS_SNAPSHOT: kept.previous,
+            _Strategy.OLDER_SNAPSHOT: kept.older,
+            _Strategy.UNCHECKED: kept.latest,
+        }
+        return later.get(strategy) or kept.start
+
     def _reopen(self, strategy: _Strategy) -> StreamReader:
-        assert self._epoch_start is not None
-        snapshot = {_Strategy.PREVIOUS_SNAPSHOT: self._previous, _Strategy.UNCHECKED: self._latest}.get(
-            strategy
-        ) or self._epoch_start
+        snapshot = self._snapshot_for(strategy)
         if strategy is _Strategy.UNCHECKED:
             message = "a stream does not repeat itself, so it goes on from its state_dict() without a check"
             self._retrier.report(Advice("trust", message))
         try:
             if strategy is _Strategy.ROLLED_BACK_START and self._rollback:
                 self._rollback.restore(counters=True)
-            load = strategy is not _Strategy.START or self._start_needs_load(self._epoch_start)
+            load = strategy is not _Strategy.START or self._start_needs_load(snapshot)
             return StreamReader(self._source, snapshot, load=load, fold=BY_VERSION[self._progress.checksum_version])
         except Exception as error:
             if isinstance(error, Fatal) or self._retrier.policy.is_retryable(error):
@@ -319,7 +347,7 @@ class StreamFetcher:
             with random_state.preserved():
                 self._with_retries(lambda: self._check_start_repeats(rollback, epoch_start, doubtful=doubtful))
         if self._progress.counts_epochs:  # and this copy of the dataset has missed the earlier epochs
-            if self._latest is None:
+            if self._snapshots.latest is None:
                 raise self._replay_error(_COUNTS_EPOCHS)
             self._rng_at_fetch = random_state.save()
             with random_state.preserved():
@@ -356,13 +384,9 @@ class StreamFetcher:
             rng_jumps,
             progress.checksum_version,
         )
-        if outcome is not None and reader.batches % self._snapshot_every == 0:
-            self._save_snapshot(reader, now)
-
-    def _save_snapshot(self, reader: StreamReader, rng: GlobalRngState) -> None:
-        if self._dataset_state.is_due and (saved := reader.save()) is not None:
-            self._previous = self._latest
-            self._latest = StreamSnapshot(reader.batches, reader.samples, reader.checksum, rng, saved)
+        is_due = outcome is not None and reader.batches % self._snapshot_every == 0 and self._dataset_state.is_due
+        if is_due and (snapshot := reader.snapshot(now)):
+            self._snapshots.add(snapshot)
 
     def _watch_mutations(self) -> MutationDetector | None:
         """None if there is no telling whether the dataset counts its epochs, or no need."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import pickle
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from resilient_loader.checksum import Checksum, checksum_of
 from resilient_loader.errors import annotate
 from resilient_loader.fetch.batch import FetchedBatch, WorkLabel
 from resilient_loader.fetch.dataset_state import DatasetState
+from resilient_loader.fetch.held_samples import HeldSamples
 from resilient_loader.fetch.losses import Lost, limit_losses
 from resilient_loader.fetch.retrier import Retrier
 from resilient_loader.random_state import GlobalRngState
@@ -70,7 +72,7 @@ class StreamReader:
         self._just_failed: Exception | None = None
         self._spare: list[Any] = []  # a good sample, for a batch that loses all of its dataset_state
         self._read_ahead: list[Any] = []
-        self._recent_states: deque[tuple[bytes | None, GlobalRngState]] = deque(maxlen=2)
+        self._recent_states: deque[StreamSnapshot | None] = deque(maxlen=2)
         self._open(snapshot.saved if load else None, snapshot.rng)
 
     def _open(self, saved: bytes | None, rng: GlobalRngState) -> None:
@@ -80,6 +82,7 @@ class StreamReader:
             dataset_state.load(saved)
         random_state.restore(rng)
         self.iterator = iter(dataset_state.dataset)
+        self.held = HeldSamples(self.iterator)
         if saved is not None:
             dataset_state.load_iterator(saved, self.iterator)
             self.after_first_sample = self._note_state_after_load
@@ -90,16 +93,28 @@ class StreamReader:
     def save(self) -> bytes | None:
         return self._source.dataset_state.save(self.iterator)
 
+    def snapshot(self, rng: GlobalRngState) -> StreamSnapshot | None:
+        """None if the stream has no state to save."""
+        if (saved := self.save()) is None:
+            return None
+        return StreamSnapshot(self.batches, self.samples, self.checksum, rng, saved, held=self.held.checksums())
+
+    def has_lost_samples(self, loaded: StreamSnapshot, here: StreamSnapshot) -> bool:
+        """Whether the state of `loaded` has left out samples that the first iterator still held `here`."""
+        return not self.held.has_kept(loaded.held, here.held, here.saved and pickle.loads(here.saved))
+
     def step_back(self) -> bool:
         """Go on from the last sample, if the saved state from before it gives that sample again."""
-        if len(self._recent_states) < 2 or self._recent_states[0][0] is None or not self.partial_batch or self._lost:
+        if len(self._recent_states) < 2 or not self.partial_batch or self._lost:
             return False
-        (saved, rng), (_, rng_after) = self._recent_states
-        self._open(saved, rng)
+        before, after = self._recent_states
+        if before is None or after is None:
+            return False
+        self._open(before.saved, before.rng)
         again = next(self.iterator, self)
         self._run_first_sample_check()
-        random_state.restore(rng_after)
-        self.broken = checksum_of(again) != checksum_of(self.partial_batch[-1])
+        random_state.restore(after.rng)
+        self.broken = checksum_of(again) != checksum_of(self.partial_batch[-1]) or self.has_lost_samples(before, after)
         return not self.broken
 
     def read_batch(self, expected: tuple[int, int] | None = None) -> Outcome:
@@ -130,12 +145,12 @@ class StreamReader:
         count, checksum = expected or (-1, 0)
         while self.tried < size and not self._ended:
             if self.saves_each_sample and not self._recent_states:
-                self._recent_states.append((self.save(), random_state.save()))
+                self._recent_states.append(self.snapshot(random_state.save()))
             self._read_sample()
             if len(self.partial_batch) == count and checksum_of(self.partial_batch) != checksum:
                 raise ReplayMismatch
             if self.saves_each_sample:
-                self._recent_states.append((self.save(), random_state.save()))
+                self._recent_states.append(self.snapshot(random_state.save()))
         if len(self.partial_batch) < count:
             raise ReplayMismatch
         return self.tried == size or (self.tried > 0 and not self._source.drop_last)

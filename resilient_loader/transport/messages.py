@@ -8,6 +8,14 @@ from resilient_loader.random_state import GlobalRngState
 from resilient_loader.transport.effects import Effect
 
 
+class HeldChecksums(NamedTuple):
+    """A checksum for each container of samples that a stream's iterator holds."""
+
+    samples: tuple[int, ...] = ()
+    buffers: tuple[int, ...] = ()  # of those that samples were seen to leave
+    sets: tuple[int, ...] = ()
+
+
 class StreamSnapshot(NamedTuple):
     """A point between two batches of a stream, from which it can be run again."""
 
@@ -17,6 +25,7 @@ class StreamSnapshot(NamedTuple):
     rng: GlobalRngState
     saved: bytes | None  # the dataset's own state
     attributes: bytes | None = None  # the generators and counters that the dataset holds
+    held: HeldChecksums = HeldChecksums()
 
 
 class StreamProgress(NamedTuple):
@@ -43,6 +52,7 @@ class WorkerState(NamedTuple):
     latest: StreamSnapshot | None = None
     progress: StreamProgress | None = None
     attributes: bytes | None = None  # the generators and counters that the dataset holds
+    older: StreamSnapshot | None = None
 
     def changes_since(self, earlier: WorkerState) -> dict[str, Any]:
         return {name: new for name, new, old in zip(self._fields, self, earlier, strict=True) if new != old}
