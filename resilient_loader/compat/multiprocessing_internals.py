@@ -2,11 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import multiprocessing
+import multiprocessing.spawn
 import subprocess
+import threading
+from collections.abc import Iterator
 from typing import Any
 
 ProcessIdentity = tuple[int, ...]
+
+_overrides = threading.local()
 
 
 def inherited_config() -> dict[str, Any] | None:
@@ -30,6 +36,33 @@ def set_identity(process: Any, identity: ProcessIdentity) -> None:
     """Give a process that has not started the numbers from `reserve_identity`, and the name that goes with them."""
     process._identity = identity
     process.name = f"Process-{':'.join(map(str, identity))}"
+
+
+@contextlib.contextmanager
+def preparation_overrides(**overrides: object) -> Iterator[None]:
+    """Change what spawn and forkserver send first to a process that this thread starts, such as its `dir`.
+
+    The new process unpickles that before it imports `__main__` or the target's module.
+    """
+    spawn: Any = multiprocessing.spawn
+    if not hasattr(spawn.get_preparation_data, "_overrides"):
+        original = spawn.get_preparation_data
+        spawn.get_preparation_data = lambda name: {**original(name), **vars(_overrides)}
+        spawn.get_preparation_data._overrides = _overrides
+    vars(_overrides).update(overrides)
+    try:
+        yield
+    finally:
+        vars(_overrides).clear()
+
+
+def fork_server_pid() -> int:
+    """Starts the fork server, unless it is running."""
+    from multiprocessing import forkserver
+
+    forkserver.ensure_running()
+    pid: int = forkserver._forkserver._forkserver_pid  # type: ignore[attr-defined]
+    return pid
 
 
 def interpreter_flags() -> list[str]:

@@ -154,6 +154,13 @@ def stock_iterator(loader: DataLoader[Any]) -> Any:
     return dataloader._MultiProcessingDataLoaderIter(loader)
 
 
+def stock_fetch(dataset: Any, collate_fn: Any, *, is_stream: bool, batched: bool) -> Callable[[Any], Any]:
+    """The function with which torch turns a sampler's item into a batch. For a stream, this calls `iter`."""
+    kinds: Any = dataloader._DatasetKind
+    fetcher = kinds.create_fetcher(kinds.Iterable if is_stream else kinds.Map, dataset, batched, collate_fn, False)
+    return fetcher.fetch  # type: ignore[no-any-return]
+
+
 def index_sampler(loader: DataLoader[Any]) -> Any:
     return loader._index_sampler
 
@@ -173,6 +180,10 @@ def become_worker(worker_id: int, num_workers: int, base_seed: int, dataset: Any
     np.random.seed(_utils.worker._generate_state(base_seed, worker_id))
     info = _utils.worker.WorkerInfo(id=worker_id, num_workers=num_workers, seed=seed, dataset=dataset)
     _utils.worker._worker_info = info
+
+
+def forget_worker_info() -> None:
+    _utils.worker._worker_info = None
 
 
 def seed_pipe(dataset: Any, seed: int | None) -> None:

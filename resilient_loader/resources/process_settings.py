@@ -5,26 +5,36 @@ from __future__ import annotations
 import argparse
 import contextlib
 import enum
+import importlib
 import multiprocessing
 import pathlib
 import pickle
 import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from types import ModuleType, SimpleNamespace
+from itertools import islice
+from types import FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
 import torch
 
-from resilient_loader.resources.edges import attributes_of, is_user_module, user_modules
+from resilient_loader.checksum import checksum_of
+from resilient_loader.resources.adapters import loaded_adapters
+from resilient_loader.resources.edges import COLLECTIONS, attributes_of, edges_of, is_user_module, user_modules
+from resilient_loader.resources.environment import Environment
+from resilient_loader.resources.object_graph import ObjectGraph
 from resilient_loader.torch_modes import TorchModes
 
 _SIMPLE = (bool, bytes, complex, float, int, str, type(None), pathlib.PurePath, torch.dtype)
 _NAMESPACES = (SimpleNamespace, argparse.Namespace)
 _MAX_ITEMS, _MAX_DEPTH = 256, 4
 _NO_MEMBERS: Mapping[str, Any] = {}
+_DATA = (*_SIMPLE, list, tuple, np.ndarray, np.generic, torch.Tensor)
+_SWITCH_TYPES = (bool, int, float, type(None))
+_WITHOUT_SWITCHES = frozenset({"__main__", "resilient_loader", "torch", *sys.stdlib_module_names})
 
+GlobalName = tuple[str, ...]  # a module, and the attributes that lead to a value
 _Path = tuple[str, ...]  # a module, and the attributes or keys that lead to a value
 
 
@@ -33,23 +43,26 @@ class ProcessSettings:
     """Captured in the main process, and applied in a worker that is not forked."""
 
     modes: TorchModes
+    environment: Environment
     argv: list[str]
     authkey: bytes
     values: dict[_Path, bytes]
 
     @classmethod
-    def capture(cls, modes: TorchModes) -> ProcessSettings:
+    def capture(cls, modes: TorchModes, environment: Environment) -> ProcessSettings:
         modules = [module for module in user_modules() if module.__name__ != "__main__"]
         plain = dict(entry for module in modules for entry in _settings_in(module, (module.__name__,)))
-        return cls(modes, list(sys.argv), bytes(multiprocessing.current_process().authkey), plain)
+        authkey = bytes(multiprocessing.current_process().authkey)
+        return cls(modes, environment, list(sys.argv), authkey, {**dict(_library_switches()), **plain})
 
     def apply_to_process(self) -> None:
         sys.argv[:] = self.argv
         multiprocessing.current_process().authkey = self.authkey
         self.modes.apply()
+        self.environment.apply_settings()
 
     def apply_to_modules(self) -> None:
-        """Repeat assignments such as `config.SCALE = 255`, in those of the user's modules that are imported here."""
+        """Repeat assignments such as `config.SCALE = 255`, in those modules that are imported here."""
         for (module, *steps, name), data in self.values.items():
             holder: Any = sys.modules.get(module)
             for step in steps:
@@ -82,6 +95,47 @@ def _settings_in(holder: object, path: _Path) -> Iterator[tuple[_Path, bytes]]:
                 yield (*path, name), pickle.dumps(value)
         elif len(path) < _MAX_DEPTH and type(value) is not ModuleType and len(_members(value)) <= _MAX_ITEMS:
             yield from _settings_in(value, (*path, name))
+
+
+def _library_switches() -> Iterator[tuple[_Path, bytes]]:
+    """Libraries offer settings as public numbers and flags in capitals, such as Pillow's `LOAD_TRUNCATED_IMAGES`."""
+    for module_name, module in list(sys.modules.items()):
+        if type(module) is ModuleType and module_name.partition(".")[0] not in _WITHOUT_SWITCHES:
+            for name, value in list(vars(module).items()):
+                if type(value) in _SWITCH_TYPES and type(name) is str and name.isupper() and name[0] != "_":
+                    yield (module_name, name), pickle.dumps(value)
+
+
+def globals_in(graph: ObjectGraph) -> list[GlobalName]:
+    """The values in the user's modules, classes and functions that a graph reaches, which no pickle of it has."""
+    names: dict[GlobalName, None] = {}
+    for node in graph.instances((FunctionType, type)):
+        for _, value, holder, key in edges_of(node.obj):
+            owner: Any = node.obj if holder is vars(node.obj) else holder
+            if type(owner) is FunctionType or issubclass(type(owner), type):
+                name = (owner.__module__, *owner.__qualname__.split("."), key)
+            else:
+                name = (owner.get("__name__") if type(owner) is dict else None, key)
+            is_handle = issubclass(type(value), tuple(loaded_adapters()))
+            if name[0] in sys.modules and name[0] != "__main__" and not str(key).startswith("__") and not is_handle:
+                names[name] = None  # type: ignore[index]
+    return [name for name in names if _look_up(name) is not None]
+
+
+def fingerprint_of(name: GlobalName) -> int:
+    """A checksum of a global's content if it is data, and otherwise of its type."""
+    importlib.import_module(name[0])
+    value = _look_up(name)
+    items = value.values() if type(value) is dict else value if type(value) in COLLECTIONS else [value]
+    is_data = all(issubclass(type(item), _DATA) for item in islice(items, _MAX_ITEMS))
+    return checksum_of(value if is_data else type(value).__name__)
+
+
+def _look_up(name: GlobalName) -> Any:
+    value: Any = sys.modules[name[0]]
+    for step in name[1:]:
+        value = (vars(value) if issubclass(type(value), type) else attributes_of(value)).get(step)
+    return value
 
 
 def _is_plain(value: Any, depth: int) -> bool:

@@ -1,26 +1,49 @@
-"""Check that a fresh interpreter gives the same samples as a fork."""
+"""Check that a fresh interpreter gives the right samples.
+
+They are compared with a fork's. If no fork gives one, they are compared with the main process's, where reading there
+can be undone. If nothing can be compared, the globals that the dataset's code uses are.
+"""
 
 from __future__ import annotations
 
 import contextlib
+import enum
 import queue
 import time
+from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
+from resilient_loader import random_state
 from resilient_loader.checksum import checksum_of
-from resilient_loader.errors import describe, name_index
+from resilient_loader.errors import WorkerError, describe, name_index
 from resilient_loader.events import Event
-from resilient_loader.fetch.config import FetchConfig
+from resilient_loader.fetch.config import FetchConfig, UserObjects
 from resilient_loader.reporting import Reporter
-from resilient_loader.supervision.launchers import Launcher
+from resilient_loader.resources.environment import Environment
+from resilient_loader.supervision.launchers import InterpreterLauncher, Launcher
 from resilient_loader.supervision.outputs import LauncherRequest, ReceivedResult
+from resilient_loader.supervision.probe import Probe, Reading
 from resilient_loader.supervision.supervisor import Supervisor
+from resilient_loader.torch_modes import TorchModes
 from resilient_loader.transport.batches import pack, unpack
 from resilient_loader.transport.exceptions import unpack_error
 from resilient_loader.transport.messages import Task, WorkerState
 
 _MAX_SECONDS = 15.0
+
+
+class Finding(enum.Enum):
+    SAME = enum.auto()
+    DIFFERENT = enum.auto()  # The fresh interpreter gives other data, or fails alone, or lacks a global.
+    UNREPEATABLE = enum.auto()  # Workers of one kind differ from each other, so a difference proves nothing.
+    NO_REFERENCE = enum.auto()  # Nothing else gives a sample.
+    ALL_STALL = enum.auto()
+
+
+class Comparison(NamedTuple):
+    finding: Finding
+    difference: str = ""
 
 
 class _SilentReporter(Reporter):
@@ -30,36 +53,87 @@ class _SilentReporter(Reporter):
         return event
 
 
-def compare_launchers(
+def compare_with_forks(
     fresh: Launcher, fork: Launcher, config: FetchConfig, indices: list[Any], deadline: float | None
-) -> tuple[bool, str | None]:
-    """Whether there was something to compare with, and what speaks against `fresh`, if anything does."""
-    seconds = min(config.options.stall_seconds or _MAX_SECONDS, _MAX_SECONDS)
-    options = replace(config.options, watchdog_timeout=seconds, max_restarts=0, on_error="raise")
-    config = replace(config, options=options)
-    task = Task(0, 0, config.pipe_seed, pack((indices if config.batched else indices[0], ())))
-    label = name_index(indices if len(indices) > 1 else indices[0])
+) -> Comparison:
+    item, label = indices if config.batched else indices[0], _name(config, indices)
+    # Two forks run, to see whether they agree. Two readers of a stream also show whether reading uses it up.
+    launchers = [fork, fork, *[fresh] * (2 if config.is_stream else 1)]
     with contextlib.ExitStack() as stack:
-        # Two forks run, because if they differ from each other, a difference from them proves nothing.
-        supervisors = [
-            Supervisor(config, launcher, _SilentReporter(), [WorkerState()]) for launcher in (fresh, fork, fork)
-        ]
-        for supervisor in supervisors:
-            stack.callback(supervisor.stop)
-            supervisor.start()
-            supervisor.submit(0, task)
-        from_fresh, *from_forks = (_outcome(supervisor, deadline) for supervisor in supervisors)
-    forks_work = all(isinstance(outcome, int) for outcome in from_forks)
-    if isinstance(from_fresh, BaseException):
-        both_fail = not forks_work and type(from_fresh) is type(from_forks[0])
-        return False, None if both_fail else f"it fails on {label} ({describe(from_fresh)})"
-    if not forks_work or from_forks[0] != from_forks[1]:
-        return False, None
-    return True, None if from_fresh == from_forks[0] else f"it gives other data for {label}"
+        workers = [stack.enter_context(_one_worker(config, launcher, WorkerState())) for launcher in launchers]
+        for worker in workers:
+            worker.submit(0, Task(0, 0, config.pipe_seed, pack((item, ()))))
+        answers = [_answer(worker, deadline) for worker in workers]
+    outcomes = [answer if isinstance(answer, BaseException) else checksum_of(answer) for answer in answers]
+    from_forks, from_fresh = ({each for each in part if isinstance(each, int)} for part in (outcomes[:2], outcomes[2:]))
+    if len(from_fresh) > 1 or (len(from_forks) > 1 and (from_fresh or config.is_stream)):
+        return Comparison(Finding.UNREPEATABLE)
+    if isinstance(error := outcomes[2], BaseException) and not from_fresh:
+        if from_forks or type(error) is not type(outcomes[0]):
+            return Comparison(Finding.DIFFERENT, f"it fails on {label} ({describe(error)})")
+        return Comparison(Finding.ALL_STALL if isinstance(error, WorkerError) else Finding.NO_REFERENCE)
+    if not from_forks:
+        return Comparison(Finding.NO_REFERENCE)
+    if from_fresh == from_forks:
+        return Comparison(Finding.SAME)
+    return Comparison(Finding.DIFFERENT, f"it gives other data for {label}")
 
 
-def _outcome(supervisor: Supervisor, deadline: float | None) -> int | BaseException:
-    """The batch's checksum, or its error."""
+def compare_with_main_process(
+    user_objects: UserObjects, config: FetchConfig, indices: list[Any], deadline: float | None
+) -> Comparison:
+    """With no indices, only the globals are compared."""
+    probe = Probe.of(user_objects, config, indices, _seconds(config))
+    if not (probe.indices or probe.global_names):
+        return Comparison(Finding.NO_REFERENCE)
+    config = replace(config, batched=False, is_stream=False, options=replace(config.options, concurrency=1))
+    launcher = InterpreterLauncher(config, probe.as_user_objects(), TorchModes.capture(), Environment.capture())
+    generators = random_state.save()
+    with contextlib.closing(launcher), _one_worker(config, launcher, WorkerState(rng=generators)) as worker:
+        for number, question in enumerate(["survey", "rehearse"]):
+            worker.submit(0, Task(number, 0, None, pack((question, ()))))
+        survey = _answer(worker, deadline)
+        if isinstance(survey, BaseException):
+            return Comparison(Finding.DIFFERENT, f"it cannot be checked ({describe(survey)})")
+        lacking = [".".join(name) for name, checksum in probe.survey().items() if survey[name] != checksum]
+        rehearsal = _answer(worker, deadline)
+    # If the generators have moved meanwhile, another thread draws from them, and its draws must not be undone.
+    if isinstance(rehearsal, Reading) and not (rehearsal.draws and random_state.save() != generators):
+        seconds = min(probe.seconds, deadline - time.monotonic()) if deadline else probe.seconds
+        # An error in the main process says nothing: the dataset may need its `worker_init_fn`, or the main thread.
+        pairs = zip(indices, probe.repeat(rehearsal, seconds), rehearsal.outcomes, strict=False)
+        compared = [(index, ours == theirs) for index, ours, theirs in pairs if isinstance(ours, int)]
+        if differing := [index for index, is_same in compared if not is_same]:
+            label = _name(probe.config, differing[:1])
+            return Comparison(Finding.DIFFERENT, f"it gives other data than the main process for {label}")
+        if compared:
+            return Comparison(Finding.SAME)
+    if lacking:
+        return Comparison(Finding.DIFFERENT, f"it lacks the value that {lacking[0]} has in the main process")
+    return Comparison(Finding.NO_REFERENCE)
+
+
+def _name(config: FetchConfig, indices: list[Any]) -> str:
+    return "the stream's start" if config.is_stream else name_index(indices if len(indices) > 1 else indices[0])
+
+
+def _seconds(config: FetchConfig) -> float:
+    return min(config.options.stall_seconds or _MAX_SECONDS, _MAX_SECONDS)
+
+
+@contextlib.contextmanager
+def _one_worker(config: FetchConfig, launcher: Launcher, state: WorkerState) -> Iterator[Supervisor]:
+    options = replace(config.options, watchdog_timeout=_seconds(config), max_restarts=0, on_error="raise")
+    supervisor = Supervisor(replace(config, options=options), launcher, _SilentReporter(), [state])
+    try:
+        supervisor.start()
+        yield supervisor
+    finally:
+        supervisor.stop()
+
+
+def _answer(supervisor: Supervisor, deadline: float | None) -> Any:
+    """The next batch, or its error, or None at the end of a stream."""
     while True:
         try:
             output = supervisor.outbox.get(timeout=deadline and max(deadline - time.monotonic(), 0))
@@ -67,7 +141,7 @@ def _outcome(supervisor: Supervisor, deadline: float | None) -> int | BaseExcept
             raise TimeoutError from None
         if isinstance(output, ReceivedResult):
             batch, error = output.result.batch, output.result.error
-            return checksum_of(unpack(batch, output.storages)) if batch else unpack_error(error or b"")
+            return unpack(batch, output.storages) if batch else error and unpack_error(error)
         if isinstance(output, LauncherRequest):
             return unpack_error(output.error) if output.error else RuntimeError("its process did not start")
         if isinstance(output, Exception):

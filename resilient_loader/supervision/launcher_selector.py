@@ -8,13 +8,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from resilient_loader.compat import linux
-from resilient_loader.errors import describe
+from resilient_loader.errors import ReplayError, WorkerError, describe
 from resilient_loader.fetch.batch import list_indices
 from resilient_loader.fetch.config import FetchConfig
 from resilient_loader.reporting import Reporter, log
-from resilient_loader.resources.manager import call_adapter, held_locks
+from resilient_loader.resources.environment import Environment
+from resilient_loader.resources.manager import call_adapter, held_locks, waits_on_processes
 from resilient_loader.resources.object_graph import ObjectGraph
-from resilient_loader.supervision.comparison import compare_launchers
+from resilient_loader.supervision.comparison import Comparison, Finding, compare_with_forks, compare_with_main_process
 from resilient_loader.supervision.launchers import InterpreterLauncher, Launcher, SpawnLauncher, TemplateLauncher
 from resilient_loader.supervision.outputs import LauncherProblem, LauncherRequest
 from resilient_loader.supervision.process_handles import wait_until
@@ -26,6 +27,7 @@ from resilient_loader.transport.messages import Task
 
 _COMPARED_SAMPLES = 32
 _LOCK_SECONDS = 0.5  # for other threads to leave their critical sections before a fork
+_REMEDY = 'Pass multiprocessing_context="spawn", and make the settings that the dataset needs in worker_init_fn'
 
 
 @dataclass
@@ -55,10 +57,13 @@ class LauncherSelector:
         self._context = context or multiprocessing.get_context()
         self.forks: bool = self._context.get_start_method() == "fork" and linux.AVAILABLE
         self.delivered_item: Any = None  # a sampler's item that a worker has fetched
-        self._modes = TorchModes.capture()
+        self.first_task: Task | None = None
+        self.productive_workers: set[int] = set()  # those that have sent a batch
+        self._modes, self._environment = TorchModes.capture(), Environment.capture()
         self._launchers: list[Launcher] = []
         self._successors: dict[Launcher, Launcher] = {}
         self._after_stalls: Launcher | None = None
+        self._objection: str | None = None  # to a fresh interpreter
         self._forks_work = False  # If a comparison shows that they do, the next epoch forks again.
 
     def object_graph(self) -> ObjectGraph:
@@ -93,20 +98,25 @@ class LauncherSelector:
         return self._new_template(graph)
 
     def _new_template(self, graph: ObjectGraph | None = None) -> Launcher:
-        graph = graph or self.object_graph()
+        """`graph` is given for the first one, which inherits the right environment."""
+        environment, graph = (None, graph) if graph else (self._environment, self.object_graph())
         for node in graph.handles:
             call_adapter(node, "before_fork", self._reporter.advise)
         # Acquiring the locks would be surer than waiting, but would deadlock with a user's own at-fork handler.
         wait_until(lambda: not held_locks(graph, self._reporter.advise), _LOCK_SECONDS)
         with defer_interrupt():
-            return self._own(TemplateLauncher(self._context, self._config, self._user_objects, graph, self._modes))
+            return self._own(
+                TemplateLauncher(self._context, self._config, self._user_objects, graph, self._modes, environment)
+            )
 
     def _new_interpreter(self) -> Launcher:
-        return self._own(InterpreterLauncher(self._config, self._user_objects, self._modes))
+        return self._own(InterpreterLauncher(self._config, self._user_objects, self._modes, self._environment))
 
     def _new_spawner(self) -> Launcher:
         by_value = self._history.main_by_value or not _main_is_run_again()
-        return self._own(SpawnLauncher(self._context, self._config, self._user_objects, main_by_value=by_value))
+        return self._own(
+            SpawnLauncher(self._context, self._config, self._user_objects, self._environment, main_by_value=by_value)
+        )
 
     def replacement_for(
         self, request: LauncherRequest, current: Launcher, deadline: float | None
@@ -140,50 +150,81 @@ class LauncherSelector:
         """A fresh interpreter, unless it would change the data. In that case, a new template."""
         if isinstance(current, InterpreterLauncher):
             return current
+        blocks_again = request.launcher is self._after_stalls and request.deadlocked_at_start
+        if self._objection and blocks_again and not self.productive_workers:
+            raise WorkerError(f"every forked worker blocks on a lock. {self._objection}. {_REMEDY}")
         if self._after_stalls is not None:  # Each template costs a copy of the main process, so one is enough.
             return self._after_stalls
-        heading = "forked workers keep stalling"
         try:
             fresh = self._new_interpreter()
         except Exception as error:
-            objection: str | None = f"the dataset cannot be sent to it ({describe(error)})"
-        else:
-            objection = self._compare(fresh, current, request, deadline)
-            if objection is not None:
-                self._discard(fresh)
-        if objection is None:
-            log(f"{heading}, so the next starts in a fresh interpreter")
-            self._after_stalls = fresh
-        else:
-            log(f"{heading}. A fresh interpreter will not do, because {objection}. Forking from the main process now")
-            self._after_stalls = self._new_template()
+            return self._fork_again(f"the dataset cannot be sent to it ({describe(error)})")
+        finding, difference = self._compare(fresh, current, request, deadline)
+        if finding is Finding.DIFFERENT:
+            self._discard(fresh)
+            return self._fork_again(difference)
+        if finding is Finding.ALL_STALL:  # The fault lies with the sample or its source, and not with forks.
+            self._discard(fresh)
+            return current
+        if finding is not Finding.SAME:
+            log(
+                "nothing gives a sample to compare a fresh interpreter's with. It has the globals that the dataset's "
+                "code uses, but a setting that a library keeps for itself could be missing there"
+            )
+        log("forked workers keep stalling, so the next starts in a fresh interpreter")
+        self._after_stalls = fresh
+        return fresh
+
+    def _fork_again(self, reason: str) -> Launcher:
+        self._objection = f"A fresh interpreter will not do, because {reason}"
+        log(f"forked workers keep stalling. {self._objection}. Forking from the main process now")
+        self._after_stalls = self._new_template()
         return self._after_stalls
 
     def _compare(
         self, fresh: Launcher, current: Launcher, request: LauncherRequest, deadline: float | None
-    ) -> str | None:
-        """Compare a fresh interpreter's samples with a fork's, and return the reason not to use it, if any."""
-        delivered = self.delivered_item is not None
-        task: Task | None = request.task
-        if self._config.is_stream or not (delivered or task):
-            compared, objection = False, None
-        else:
-            item = self.delivered_item if delivered else unpack(task.indices)[0]  # type: ignore[union-attr]
-            # A lost setting may change only some samples, so many are compared. Of the batch that stalled, only the
-            # first is, because the rest may include the one that stalls.
-            indices = list(list_indices(item, self._config.batched))[: _COMPARED_SAMPLES if delivered else 1]
-            alive = isinstance(current, TemplateLauncher) and current.is_alive()
-            reference = current if delivered and alive else self._new_template()
-            compared, objection = compare_launchers(fresh, reference, self._config, indices, deadline)
-            if reference is not current:
-                self._discard(reference)
-            self._forks_work = compared and not request.deadlocked_at_start
-        if not compared and objection is None:
-            log(
-                "no forked worker gives a sample to compare a fresh interpreter's with. Settings that the script made "
-                "at run time, other than torch's and plain values, are missing there and could change the data"
+    ) -> Comparison:
+        config = self._config
+        if config.is_stream and request.worker in self.productive_workers:
+            return Comparison(Finding.SAME)  # The replacement checks its stream against what was delivered.
+        shares_a_source = waits_on_processes(self.object_graph().handles)
+        indices = [] if config.is_stream and shares_a_source else self._indices_to_compare(request)
+        comparison = self._compare_with_forks(fresh, current, indices, deadline)
+        if comparison.finding in (Finding.SAME, Finding.DIFFERENT):
+            self._forks_work = comparison.finding is Finding.SAME and not request.deadlocked_at_start
+            return comparison
+        if comparison.finding is Finding.ALL_STALL and not request.deadlocked_at_start:
+            return comparison
+        if comparison.finding is Finding.UNREPEATABLE and config.is_stream:
+            raise ReplayError(
+                "forked workers keep stalling, and the stream begins differently each time that it is read. A fresh "
+                f"interpreter cannot be checked on it, and the attempt may have used samples up. {_REMEDY}"
             )
-        return objection
+        may_read = comparison.finding is Finding.NO_REFERENCE and not shares_a_source
+        return compare_with_main_process(self._user_objects, config, indices if may_read else [], deadline)
+
+    def _indices_to_compare(self, request: LauncherRequest) -> list[Any]:
+        """A lost setting may change only some samples, so many are compared."""
+        item, task = self.delivered_item, request.task or self.first_task
+        if item is None:
+            if task is None:
+                return []
+            item = unpack(task.indices)[0]
+        return list(list_indices(item, self._config.batched))[:_COMPARED_SAMPLES]
+
+    def _compare_with_forks(
+        self, fresh: Launcher, current: Launcher, indices: list[Any], deadline: float | None
+    ) -> Comparison:
+        if not indices:
+            return Comparison(Finding.NO_REFERENCE)
+        if self.delivered_item is not None and isinstance(current, TemplateLauncher) and current.is_alive():
+            return compare_with_forks(fresh, current, self._config, indices, deadline)
+        reference = self._new_template()
+        # Of the batch that stalled, only the first sample is read, because the rest may include the one that stalls.
+        indices = indices[:1] if self.delivered_item is None else indices
+        comparison = compare_with_forks(fresh, reference, self._config, indices, deadline)
+        self._discard(reference)
+        return comparison
 
 
 def _main_is_run_again() -> bool:

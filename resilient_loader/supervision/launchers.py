@@ -13,10 +13,14 @@ import socket
 import subprocess
 import sys
 import warnings
+from collections.abc import Iterator
 from typing import Any, Protocol
+
+import psutil
 
 from resilient_loader.compat import linux, multiprocessing_internals
 from resilient_loader.fetch.config import FetchConfig
+from resilient_loader.resources.environment import Environment, VariableChanges, current_variables
 from resilient_loader.resources.isolation import Isolation
 from resilient_loader.resources.object_graph import ObjectGraph
 from resilient_loader.resources.pickled_objects import PickledObjects, PickledPerProcess
@@ -60,7 +64,13 @@ class TemplateLauncher:
     """
 
     def __init__(
-        self, context: Any, config: FetchConfig, user_objects: dict[str, Any], graph: ObjectGraph, modes: TorchModes
+        self,
+        context: Any,
+        config: FetchConfig,
+        user_objects: dict[str, Any],
+        graph: ObjectGraph,
+        modes: TorchModes,
+        environment: Environment | None,
     ) -> None:
         options = config.options
         isolation = Isolation(graph, options.keep_shared) if options.isolate else None
@@ -73,7 +83,7 @@ class TemplateLauncher:
             on_failure.enter_context(self._lifeline)
             always.enter_context(their_lifeline)
             mask = always.enter_context(blocked(blocked_in_template()))
-            args = TemplateArgs(context, config, user_objects, (graph, isolation), modes, mask, identities)
+            args = TemplateArgs(context, config, user_objects, (graph, isolation), modes, environment, mask, identities)
             self.process = context.Process(
                 target=run_template, args=(their_control, their_lifeline, args), name="Template", daemon=True
             )
@@ -152,7 +162,17 @@ class SpawnLauncher:
     dataset goes through the pipe, for the new process to read it.
     """
 
-    def __init__(self, context: Any, config: FetchConfig, user_objects: dict[str, Any], *, main_by_value: bool) -> None:
+    def __init__(
+        self,
+        context: Any,
+        config: FetchConfig,
+        user_objects: dict[str, Any],
+        environment: Environment,
+        *,
+        main_by_value: bool,
+    ) -> None:
+        self._environment = environment
+        self._server_variables: dict[int, dict[str, str]] = {}  # of each fork server so far, by pid
         self._context, self._config, self.main_by_value = context, config.plain, main_by_value
         self._files: list[int] = []
         kept = config.options.keep_shared
@@ -180,9 +200,32 @@ class SpawnLauncher:
         args = endpoints, self._config, self._server, *self._payload_args
         process: Any = self._context.Process(target=serve_pickled, args=args, daemon=True)
         # Until a new interpreter has its handler, Ctrl-C would print its traceback. A fork server would keep the mask.
-        with blocked({signal.SIGINT} if self._context.get_start_method() == "spawn" else set()):
+        with (
+            self._in_first_environment(),
+            blocked({signal.SIGINT} if self._context.get_start_method() == "spawn" else set()),
+        ):
             process.start()
         return process  # type: ignore[no-any-return]
+
+    @contextlib.contextmanager
+    def _in_first_environment(self) -> Iterator[None]:
+        """Undo, for a process that starts in this block, what the script has changed since the first workers did."""
+        present, wanted, server = current_variables(), self._environment.variables, None
+        if self._context.get_start_method() == "forkserver":
+            # A worker has its server's variables. A server that replaces a dead one has those of its own time.
+            server = multiprocessing_internals.fork_server_pid()
+            wanted = next(iter(self._server_variables.values()), present)
+            present = self._server_variables.get(server, present)
+        overrides: dict[str, object] = {}
+        if changes := VariableChanges(present, wanted):
+            overrides["variables"] = changes
+        if (directory := self._environment.existing_directory) not in (None, os.getcwd()):
+            overrides["dir"] = directory
+        with multiprocessing_internals.preparation_overrides(**overrides) if overrides else contextlib.nullcontext():
+            yield
+        if server is not None and server not in self._server_variables:
+            with contextlib.suppress(psutil.Error, OSError):
+                self._server_variables[server] = psutil.Process(server).environ()
 
     def close(self) -> None:
         while self._files:
@@ -196,9 +239,12 @@ class InterpreterLauncher:
     It pickles the dataset on the training loop's thread. `launch`, on the supervisor's, does not wait for the import.
     """
 
-    def __init__(self, config: FetchConfig, user_objects: dict[str, Any], modes: TorchModes) -> None:
+    def __init__(
+        self, config: FetchConfig, user_objects: dict[str, Any], modes: TorchModes, environment: Environment
+    ) -> None:
+        self._environment = environment
         self._pickled = PickledObjects(user_objects, main_by_value=True, keep_shared=config.options.keep_shared)
-        self._files = [_file_with(pickle.dumps((config.plain, ProcessSettings.capture(modes))))]
+        self._files = [_file_with(pickle.dumps((config.plain, ProcessSettings.capture(modes, environment))))]
         self._files.append(_file_with(self._pickled.payload))
         self._pickled.payload = b""
 
@@ -212,8 +258,12 @@ class InterpreterLauncher:
             _INTERPRETER_MAIN,
             json.dumps([list(map(str, sys.path)), [worker, *passed]]),
         ]
+        variables, cwd = self._environment.variables, self._environment.existing_directory
+        # Inheriting keeps the variables that a C library has set, which `os.environ` does not show.
+        env = None if variables == current_variables() else variables
         with blocked({signal.SIGINT}):
-            return InterpreterProcess(subprocess.Popen(command, stdin=subprocess.DEVNULL, pass_fds=passed))
+            popen = subprocess.Popen(command, stdin=subprocess.DEVNULL, pass_fds=passed, env=env, cwd=cwd)
+        return InterpreterProcess(popen)
 
     def close(self) -> None:
         self._pickled.close()

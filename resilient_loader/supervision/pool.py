@@ -61,6 +61,7 @@ class WorkerPool:
 
     def submit(self, worker: int, task: Task) -> None:
         assert self._supervisor is not None
+        self._launchers.first_task = self._launchers.first_task or task
         self._supervisor.submit(worker, task)
 
     @property
@@ -82,6 +83,8 @@ class WorkerPool:
             output = self._arrived[0]
             if isinstance(output, Exception):
                 raise RuntimeError("the DataLoader's supervisor has stopped") from output
+            if isinstance(output, ReceivedResult) and output.result.batch:
+                self._launchers.productive_workers.add(output.worker)
             if not isinstance(output, LauncherRequest):
                 return
             launcher = self._launchers.replacement_for(output, self._supervisor.context.launcher, deadline)

@@ -130,7 +130,8 @@ class WorkerProcess:
         if isinstance(self.process, ForkedProcess):
             self.process.send_signal(signal.SIGKILL)
         else:
-            self.process.kill()
+            with contextlib.suppress(psutil.Error):
+                psutil.Process(self.process.pid).kill()  # The processes of joblib's "loky" context have no `kill`.
         for descendant in unmarked:
             with contextlib.suppress(psutil.Error):
                 descendant.kill()

@@ -17,6 +17,7 @@ from typing import Any
 
 from resilient_loader.compat import linux, multiprocessing_internals
 from resilient_loader.fetch.config import FetchConfig
+from resilient_loader.resources.environment import Environment
 from resilient_loader.torch_modes import TorchModes
 from resilient_loader.transport.channel import Channel, close_in_forks
 from resilient_loader.transport.endpoints import WorkerEndpoints
@@ -36,6 +37,7 @@ class TemplateArgs:
     user_objects: dict[str, Any]
     inheritance: Inheritance
     modes: TorchModes
+    environment: Environment | None  # that of the first template, if this is a later one
     signal_mask: set[Any]
     identities: list[multiprocessing_internals.ProcessIdentity]
 
@@ -54,6 +56,8 @@ def run_template(control_end: socket.socket, lifeline: socket.socket, args: Temp
     close_in_forks(control_end)
     close_in_forks(lifeline)
     args.modes.apply()
+    if args.environment is not None:
+        args.environment.apply()
     if (isolation := args.inheritance[1]) is not None:
         isolation.apply_to_template()
     multiprocessing_internals.allow_children()

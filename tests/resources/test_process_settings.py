@@ -8,6 +8,7 @@ from tests.support.faults import run_script
 CONFIG = """
 import dataclasses
 import numpy as np
+from PIL import ImageFile
 
 @dataclasses.dataclass
 class Config:
@@ -21,7 +22,7 @@ class Settings:
         return 1
 
     def __getitem__(self, index):
-        return [CONFIG.scale, Config.factor, LIMIT is None, MEAN[0], SHIFT]
+        return [CONFIG.scale, Config.factor, LIMIT is None, MEAN[0], SHIFT, ImageFile.LOAD_TRUNCATED_IMAGES]
 
 def make_init():
     def init(worker):
@@ -40,10 +41,11 @@ def test_a_fresh_interpreter_is_given_the_settings_made_at_run_time(tmp_path):
 
         linux.AVAILABLE = False  # so that the first worker is a fresh interpreter
         config.CONFIG.scale, config.Config.factor, config.LIMIT, config.MEAN = 2, 3, None, config.MEAN + 4
+        config.ImageFile.LOAD_TRUNCATED_IMAGES = True
         options = {"worker_init_fn": config.make_init(), "multiprocessing_context": "fork"}
         print([part.item() for part in next(iter(DataLoader(config.Settings(), num_workers=1, **options)))])
     """
-    assert run_script(tmp_path, script)[0] == "[2, 3, True, 4.0, 6]\n"
+    assert run_script(tmp_path, script)[0] == "[2, 3, True, 4.0, 6, True]\n"
 
 
 def test_under_spawn_an_edit_to_a_memmaps_sample_does_not_reach_the_file(tmp_path):

@@ -1,0 +1,198 @@
+"""Put the same questions to the user's objects in a fresh interpreter and in the main process.
+
+The interpreter answers first. Its answer also shows whether the main process can read the samples and undo that.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+import functools
+import operator
+import sys
+import threading
+import time
+import traceback
+from collections import deque
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass
+from types import FrameType
+from typing import Any, NamedTuple
+
+import torch
+
+from resilient_loader import random_state
+from resilient_loader.checksum import checksum_of
+from resilient_loader.compat import torch_internals
+from resilient_loader.fetch.config import FetchConfig, UserObjects
+from resilient_loader.resources.attribute_snapshot import ABSENT, assign
+from resilient_loader.resources.edges import attributes_of
+from resilient_loader.resources.object_graph import ObjectGraph
+from resilient_loader.resources.process_settings import GlobalName, fingerprint_of, globals_in
+from resilient_loader.torch_modes import TorchModes
+
+Outcome = int | str  # a sample's checksum, or the type of its error
+
+_GUARDING = frozenset({"__enter__", "__exit__", "acquire", "release", "close"})
+
+
+class Reading(NamedTuple):
+    outcomes: list[Outcome]
+    changed: frozenset[str] = frozenset()  # the attributes, containers and generators that it changed
+    draws: bool = False  # from the global generators
+
+
+@dataclass
+class Probe:
+    """A dataset whose indices are questions: the names of its methods."""
+
+    dataset: Any
+    collate_fn: Callable[[Any], Any]
+    config: FetchConfig
+    indices: list[Any]
+    global_names: list[GlobalName]
+    seconds: float
+
+    @classmethod
+    def of(cls, user_objects: UserObjects, config: FetchConfig, indices: list[Any], seconds: float) -> Probe:
+        probe = cls(user_objects["dataset"], user_objects["collate_fn"], config.plain, indices, [], seconds)
+        probe.global_names = globals_in(probe._graph())
+        return probe
+
+    def as_user_objects(self) -> UserObjects:
+        """For a worker that is as much like the main process as can be, where no `worker_init_fn` may run."""
+        init = functools.partial(_act_as_main_process, torch.get_num_threads())
+        return {"dataset": self, "collate_fn": _unchanged, "worker_init_fn": init, "reinit_fn": None, "retry_on": ()}
+
+    def __getitem__(self, question: str) -> Any:
+        return getattr(self, question)()
+
+    def survey(self) -> dict[GlobalName, int]:
+        """A checksum of each global that the dataset's code uses. No sample is read."""
+        return {name: fingerprint_of(name) for name in self.global_names}
+
+    def rehearse(self) -> Reading | None:
+        """Read, undo that, and read again. None if the samples differ: reading then does more than can be undone."""
+        snapshot, before, began = _Snapshot(self._graph()), random_state.save(), time.monotonic()
+        outcomes = []
+        for outcome in self._read(self.indices):
+            outcomes.append(outcome)
+            if time.monotonic() - began > self.seconds / 8:
+                break
+        reading = Reading(outcomes, snapshot.changed(), random_state.save() != before)
+        snapshot.restore(reading.changed)
+        random_state.restore(before)
+        return reading if list(self._read(self.indices[: len(outcomes)])) == outcomes else None
+
+    def repeat(self, rehearsal: Reading, seconds: float) -> list[Outcome]:
+        """In the main process: read the rehearsal's samples, as many as the time allows, and undo that."""
+        snapshot, modes, late = _Snapshot(self._graph()), TorchModes.capture(), threading.Event()
+        outcomes: list[Outcome] = []
+
+        def read() -> None:
+            modes.apply()
+            if rehearsal.draws:
+                sys.setprofile(functools.partial(_end_thread_if, late))
+            try:
+                for outcome in self._read(self.indices[: len(rehearsal.outcomes)]):
+                    outcomes.append(outcome)
+                    if late.is_set():
+                        break
+            except SystemExit:
+                pass
+            finally:
+                sys.setprofile(None)
+                snapshot.restore(rehearsal.changed)
+
+        context = contextvars.copy_context()  # It has decimal's and numpy's settings.
+        thread = threading.Thread(target=context.run, args=(read,), name="resilient_loader.probe", daemon=True)
+        with random_state.preserved() if rehearsal.draws else contextlib.nullcontext():
+            try:
+                thread.start()
+                thread.join(seconds)
+            finally:
+                late.set()
+                in_time = list(outcomes)
+                snapshot.restore(rehearsal.changed)
+        return in_time
+
+    def _graph(self) -> ObjectGraph:
+        return ObjectGraph({"dataset": self.dataset, "collate_fn": self.collate_fn})
+
+    def _read(self, indices: list[Any]) -> Iterator[Outcome]:
+        fetch, config = None, self.config
+        for index in indices:
+            try:
+                fetch = fetch or torch_internals.stock_fetch(
+                    self.dataset, self.collate_fn, is_stream=config.is_stream, batched=config.batched
+                )
+                outcome: Outcome = checksum_of(fetch([index] if config.batched else index))
+            except Exception as error:
+                outcome = type(error).__name__
+            yield outcome
+
+
+class _Snapshot:
+    """Shallow copies of the attributes, containers and generators in a graph, by their paths."""
+
+    def __init__(self, graph: ObjectGraph) -> None:
+        self._mappings: list[tuple[str, dict[Any, Any], dict[Any, Any]]] = []
+        self._sequences: list[tuple[str, Any, list[Any]]] = []
+        self._generators = [
+            (node.path, node.obj, random_state.state_of(node.obj))
+            for node in graph.generators
+            if random_state.is_own(node.obj)
+        ]
+        for node in graph.instances(object):
+            if node.adapter is None and not node.in_handle:
+                if type(node.obj) in (list, deque):
+                    self._sequences.append((node.path, node.obj, list(node.obj)))
+                else:
+                    live = node.obj if type(node.obj) is dict else attributes_of(node.obj)
+                    self._mappings.append((node.path, live, live.copy()))
+
+    def changed(self) -> frozenset[str]:
+        return frozenset(path for path, _ in self._changes())
+
+    def restore(self, paths: Collection[str]) -> None:
+        """Only these are put back, because any other change is the work of another thread."""
+        for path, undo in list(self._changes()):
+            if path in paths:
+                undo()
+
+    def _changes(self) -> Iterator[tuple[str, Callable[[], None]]]:
+        for path, live, copy in self._mappings:
+            for key in live.keys() | copy.keys():
+                if live.get(key, ABSENT) is not (old := copy.get(key, ABSENT)):
+                    yield f"{path}[{key!r}]", functools.partial(assign, live, key, old)
+        for path, sequence, items in self._sequences:
+            if len(sequence) != len(items) or any(map(operator.is_not, list(sequence), items)):
+                yield path, functools.partial(_refill, sequence, items)
+        for path, generator, state in self._generators:
+            if random_state.state_of(generator) != state:
+                yield path, functools.partial(random_state.set_state_of, generator, state)
+
+
+def _refill(sequence: Any, items: list[Any]) -> None:
+    sequence.clear()
+    sequence.extend(items)
+
+
+def _end_thread_if(late: threading.Event, frame: FrameType, event: str, function: Any) -> None:
+    """A profile function. A thread that wakes after its deadline must not draw from the training loop's generators.
+
+    It ends at its next call, unless that is a part of taking or releasing a lock.
+    """
+    if late.is_set() and event in ("call", "c_call"):
+        names = {getattr(function, "__name__", ""), *(outer.f_code.co_name for outer, _ in traceback.walk_stack(frame))}
+        if _GUARDING.isdisjoint(names):
+            raise SystemExit
+
+
+def _act_as_main_process(threads: int, worker: int) -> None:
+    torch_internals.forget_worker_info()
+    torch.set_num_threads(threads)  # A sum's last bits depend on this.
+
+
+def _unchanged(answer: Any) -> Any:
+    return answer
