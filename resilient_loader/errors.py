@@ -1,5 +1,7 @@
 """The errors that the loader raises by itself. All are RuntimeErrors, as torch's own are."""
 
+from resilient_loader.scrubbing import scrub
+
 
 class WorkerError(RuntimeError):
     """A worker died or stalled, and replacing it did not help."""
@@ -26,10 +28,16 @@ def describe(error: BaseException) -> str:
         text = " ".join(str(error).split())
     except Exception:
         text = ""
-    return f"{type(error).__name__}: {text[:500]}" if text else type(error).__name__
+    return f"{type(error).__name__}: {_shorten(text, 500)}" if text else type(error).__name__
 
 
 def name_index(index: object) -> str:
     """A sample's index as messages show it, shortened if it is long."""
     text = repr(index) if isinstance(index, str) else str(index)
-    return f"index {text if len(text) <= 200 else text[:200] + '...'}"
+    return f"index {_shorten(text, 200)}"
+
+
+def _shorten(text: str, length: int) -> str:
+    if len(text) > length:
+        text = scrub(text)  # A password that has been cut off from its "@" could not be recognised later.
+    return text if len(text) <= length else text[:length] + "..."

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import logging
 import os
-import re
 import threading
 import time
 from collections import Counter, deque
@@ -13,13 +12,12 @@ from dataclasses import dataclass, replace
 import torch.distributed
 
 from resilient_loader.events import Event, Stats
+from resilient_loader.scrubbing import scrub
 
 logger = logging.getLogger("resilient_loader")
 
 _LOGGED_IN_FULL = 3  # events of one sort, before the rest are summarised
 _SUMMARY_SECONDS = 30.0
-_CREDENTIALS = re.compile(r"(?<=://)[^/\s]*@")
-_QUERY = re.compile(r"(/[^\s?'\"]*)\?[^\s'\"]+")
 
 _lock = threading.RLock()  # a finalizer may report while its thread is reporting
 
@@ -38,11 +36,6 @@ def current_rank() -> int | None:
         return torch.distributed.get_rank()
     rank = os.environ.get("RANK", "")
     return int(rank) if rank.isdigit() else None
-
-
-def scrub(text: str) -> str:
-    """Strip credentials and query strings from URLs: a presigned one is a secret."""
-    return _QUERY.sub(r"\1", _CREDENTIALS.sub("", text))
 
 
 def log(message: str, level: int = logging.WARNING) -> None:

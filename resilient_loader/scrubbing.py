@@ -1,0 +1,58 @@
+"""Take the secrets out of URLs in a text, in linear time. A presigned URL's query is as secret as a password."""
+
+import re
+
+_WORD = re.compile(r"\S+")
+_HOST_AND_PORT = re.compile(r"(?:[\w-]+\.[\w.-]+|localhost|\[[\w:.]+\]):\d+")
+_PARAMETER = re.compile(r"[?&][\w%.\[\]-]+=")
+# A quote in a query ends it only where it could close a string.
+_CLOSING_QUOTE = re.compile(r"""['"](?=[,:;)\]}>]|\.?$)""")
+
+
+def scrub(text: str) -> str:
+    """Strip credentials and query strings from URLs."""
+    return "\n".join(map(_scrub_line, text.split("\n"))) if "?" in text or "@" in text else text
+
+
+def _scrub_line(line: str) -> str:
+    after_query = False
+
+    def scrub_word(match: re.Match[str]) -> str:
+        nonlocal after_query
+        first, *urls = match[0].split("://")
+        word = "://".join([first, *map(_without_credentials, urls)])
+        if "?" not in word and not (after_query and "&" in word):
+            return word
+        pieces = []
+        for piece in _split_before_closing_quotes(word):
+            start = _query_start(piece, after_query)
+            after_query |= start < len(piece)
+            pieces.append(piece[:start])
+        return "".join(pieces)
+
+    return _WORD.sub(scrub_word, line)
+
+
+def _without_credentials(rest: str) -> str:
+    """`rest` follows a "://". A password may have a slash in it, and a path may have an "@"."""
+    authority = rest.partition("/")[0]
+    has_password = ":" in authority.partition("@")[0] and not _HOST_AND_PORT.fullmatch(authority)
+    end = len(rest) if has_password else len(authority)
+    if (at := rest.find("@", 0, end)) < 0:
+        return rest
+    # An "@" in the query must not be taken for the end of the credentials, or the rest of the query would be left.
+    query = _PARAMETER.search(rest, at, end)
+    return rest[rest.rfind("@", 0, query.start() if query else end) + 1 :]
+
+
+def _split_before_closing_quotes(word: str) -> list[str]:
+    starts = [0, *(quote.start() for quote in _CLOSING_QUOTE.finditer(word))]
+    return [word[start:end] for start, end in zip(starts, [*starts[1:], len(word)], strict=True)]
+
+
+def _query_start(piece: str, after_query: bool) -> int:
+    """Where the query begins, or the length of `piece`. A space may have cut it off from its path or its start."""
+    starts = [found.start() for found in _PARAMETER.finditer(piece) if after_query or found[0][0] == "?"]
+    if "/" in piece and (mark := piece.find("?", piece.index("/"), -1)) >= 0:
+        starts.append(mark)
+    return min(starts, default=len(piece))
