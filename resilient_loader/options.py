@@ -151,7 +151,7 @@ class Options:
     max_failure_rate: float = _option(
         0.01,
         partial(check_number, least=0, most=1),
-        "Raise all the same once an epoch has lost over 10 samples and this share of those tried.",
+        "Raise all the same once an epoch has lost over 10 samples, and more than this share beyond reasonable doubt.",
     )
     concurrency: int = _option(
         1,

@@ -51,7 +51,7 @@ class BaseIterator(TorchIterator):
 
     def settle_start(self, base_seed: int, states: list[WorkerState], epoch: int) -> EpochStart:
         """Reset what belongs to one epoch. Returns where the epoch begins, which a checkpoint may have moved."""
-        self._budget = LossBudget(self.options.max_failure_rate)
+        self._budget = LossBudget(self.options.max_failure_rate, None if self.is_stream else self.dataset)
         self._recent.clear()
         self._read_ahead.clear()
         self._drained = False
