@@ -40,7 +40,11 @@ def _libc() -> Any:
 def anonymous_file(size: int) -> int:
     """The descriptor of a new file without a name. A memfd does not count against the size of /dev/shm."""
     if (fd := _memfd()) >= 0:
-        os.ftruncate(fd, size)
+        try:
+            os.ftruncate(fd, size)
+        except BaseException:
+            os.close(fd)
+            raise
         return fd
     with tempfile.TemporaryFile(dir="/dev/shm" if os.access("/dev/shm", os.W_OK) else None) as file:
         file.truncate(size)
@@ -164,6 +168,29 @@ def is_read_only(fd: int) -> bool:
     import fcntl
 
     return fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_ACCMODE == os.O_RDONLY
+
+
+def is_write_only(fd: int) -> bool:
+    import fcntl
+
+    return fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_ACCMODE == os.O_WRONLY
+
+
+def appends(fd: int) -> bool:
+    import fcntl
+
+    return bool(fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_APPEND)
+
+
+def has_unread_output(end: socket.socket) -> bool:
+    """Whether the peer of a Unix socket has yet to read something that was sent to it."""
+    import fcntl
+    import termios
+
+    try:
+        return any(fcntl.ioctl(end, termios.TIOCOUTQ, bytes(4)))
+    except OSError:  # Some sandboxes lack this call.
+        return False
 
 
 def holds_lock(fd: int) -> bool:

@@ -6,9 +6,12 @@ import copyreg
 import ctypes
 import io
 import operator
+import os
 import pickle
+import socket
 import threading
 from collections.abc import Sequence
+from multiprocessing import connection, resource_sharer
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,9 +20,12 @@ import torch
 from resilient_loader.compat import cpython, torch_internals
 from resilient_loader.transport.buffers import MIN_SHARED_BYTES, Buffer, BufferPool, view_of
 from resilient_loader.transport.class_refs import class_reference
+from resilient_loader.transport.descriptors import Descriptor, max_per_batch
 from resilient_loader.transport.messages import Payload
 
 _PROTOCOL = pickle.DEFAULT_PROTOCOL  # as in torch's loader: it decides an array's byte order and whether it is writable
+
+_DUP_FD = getattr(resource_sharer, "DupFd", None)  # Windows has none.
 
 _unpacking = threading.local()
 
@@ -30,6 +36,7 @@ class PickledBatch(NamedTuple):
     data: bytes
     buffers: list[tuple[Buffer, int]]
     reserved: list[torch.UntypedStorage]
+    descriptors: list[Descriptor]
 
 
 def pickle_batch(batch: object, buffer_pool: BufferPool | None) -> PickledBatch:
@@ -37,7 +44,7 @@ def pickle_batch(batch: object, buffer_pool: BufferPool | None) -> PickledBatch:
     file = io.BytesIO()
     pickler = _BatchPickler(file, buffer_pool)
     pickler.dump(batch)
-    return PickledBatch(file.getvalue(), pickler.buffers, pickler.reserved)
+    return PickledBatch(file.getvalue(), pickler.buffers, pickler.reserved, pickler.descriptors)
 
 
 def export_buffers(pickled: PickledBatch, buffer_pool: BufferPool | None) -> Payload:
@@ -50,12 +57,21 @@ def export_buffers(pickled: PickledBatch, buffer_pool: BufferPool | None) -> Pay
     # A buffer that is still reserved is copied, and the copy could overwrite one that is not. So those go first.
     unreserved_first = sorted(pickled.buffers, key=lambda entry: reservations[entry[0]] is not None)
     entries = {buffer: buffer_pool.export(buffer, size) for buffer, size in unreserved_first}
-    return Payload(pickled.data, tuple(entries[buffer] for buffer, _ in pickled.buffers))
+    # The pickle counts buffers from the start of the entries, and descriptors from their end.
+    descriptors = [buffer_pool.export_descriptor(descriptor) for descriptor in reversed(pickled.descriptors)]
+    return Payload(pickled.data, (*(entries[buffer] for buffer, _ in pickled.buffers), *descriptors))
 
 
 def pack(value: object) -> Payload:
     """Pickle a value without shared buffers, so that all its bytes are inside the message."""
     return Payload(pickle_batch(value, None).data)
+
+
+def dumps_without_descriptors(value: object) -> bytes:
+    """A pickle that can be loaded any number of times. Raises TypeError if `value` holds a socket or the like."""
+    file = io.BytesIO()
+    _SelfContainedPickler(file, None).dump(value)
+    return file.getvalue()
 
 
 def unpack(packed: Payload, storages: Sequence[torch.UntypedStorage] = ()) -> Any:
@@ -125,6 +141,7 @@ class _BatchPickler(pickle.Pickler):
         self._buffer_pool = buffer_pool
         self.buffers: list[tuple[Buffer, int]] = []
         self.reserved: list[torch.UntypedStorage] = []
+        self.descriptors: list[Descriptor] = []
 
     def reducer_override(self, obj: Any) -> Any:
         cls = type(obj)
@@ -137,7 +154,10 @@ class _BatchPickler(pickle.Pickler):
         if cls is np.ndarray and self._buffer_pool and obj.nbytes >= MIN_SHARED_BYTES:
             plain = obj.dtype.isnative and not obj.dtype.hasobject  # a pickle may swap bytes, which torch needs
             return self._reduce_array(obj, self._buffer_pool) if plain else NotImplemented
-        if isinstance(obj, type):
+        if cls is _DUP_FD and self._buffer_pool and len(self.descriptors) < max_per_batch():
+            self.descriptors.append(Descriptor(obj.detach()))
+            return _shared_storage, (-len(self.descriptors),)
+        if issubclass(cls, type):
             return class_reference(obj) or NotImplemented
         return NotImplemented
 
@@ -168,6 +188,16 @@ class _BatchPickler(pickle.Pickler):
         self.reserved.append(storage)
         _rebuild_array(storage, *layout)[...] = array
         return _private_array, (storage, *layout)
+
+
+class _SelfContainedPickler(_BatchPickler):
+    def reducer_override(self, obj: Any) -> Any:
+        cls = type(obj)
+        if cls is _DUP_FD:
+            os.close(obj.detach())
+        if cls is _DUP_FD or issubclass(cls, socket.socket | connection.Connection):
+            raise TypeError("a descriptor cannot be part of this pickle")
+        return super().reducer_override(obj)
 
 
 def _rebuild_tensor(

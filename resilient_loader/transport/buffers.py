@@ -7,9 +7,11 @@ sends a buffer to the main process, and fills it again only after the last view 
 from __future__ import annotations
 
 import ctypes
+import errno
 import itertools
 import mmap
 import os
+import time
 import weakref
 from collections import deque
 from collections.abc import Callable
@@ -19,11 +21,13 @@ from typing import Any
 import torch
 
 from resilient_loader.compat import linux
+from resilient_loader.transport.descriptors import Descriptor
 from resilient_loader.transport.messages import NewBuffer, ReleaseBuffers
 
 MIN_SHARED_BYTES = 32 << 10  # bytes; anything smaller is cheaper inside the message
 
 _RECENT_BATCHES = 16
+_SENDING_SECONDS = 10.0  # for other processes of the same user to read the descriptors that were sent to them
 _MAX_LIVE_VIEWS = 4096  # Linux allows a process 65,530 mappings: past this, kept batches are copied out
 
 _fork_count = 0
@@ -80,7 +84,7 @@ class BufferPool:
     descriptor to the main process, once.
     """
 
-    def __init__(self, announce: Callable[[NewBuffer, list[int]], None]) -> None:
+    def __init__(self, announce: Callable[[NewBuffer, int], None]) -> None:
         self._announce = announce
         self._ids = itertools.count()
         self._local: dict[int, Buffer] = {}  # free, or in use by this worker
@@ -123,6 +127,19 @@ class BufferPool:
         self._sent[buffer.id] = self._local.pop(buffer.id)
         return buffer.id, size
 
+    def export_descriptor(self, descriptor: Descriptor) -> tuple[int, int]:
+        """Send a descriptor that a batch holds. Returns its entry for `Payload.buffers`."""
+        message, deadline = NewBuffer(next(self._ids), 0, mapped=False), time.monotonic() + _SENDING_SECONDS
+        while True:
+            try:
+                self._announce(message, descriptor.fd)
+            except OSError as error:
+                if error.errno != errno.ETOOMANYREFS or time.monotonic() > deadline:
+                    raise
+                time.sleep(0.01)
+            else:
+                return message.id, 0
+
     def copy_in(self, source: torch.UntypedStorage) -> tuple[Buffer, torch.UntypedStorage]:
         """A buffer with the same bytes, and the view that reserves it."""
         view = self.allocate(source.nbytes())
@@ -154,16 +171,21 @@ class BufferPool:
         step = max(1 << max(needed.bit_length() - 3, 0), mmap.PAGESIZE)
         size = -(-needed // step) * step
         try:
-            fd = linux.anonymous_file(size)
-        except OSError:  # out of descriptors or of room, which need not cost the batch
+            buffer = self._create_shared(size)
+        except ConnectionError:
+            raise
+        except OSError:  # out of descriptors, of room, or of descriptors in flight, which need not cost the batch
             buffer = Buffer(next(self._ids), size, torch.UntypedStorage(size), shared=False)
-        else:
-            try:
-                buffer = Buffer(next(self._ids), size, _map(fd, size))
-                self._announce(NewBuffer(buffer.id, size), [fd])
-            finally:
-                os.close(fd)
         self._local[buffer.id] = buffer
+        return buffer
+
+    def _create_shared(self, size: int) -> Buffer:
+        fd = linux.anonymous_file(size)
+        try:
+            buffer = Buffer(next(self._ids), size, _map(fd, size))
+            self._announce(NewBuffer(buffer.id, size), fd)
+        finally:
+            os.close(fd)
         return buffer
 
 
@@ -191,20 +213,26 @@ class BufferMap:
 
     def __init__(self) -> None:
         self._mapped: dict[int, torch.UntypedStorage] = {}
+        self._descriptors: dict[int, Descriptor] = {}
         self._in_use: dict[int, _BufferUse] = {}
         self._ended: deque[_BufferUse] = deque()
 
     def add(self, buffer: NewBuffer, fd: int) -> None:
+        if not buffer.mapped:
+            self._descriptors[buffer.id] = Descriptor(fd)
+            return
         try:
             self._mapped[buffer.id] = _map(fd, buffer.size)
         finally:
             os.close(fd)
 
-    def storage_for(self, buffer_id: int | bytes, size: int) -> torch.UntypedStorage:
-        """The storage for one entry of `Payload.buffers`. The buffer is in use until the last view of it is gone."""
+    def storage_for(self, buffer_id: int | bytes, size: int) -> Any:
+        """The storage, or `Descriptor`, for an entry of `Payload.buffers`. A buffer is in use while it has a view."""
         if isinstance(buffer_id, bytes):
             ctypes.memmove((storage := torch.UntypedStorage(size)).data_ptr(), buffer_id, size)
             return view_of(storage, size)
+        if buffer_id in self._descriptors:
+            return self._descriptors.pop(buffer_id)
         token = _ViewToken()
         self._in_use[buffer_id] = use = _BufferUse(token, self._ended.append)
         use.buffer_id, use.fork_count = buffer_id, _fork_count

@@ -7,6 +7,7 @@ import contextlib
 import errno
 import os
 import pickle
+import select
 import socket
 import struct
 import threading
@@ -19,6 +20,7 @@ from resilient_loader.compat import linux
 
 _LENGTH = struct.Struct("=Q")
 _CHUNK = 1 << 18
+_MAX_UNREAD_DESCRIPTORS = 8
 _NO_SIGPIPE = getattr(socket, "MSG_NOSIGNAL", 0)
 
 _closed_in_forks: weakref.WeakSet[socket.socket] = weakref.WeakSet()
@@ -99,6 +101,7 @@ class Channel:
         self._received: deque[Any] = deque()
         self._unsent = bytearray()
         self._sending = threading.Lock()
+        self._descriptors_sent = 0
 
     def send(self, message: object, descriptors: Sequence[int] = ()) -> None:
         data = frame(message)
@@ -108,6 +111,20 @@ class Channel:
                 data = data[self.socket.sendmsg([data], [rights], _NO_SIGPIPE) :]
             if data:
                 self.socket.sendall(data, _NO_SIGPIPE)
+
+    def send_descriptor(self, message: object, fd: int) -> None:
+        """Send one of many descriptors, and now and then wait until the other end has read them.
+
+        Unless the user is root, Linux refuses to send any while more are unread, on all the user's sockets together,
+        than a process may have open. Starting a worker needs some of that allowance too.
+        """
+        self._descriptors_sent += 1
+        if self._descriptors_sent % _MAX_UNREAD_DESCRIPTORS == 0:
+            hang_up = select.poll()
+            hang_up.register(self.socket, select.POLLHUP)
+            while linux.has_unread_output(self.socket) and not hang_up.poll(1):
+                pass
+        self.send(message, [fd])
 
     def receive(self) -> Any:
         """The next message. Raises EOFError once the other end is closed."""

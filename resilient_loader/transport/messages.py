@@ -107,6 +107,7 @@ class NewBuffer(NamedTuple):
 
     id: int
     size: int
+    mapped: bool = True  # False for a descriptor that a batch holds, which is passed on as it is
 
 
 class SampleFailure(NamedTuple):

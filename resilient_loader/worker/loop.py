@@ -49,7 +49,7 @@ class Worker:
         self._began_with_replay = init.state.progress is not None and init.state.latest is None
         self._resources = ResourceManager(user_objects, lambda *advice: channel.send(Advice(*advice)), in_worker=True)
         self._dataset_state = DatasetState(self._dataset)
-        self._buffer_pool = BufferPool(channel.send) if config.shares_buffers else None
+        self._buffer_pool = BufferPool(channel.send_descriptor) if config.shares_buffers else None
         self._collation = batches.DirectCollation(self._buffer_pool)
         self._memory_limit = MemoryLimit(config.options.max_worker_memory)
         self._idle_meter = IdleMeter()

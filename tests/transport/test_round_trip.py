@@ -59,7 +59,7 @@ def same(left, right):
 @given(st.lists(st.tuples(nested_batches, st.booleans()), min_size=1, max_size=5))
 def test_batches_survive_the_trip_and_kept_ones_survive_the_later_trips(plan):
     buffer_map = BufferMap()
-    buffer_pool = BufferPool(lambda buffer, descriptors: buffer_map.add(buffer, os.dup(descriptors[0])))
+    buffer_pool = BufferPool(lambda buffer, fd: buffer_map.add(buffer, os.dup(fd)))
     kept = []
     for batch, keep in plan:
         packed = batches.export_buffers(batches.pickle_batch(batch, buffer_pool), buffer_pool)
