@@ -15,6 +15,11 @@ import tempfile
 from collections.abc import Collection, Iterator
 from typing import Any
 
+# These are imported at once, because a job that drops its privileges may be unable to read them later.
+if sys.platform != "win32":
+    import fcntl
+    import termios
+
 AVAILABLE = sys.platform == "linux" and os.path.isdir("/proc/self/fd")
 
 # Asks a worker for its stack. SIGUSR1 and SIGUSR2 belong to job schedulers.
@@ -100,8 +105,6 @@ def die_with_peer(lifeline: socket.socket, pid: int) -> None:
 
     PR_SET_PDEATHSIG would not do: it follows the forking thread, and a worker's parent is the template.
     """
-    import fcntl
-
     with contextlib.suppress(OSError):
         fcntl.fcntl(lifeline, fcntl.F_SETOWN, pid)
         fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
@@ -158,35 +161,24 @@ def parent_has(fd: int, info: os.stat_result) -> bool:
 
 def reopen(fd: int) -> int:
     """Open the same file, even a deleted one, with the same flags and an offset of its own."""
-    import fcntl
-
     flags = fcntl.fcntl(fd, fcntl.F_GETFL) & ~(os.O_NOFOLLOW | os.O_TMPFILE)
     return os.open(f"/proc/self/fd/{fd}", flags)
 
 
 def is_read_only(fd: int) -> bool:
-    import fcntl
-
     return fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_ACCMODE == os.O_RDONLY
 
 
 def is_write_only(fd: int) -> bool:
-    import fcntl
-
     return fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_ACCMODE == os.O_WRONLY
 
 
 def appends(fd: int) -> bool:
-    import fcntl
-
     return bool(fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_APPEND)
 
 
 def has_unread_output(end: socket.socket) -> bool:
     """Whether the peer of a Unix socket has yet to read something that was sent to it."""
-    import fcntl
-    import termios
-
     try:
         return any(fcntl.ioctl(end, termios.TIOCOUTQ, bytes(4)))
     except OSError:  # Some sandboxes lack this call.
@@ -204,8 +196,6 @@ def excludes_others(fd: int) -> bool:
 
 
 def unlock(fd: int) -> None:
-    import fcntl
-
     fcntl.flock(fd, fcntl.LOCK_UN)
 
 
@@ -244,10 +234,7 @@ def tcp_bytes() -> int:
 
 def unread_bytes(fd: int) -> int:
     """Those that wait in a socket, or in a pipe, which tells at both of its ends."""
-    with contextlib.suppress(ImportError, OSError):
-        import fcntl
-        import termios
-
+    with contextlib.suppress(NameError, OSError):  # Windows has no fcntl.
         return int(struct.unpack("i", fcntl.ioctl(fd, termios.FIONREAD, bytes(4)))[0])
     return 0
 
@@ -275,8 +262,6 @@ def _tcp_times(fd: int) -> tuple[int, ...] | None:
 
 def lock_byte(fd: int, offset: int) -> bool:
     """Take a POSIX lock without waiting. A pipe can be locked too, and a death releases the lock."""
-    import fcntl
-
     try:
         fcntl.lockf(fd, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, offset)
     except OSError as error:
@@ -285,8 +270,6 @@ def lock_byte(fd: int, offset: int) -> bool:
 
 
 def unlock_byte(fd: int, offset: int) -> None:
-    import fcntl
-
     with contextlib.suppress(OSError):
         fcntl.lockf(fd, fcntl.LOCK_UN, 1, offset)
 
