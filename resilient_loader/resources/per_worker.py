@@ -25,6 +25,7 @@ class _Clients:
     def __init__(self) -> None:
         self.built: dict[int, dict[int | None, Any]] = {}  # by proxy, then by thread
         self.locks: dict[int, threading.RLock] = {}
+        self.dropped: set[int] = set()  # the proxies that have lost a client to a failure
         self.thread = threading.local()
 
     def drop_when_thread_ends(self) -> None:
@@ -120,13 +121,13 @@ def _client_of(proxy: PerWorker) -> Any:
     with _clients.locks.setdefault(key, threading.RLock()), reopening():
         if owner in built:
             return built[owner]
-        # A rebuilt client must leave the same random numbers as one that lasted. With other threads drawing too,
-        # undoing the factory's draws would undo theirs.
-        if (check_client := getattr(_clients.thread, "check_client", None)) is None:
-            with random_state.preserved():
+        if (check_client := getattr(_clients.thread, "check_client", None)) is not None:
+            check_client(client := factory(), per_thread)  # undoing its draws would undo those of the other threads
+        elif key in _clients.dropped or threading.current_thread() is threading.main_thread():
+            with random_state.preserved():  # a rebuilt client must leave the same random numbers as one that lasted
                 client = factory()
-        else:
-            check_client(client := factory(), per_thread)
+        else:  # this thread prefetches for a training loop, which may be drawing
+            client = factory()
         built[owner] = client
         if per_thread:
             _clients.drop_when_thread_ends()
@@ -136,6 +137,7 @@ def _client_of(proxy: PerWorker) -> Any:
 def _discard(key: int) -> None:
     _clients.built.pop(key, None)
     _clients.locks.pop(key, None)
+    _clients.dropped.discard(key)
 
 
 def rebuild(proxies: list[PerWorker] | None, *, shared: bool) -> None:
@@ -144,6 +146,7 @@ def rebuild(proxies: list[PerWorker] | None, *, shared: bool) -> None:
     They are not closed: another thread may be using one, and a factory may return an object that others hold too.
     """
     keys = list(_clients.built) if proxies is None else [proxy._per_worker[0] for proxy in proxies]
+    _clients.dropped.update(keys)
     for key in keys:
         built = _clients.built.get(key, {})
         built.pop(threading.get_ident(), None)
