@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 from typing import Any
 
@@ -20,17 +21,17 @@ class RepeatedDrawDetector:
     """Made before `worker_init_fn`, and asked after each batch. A generator that was seeded anew gets no advice."""
 
     def __init__(self, graph: ObjectGraph) -> None:
-        self._before = [(node, _copy(node.obj)) for node in _own_generators(graph)[:16]]
+        self._before: list[tuple[Node, Any]] = []
+        for node in _own_generators(graph)[:16]:
+            with contextlib.suppress(Exception):  # A subclass may refuse, and advice is not worth a failed job.
+                self._before.append((node, _copy(node.obj)))
         self._batches = 0
 
     def advice(self) -> Advice | None:
         """Each generator is judged once, after the first of the early batches that moves it."""
         self._batches += 1
         for node, before in list(self._before) if self._batches <= _WATCHED_BATCHES else ():
-            if random_state.state_of(node.obj) == random_state.state_of(before):
-                continue
-            self._before.remove((node, before))
-            if _upcoming(_copy(node.obj), 4) in _upcoming(before, _HORIZON):
+            if self._repeats(node, before):
                 return Advice(
                     "own generator",
                     f"{node.path} is a random generator that every worker, and every epoch, starts from the same "
@@ -40,6 +41,13 @@ class RepeatedDrawDetector:
                 )
         return None
 
+    def _repeats(self, node: Node, before: Any) -> bool:
+        with contextlib.suppress(Exception):
+            if random_state.state_of(node.obj) != random_state.state_of(before):
+                self._before = [entry for entry in self._before if entry[0] is not node]
+                return _upcoming(_copy(node.obj), 4) in _upcoming(before, _HORIZON)
+        return False
+
 
 def _own_generators(graph: ObjectGraph) -> list[Node]:
     return [node for node in graph.generators if random_state.is_own(node.obj) and not node.in_handle]
@@ -47,7 +55,7 @@ def _own_generators(graph: ObjectGraph) -> list[Node]:
 
 def _copy(generator: Any) -> Any:
     if isinstance(generator, torch.Generator):
-        return torch.Generator(generator.device).set_state(generator.get_state())
+        return torch.Generator().set_state(generator.get_state())
     return copy.deepcopy(generator)
 
 
