@@ -6,13 +6,14 @@ import weakref
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
-from resilient_loader.checkpoint import format
+from resilient_loader.checkpoint import format, main_process
 from resilient_loader.checkpoint.records import Checkpoint, LoaderSpec
 from resilient_loader.checkpoint.rng_registry import GLOBAL, RngStates, epochs_in
 from resilient_loader.checkpoint.sampler_replay import SamplerReplay
 from resilient_loader.checkpoint.tracker import EpochTracker
 from resilient_loader.checkpoint.validation import STREAM, check_compatible, rank_of, spec_of
 from resilient_loader.compat import torch_internals
+from resilient_loader.fetch.dataset_state import raise_if_incomplete
 from resilient_loader.integrations import lightning
 from resilient_loader.iterators.base import BaseIterator
 from resilient_loader.iterators.factory import make_iterator
@@ -43,6 +44,7 @@ class StatefulDataLoader(ResilientDataLoader[T_co]):
     _loaded: Checkpoint | None = None  # The state that the next `iter()` will resume from.
     _rngs_at_load: Mapping[str, Any] = {}  # The generators that a resume may restore, as the load found them.
     _attributes_at_load = AttributeSnapshot([])
+    _has_loaded_attributes = False  # The dataset has its generators and counters from `_loaded` already.
 
     def __init__(self, *args: Any, snapshot_every_n_steps: int | None = 1, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -60,7 +62,9 @@ class StatefulDataLoader(ResilientDataLoader[T_co]):
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch that the latest iterator handed out."""
-        return format.encode(self._loaded or self._checkpoint())
+        checkpoint = self._loaded or self._checkpoint()
+        raise_if_incomplete(checkpoint.position.workers if checkpoint.position else ())
+        return format.encode(checkpoint)
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Make the next `iter()` go on from a saved position. Raises ValueError if the state does not fit."""
@@ -75,6 +79,9 @@ class StatefulDataLoader(ResilientDataLoader[T_co]):
         # Rank 0's global generators are not restored from a shared state: ranks that drew alike would then differ.
         shared = lightning.loads_one_state_on_all_ranks(self)
         self._rngs_at_load = {name: rng_state for name, rng_state in now.items() if not (shared and name in GLOBAL)}
+        self._has_loaded_attributes = checkpoint.rank == rank_of(sampler_replay) and main_process.load_attributes(
+            self, self._iterator_context(), checkpoint
+        )
         self._attributes_at_load = AttributeSnapshot(
             [*sampler_replay.layers, self.dataset] if checkpoint.between_epochs else []
         )
@@ -85,6 +92,8 @@ class StatefulDataLoader(ResilientDataLoader[T_co]):
 
     def _get_iterator(self) -> BaseIterator:
         resume, sampler_replay = self._loaded, self._sampler_replay()
+        if resume is not None and self._has_loaded_attributes:
+            resume = main_process.without_attributes(resume)
         same_rank = resume is not None and resume.rank == rank_of(sampler_replay)
         if resume is not None and same_rank:
             sampler_replay.rngs.set(self._rngs_to_restore(resume, sampler_replay.rngs.read()))
@@ -128,6 +137,8 @@ class StatefulDataLoader(ResilientDataLoader[T_co]):
         if tracker is None:
             return Checkpoint(*head, sampler_replay.trace, sampler_replay.save())
         position = lightning.position_to_save(self, tracker.history)
+        if position is tracker.history[-1]:
+            position = main_process.with_current_attributes(self, self._iterator_context(), position)
         if not position.finished:
             position = position._replace(sampler_position=sampler_replay.with_current_state(position.sampler_position))
             return Checkpoint(*head, sampler_replay.trace, None, position, tracker.rngs_before_next(position))

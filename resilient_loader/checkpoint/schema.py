@@ -29,9 +29,10 @@ class Codec(NamedTuple):
     load: Callable[[Any], Any]  # and back
 
 
-def _record(cls: Any, layout: Mapping[str, tuple[str, Codec]]) -> Codec:
+def _record(cls: Any, layout: Mapping[str, tuple[str, Codec]], not_stored: tuple[str, ...] = ()) -> Codec:
     """A record as a dict with the keys of `layout`."""
-    assert sorted(field for field, _ in layout.values()) == sorted(cls._fields), f"{cls} has a field that is not stored"
+    fields = [*(field for field, _ in layout.values()), *not_stored]
+    assert sorted(fields) == sorted(cls._fields), f"{cls} has a field that is not stored"
     return Codec(
         lambda record: {key: codec.dump(getattr(record, field)) for key, (field, codec) in layout.items()},
         lambda data: cls(**{field: codec.load(data[key]) for key, (field, codec) in layout.items()}),
@@ -122,6 +123,7 @@ _WORKER_STATE = _record(
         "progress": ("progress", _optional(_STREAM_PROGRESS)),
         "attributes": ("attributes", _ATTRIBUTES),
     },
+    not_stored=("state_dict_error", "unsaved"),
 )
 _SAMPLER_POSITION = _record(
     SamplerPosition,

@@ -65,6 +65,7 @@ class AttributeState:
         self._dataset = dataset
         self.variables = Variables(ObjectGraph({}))
         self.batches = 0
+        self.is_fetching = False
         self.is_cheap = True  # Whether a snapshot may be taken before every sample.
         self._has_begun = False
         self._generators: dict[str, OwnGenerator] = {}
@@ -120,6 +121,13 @@ class AttributeState:
             "left_out": sorted({*self._left_out, *(counter.path for counter in left_out)}),
         }
         return pickle.dumps(state) if any(state.values()) else None
+
+    def save_between_batches(self) -> bytes | None:
+        """None during a batch, as when a signal handler asks."""
+        if self.is_fetching:
+            return None
+        self.ignore_changes()
+        return self.save()
 
     def load(self, saved: bytes | None) -> None:
         """Put the generators and counters as they were at that `save`, in this process or in another."""

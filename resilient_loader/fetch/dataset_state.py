@@ -6,7 +6,7 @@ import functools
 import itertools
 import pickle
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import cloudpickle
@@ -15,14 +15,14 @@ from torch.utils.data import Dataset, IterableDataset
 
 from resilient_loader import random_state
 from resilient_loader.checksum import checksum_of
-from resilient_loader.errors import describe
+from resilient_loader.errors import WorkerError, annotate, describe
 from resilient_loader.fetch.attribute_state import AttributeState
 from resilient_loader.resources.attribute_snapshot import ABSENT, AttributeSnapshot, assign
 from resilient_loader.resources.edges import attributes_of
 from resilient_loader.resources.object_graph import ObjectGraph
-from resilient_loader.transport.messages import Advice
+from resilient_loader.transport.exceptions import pack_error, unpack_error
+from resilient_loader.transport.messages import Advice, WorkerState
 
-_MAY_BE_OLD = b"old"  # after the end of a pickle, where `loads` does not look
 _CHEAP = 0.005  # seconds of computing for one `state_dict` that are not worth sparing
 _SAVING_SHARE = 0.1  # of a worker's time, at most, goes into one that costs more
 
@@ -94,9 +94,9 @@ class DatasetState:
         self.attributes = AttributeState(dataset)
         self.state_after_load: bytes | None = None  # the state one sample after the latest load
         self.iterators = 0  # how many the main process has made over this dataset
+        self.error: bytes | None = None  # the one that the latest `save` met
         self._usable = True
         self._not_before = 0.0
-        self._latest: bytes | None = None
         self._advice: Advice | None = None
         self._assigned: dict[tuple[int, str], tuple[dict[str, Any], Any, Any]] = {}
 
@@ -112,13 +112,6 @@ class DatasetState:
         """False for a while after a costly `save`."""
         return time.monotonic() >= self._not_before
 
-    def save_sparingly(self) -> bytes | None:
-        """For restarts alone. A costly state is saved only now and then, and says so when it is loaded."""
-        if self.is_due:
-            saved = self.save()
-            self._latest = saved if saved is None or self.is_due else saved + _MAY_BE_OLD
-        return self._latest
-
     def save(self, iterator: object = None) -> bytes | None:
         owners = (self._owner, None if iterator is self.dataset else iterator)
         if not self._usable or not any(map(is_stateful, owners)):
@@ -128,13 +121,30 @@ class DatasetState:
             saved = dump_state([owner.state_dict() if is_stateful(owner) else None for owner in owners])  # type: ignore[union-attr]
             cost = time.thread_time() - began
             self._not_before = time.monotonic() + cost / _SAVING_SHARE if cost > _CHEAP else 0.0
+            self.error = None
             return saved
+        except NotImplementedError:
+            self._usable = False
         except Exception as error:
-            self._usable = False  # torch's loader never asks, so the job must go on without it
-            if not isinstance(error, NotImplementedError):
-                message = f"the dataset's state_dict() failed, so a restart will lose its state ({describe(error)})"
+            if self.error is None:  # torch's loader never asks, so the job goes on until the state is needed
+                self.error = pack_error(error)
+                message = f"the dataset's state_dict() failed, so a checkpoint or a restart may too ({describe(error)})"
                 self._advice = Advice("state_dict", message)
-            return None
+        return None
+
+    def restore(self, state: WorkerState, report: Callable[[Advice], None]) -> None:
+        """Load all that a map-style dataset keeps for itself."""
+        if state.state_dict_error is not None:
+            cause = unpack_error(state.state_dict_error)
+            message = f"a new worker cannot go on without the dataset's state_dict(), which raised {describe(cause)}"
+            raise WorkerError(message) from cause
+        if state.attributes is not None:
+            self.attributes.load(state.attributes)
+            for path in self.attributes.not_restored(for_good=True) if state.saved is None else ():
+                remedy = "If samples depend on it, give the dataset state_dict() and load_state_dict()"
+                report(Advice(f"not carried: {path}", f"{path} starts over in a new worker or a resumed job. {remedy}"))
+        if state.saved is not None:
+            self.load(state.saved)
 
     def take_advice(self) -> Advice | None:
         advice, self._advice = self._advice, None
@@ -142,9 +152,6 @@ class DatasetState:
 
     def load(self, saved: bytes) -> None:
         state = pickle.loads(saved)[0]
-        if saved.endswith(_MAY_BE_OLD):
-            message = "the dataset's state_dict() is too slow to call after every batch"
-            self._advice = Advice("old state", f"{message}, so a new worker may have started from an earlier state")
         if state is not None:
             before = AttributeSnapshot([node.obj for node in ObjectGraph({"dataset": self.dataset}).instances(object)])
             with random_state.preserved():  # it may hold the global generators, which the loader restores by itself
@@ -164,6 +171,15 @@ class DatasetState:
             if live.get(name, ABSENT) is loaded:
                 assign(live, name, original)
         self._assigned.clear()
+
+
+def raise_if_incomplete(states: Iterable[WorkerState]) -> None:
+    """Raises the error of a `state_dict` that is missing from one of them."""
+    for state in states:
+        if state.state_dict_error is not None:
+            error = unpack_error(state.state_dict_error)
+            annotate(error, "Raised by the dataset's state_dict(), without which the checkpoint would be incomplete.")
+            raise error
 
 
 def state_checksum(saved: bytes | None) -> int:

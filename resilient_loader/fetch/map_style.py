@@ -52,6 +52,7 @@ class MapFetcher:
 
     def fetch(self, request: BatchRequest) -> FetchedBatch:
         before = self._executor.begin(request)
+        self._attributes.is_fetching = True
         try:
             fetched = self._fetch_with_retries(request, before)
             while seeded := self._attributes.seeded_again(before.attributes):
@@ -68,6 +69,7 @@ class MapFetcher:
         finally:
             self._executor.end(request)
             self._attributes.batches += 1
+            self._attributes.is_fetching = False
         try:
             raise _without_stop_iteration(users_error)
         finally:
@@ -75,8 +77,7 @@ class MapFetcher:
 
     def state(self) -> WorkerState:
         rng = random_state.save() if self._config.in_worker else None
-        save = self._dataset_state.save if self._config.for_checkpoints else self._dataset_state.save_sparingly
-        return WorkerState(rng, save(), attributes=self._dataset_state.attributes.save())
+        return WorkerState(rng, self._dataset_state.save(), attributes=self._attributes.save())
 
     def close(self) -> None:
         self._executor.close()

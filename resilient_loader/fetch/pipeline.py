@@ -1,19 +1,21 @@
-"""The interface that every source of batches has, and the function that builds one."""
+"""Build the `Fetcher` for a dataset, with workers or without."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any, Protocol
+from typing import Any
 
 from resilient_loader import random_state
 from resilient_loader.fetch.batch import BatchRequest, FetchedBatch
 from resilient_loader.fetch.config import FetchConfig
 from resilient_loader.fetch.dataset_state import DatasetState
 from resilient_loader.fetch.executors import Executor, SerialExecutor, ThreadExecutor
+from resilient_loader.fetch.fetcher import Fetcher
 from resilient_loader.fetch.map_style import BulkFetcher, MapFetcher
 from resilient_loader.fetch.retrier import Retrier
 from resilient_loader.fetch.sample import SampleFetcher, has_bulk_read, single_samples
+from resilient_loader.fetch.sparing import SparingFetcher
 from resilient_loader.fetch.stream import StreamFetcher
 from resilient_loader.fetch.stream_reader import StreamSource
 from resilient_loader.resources.effects.tracker import EffectTracker
@@ -21,31 +23,6 @@ from resilient_loader.resources.manager import ResourceManager
 from resilient_loader.transport.effects import Effect
 from resilient_loader.transport.messages import Advice, SampleFailure, WorkerState
 from resilient_loader.transport.status import StatusPage
-
-
-class Fetcher(Protocol):
-    """Fetches the batches of one process, in the order of their requests.
-
-        fetcher.begin_epoch(0)
-        fetcher.submit(request)
-        fetched, state = fetcher.fetch(request), fetcher.state()
-
-    `submit` may be called from another thread than the rest.
-    """
-
-    def begin_epoch(self, epoch: int) -> None:
-        """Open a stream for this epoch, unless its restored state is from this epoch already."""
-
-    def submit(self, request: BatchRequest) -> None:
-        """Announce a request as early as possible, so that threads can start on it."""
-
-    def fetch(self, request: BatchRequest) -> FetchedBatch | None:
-        """The batch, or None at the end of a stream. Raises the user's error, with a note that names the sample."""
-
-    def state(self) -> WorkerState:
-        """What another fetcher needs in order to go on after the latest batch."""
-
-    def close(self) -> None: ...
 
 
 def build_fetcher(
@@ -80,16 +57,16 @@ def build_fetcher(
     graph = resources.first_graph
     may_be_stale = config.in_worker and (resources.user_objects["worker_init_fn"] or resources.hooks(graph))
     dataset_state.attributes.begin(resources.graph() if may_be_stale else graph)
-    if state.attributes is not None and not config.is_stream:
-        dataset_state.attributes.load(state.attributes)
-    if state.saved is not None:
-        dataset_state.load(state.saved)
+    if not config.is_stream:
+        dataset_state.restore(state, report)
     if state.rng is not None and config.in_worker:  # in the main process, the checkpoint decides about these
         random_state.restore(state.rng)
 
     if config.is_stream:
         source = StreamSource(dataset_state, config.batch_size, config.drop_last, collate, retrier, status_row)
-        return _Tracked(StreamFetcher(source, config, serialize, state, interrupted=interrupted), effects)
+        return _Tracked(
+            StreamFetcher(source, config, serialize, state, interrupted=interrupted), dataset_state, effects
+        )
 
     samples = SampleFetcher(single_samples(dataset, config), config, retrier)
     serial = SerialExecutor(samples, dataset_state.attributes, status_row)
@@ -99,14 +76,17 @@ def build_fetcher(
     fetcher = cls(
         dataset_state, config, samples, executor, lambda batch: serialize(collate(batch)), retrier, status_row
     )
-    return _Tracked(fetcher, effects)
+    tracked = _Tracked(fetcher, dataset_state, effects)
+    if config.in_worker and not config.for_checkpoints:
+        return SparingFetcher(tracked, dataset_state, state, batched=config.batched)
+    return tracked
 
 
 class _Tracked:
     """A `Fetcher` whose effects are followed while it runs the user's code, and are checked after each batch."""
 
-    def __init__(self, fetcher: Fetcher, effects: EffectTracker) -> None:
-        self._fetcher, self._effects = fetcher, effects
+    def __init__(self, fetcher: Fetcher, dataset_state: DatasetState, effects: EffectTracker) -> None:
+        self._fetcher, self._dataset_state, self._effects = fetcher, dataset_state, effects
 
     def begin_epoch(self, epoch: int) -> None:
         outer = self._effects.enter()
@@ -127,7 +107,8 @@ class _Tracked:
         self._fetcher.submit(request)
 
     def state(self) -> WorkerState:
-        return self._fetcher.state()
+        state, error = self._fetcher.state(), self._dataset_state.error
+        return state if error is None else state._replace(state_dict_error=error)
 
     def close(self) -> None:
         self._fetcher.close()

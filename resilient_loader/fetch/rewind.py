@@ -50,7 +50,6 @@ class Rewind:
     ) -> None:
         self._attributes, self._before, self._one_sample = attributes, before, one_sample
         self._rewinds_counters, self._keep = counters, set(keep)
-        # A number that only failures advance, such as the index of a mirror, is meant to stay advanced.
         self._advanced_earlier = set(attributes.variables.changed)
         self._counters: dict[Variable, Any] = {}  # Each with its value from before the work.
         self._seeding: dict[Variable, Any] = {}  # Undoing these makes the work seed its generators again.
@@ -126,12 +125,16 @@ class Rewind:
             if variable in self._keep or type(old) is tuple:
                 continue
             if variable in counters:
-                if not variable.counts_attempts and (
-                    variable in self._advanced_earlier or is_named_as_counter(variable)
-                ):
+                if self._counts_samples(variable):
                     self._counters.setdefault(variable, old)
             elif is_seeding(variable) and not variables.is_advanced(variable) and self._can_undo(variable, old):
                 self._seeding.setdefault(variable, old)
+
+    def _counts_samples(self, counter: Variable) -> bool:
+        """A number that only failures advance, such as the index of a mirror, is meant to stay advanced."""
+        is_too_early_to_tell = not self._attributes.batches
+        likely = counter in self._advanced_earlier or is_too_early_to_tell or is_named_as_counter(counter)
+        return likely and not counter.counts_attempts
 
     def _can_undo(self, variable: Variable, old: Any) -> bool:
         """Over several samples, an earlier value may describe data that is gone, as the number of a shard does."""

@@ -21,6 +21,12 @@ class LoaderHistory:
     launch_history: LaunchHistory = field(default_factory=LaunchHistory)
     dataset_state: DatasetState | None = None  # without workers
 
+    def state_of(self, dataset: Any) -> DatasetState:
+        """Without workers, all epochs read the same dataset, so they share one."""
+        if self.dataset_state is None or self.dataset_state.dataset is not dataset:
+            self.dataset_state = DatasetState(dataset)
+        return self.dataset_state
+
     def __reduce__(self) -> tuple[Any, ...]:
         return LoaderHistory, ()
 

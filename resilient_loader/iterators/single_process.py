@@ -13,8 +13,9 @@ from resilient_loader import random_state
 from resilient_loader.fetch.batch import BatchRequest, FetchedBatch, list_indices
 from resilient_loader.fetch.config import collect_user_objects
 from resilient_loader.fetch.dataset_state import DatasetState
+from resilient_loader.fetch.fetcher import Fetcher
 from resilient_loader.fetch.idleness import IdleMeter
-from resilient_loader.fetch.pipeline import Fetcher, build_fetcher
+from resilient_loader.fetch.pipeline import build_fetcher
 from resilient_loader.iterators.base import END, BaseIterator
 from resilient_loader.iterators.context import IteratorContext
 from resilient_loader.iterators.monitor import FetchMonitor
@@ -64,11 +65,9 @@ class SingleProcessIterator(BaseIterator):
             self.tracker.delivered(None, 0, self._fetcher.state())
 
     def _dataset_state(self) -> DatasetState:
-        """All epochs read the same dataset, so they share one."""
-        if self.history.dataset_state is None or self.history.dataset_state.dataset is not self.dataset:
-            self.history.dataset_state = DatasetState(self.dataset)
-        self.history.dataset_state.iterators += 1
-        return self.history.dataset_state
+        dataset_state = self.history.state_of(self.dataset)
+        dataset_state.iterators += 1
+        return dataset_state
 
     def next_batch(self) -> Any:
         if self.tracker is None:

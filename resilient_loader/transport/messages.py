@@ -53,6 +53,9 @@ class WorkerState(NamedTuple):
     progress: StreamProgress | None = None
     attributes: bytes | None = None  # the generators and counters that the dataset holds
     older: StreamSnapshot | None = None
+    # A checkpoint has neither of these.
+    state_dict_error: bytes | None = None  # why the dataset's own state is missing
+    unsaved: tuple[Payload, ...] = ()  # the indices of the batches that were fetched after all the above was taken
 
     def changes_since(self, earlier: WorkerState) -> dict[str, Any]:
         return {name: new for name, new, old in zip(self._fields, self, earlier, strict=True) if new != old}

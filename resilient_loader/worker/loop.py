@@ -13,8 +13,9 @@ from resilient_loader.errors import annotate, describe
 from resilient_loader.fetch.batch import BatchRequest, WorkLabel, list_indices
 from resilient_loader.fetch.config import FetchConfig, UserObjects
 from resilient_loader.fetch.dataset_state import DatasetState
+from resilient_loader.fetch.fetcher import Fetcher
 from resilient_loader.fetch.idleness import IdleMeter
-from resilient_loader.fetch.pipeline import Fetcher, build_fetcher
+from resilient_loader.fetch.pipeline import build_fetcher
 from resilient_loader.fetch.retrier import Retrier
 from resilient_loader.resources.attribute_snapshot import AttributeSnapshot
 from resilient_loader.resources.effects.tracker import NeedsNewWorker

@@ -9,6 +9,7 @@ from torch.utils.data import ConcatDataset, DataLoader, Dataset, Subset
 
 import resilient_loader
 from resilient_loader import StatefulDataLoader
+from resilient_loader.errors import WorkerError
 from tests.support import faults
 from tests.support.faults import NO_FAULTS, Augmented, AugmentedStream, Faults, plain
 from tests.support.resuming import CountingSampler, check_resumes, indices, rest_of, saved_after, through_torch_save
@@ -143,12 +144,27 @@ class Costly(Counter):
         return super().state_dict()
 
 
-def test_costly_state_is_not_taken_after_every_batch_and_a_restart_says_so(tmp_path, caplog):
+def test_costly_state_is_not_taken_after_every_batch(caplog):
     *_, (_, saves) = resilient_loader.DataLoader(Costly(), num_workers=1)
     assert saves < 3
     assert caplog.text == ""
-    list(resilient_loader.DataLoader(Costly(Faults(tmp_path, {4: faults.kill})), num_workers=1))
-    assert "may have started from an earlier state" in caplog.text
+
+
+class CostlyLog(Costly):
+    def __init__(self, faults=NO_FAULTS):
+        self.faults, self.calls = faults, ()
+
+    def __getitem__(self, index):
+        self.faults(index)
+        self.calls = (*self.calls, torch.rand(()).item())
+        return sum(self.calls)
+
+
+def test_costly_state_is_exact_after_a_restart(tmp_path):
+    troubles = Faults(tmp_path, {3: faults.kill, 5: faults.kill})
+    loader = resilient_loader.DataLoader(CostlyLog(troubles), num_workers=1)
+    assert faults.run(loader) == faults.run(DataLoader(CostlyLog(), num_workers=1))
+    assert troubles.struck() == 2
 
 
 def test_costly_state_is_exact_in_a_checkpoint():
@@ -167,3 +183,38 @@ class OtherProtocol(AugmentedStream):
 def test_state_dict_that_needs_arguments_is_left_alone(caplog):
     assert indices(map(plain, resilient_loader.DataLoader(OtherProtocol(), 6, num_workers=1))) == list(range(60))
     assert caplog.text == ""
+
+
+class Broken(Counter):
+    def state_dict(self):
+        return {"calls": self.cals}
+
+
+class BrokenStream(faults.StatefulStream):
+    def state_dict(self):
+        return {"position": self.cals}
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("kind", [Broken, BrokenStream])
+def test_state_dict_that_raises_fails_the_checkpoint_and_not_the_epoch(kind, workers):
+    loader = StatefulDataLoader(kind(), 2, num_workers=workers)
+    assert faults.run(loader) == faults.run(DataLoader(kind(), 2, num_workers=workers))
+    next(iter(loader))
+    with pytest.raises(AttributeError, match="cals"):
+        loader.state_dict()
+
+
+def test_restart_without_the_state_raises(tmp_path):
+    with pytest.raises(WorkerError, match=r"state_dict.*cals"):
+        list(resilient_loader.DataLoader(Broken(Faults(tmp_path, {4: faults.kill})), num_workers=1))
+
+
+class StateAfterFirstSample(Counter):
+    def state_dict(self):
+        return {"calls": self.calls, "share": 1 / self.calls}
+
+
+def test_state_dict_that_has_raised_once_is_asked_again():
+    _, state = saved_after(StatefulDataLoader(StateAfterFirstSample(), 2), 2)
+    assert state["rank0"][0]["position"]["workers"][0]["saved"][0]["calls"] == 4
