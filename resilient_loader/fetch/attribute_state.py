@@ -95,10 +95,12 @@ class AttributeState:
         return self._look(by_fetching=False)
 
     def has_moved_since(self, before: AttributeValues) -> bool:
-        """Whether a generator or a counter has."""
+        """Whether anything has changed that a retry would undo."""
         now = self.snapshot()
+        if now.states != before.states or now.values == before.values:
+            return now.states != before.states
         changed = {variable for variable, _ in before.changes_in(now)}
-        return now.states != before.states or not changed.isdisjoint(self.variables.counters()[0])
+        return any(map(is_seeding, changed)) or not changed.isdisjoint(self.variables.counters()[0])
 
     def set_generators(self, snapshot: AttributeValues) -> AttributeValues:
         """By path, because a generator may have been replaced by another object since."""
@@ -215,7 +217,7 @@ class AttributeState:
                     self.variables.note_change(variable, old)
                 self._search(variable, old)
             now = now if now.paths is self._paths else self._read()
-        if by_fetching and (now.paths is not before.paths or now.states != before.states):
+        if by_fetching and now.states != before.states and not self._initial_states.keys() >= self._generators.keys():
             self._note_draws(before, now)
         self._latest = now
         return now

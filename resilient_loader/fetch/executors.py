@@ -53,15 +53,15 @@ class RedoBatch(Exception):
 class SerialExecutor:
     """Runs samples in turn, on the caller's thread.
 
-    A retry needs a snapshot from just before its sample. One is taken before each, except while samples are near-free
-    and none of the first thousand, or any since, has drawn a number or changed an attribute. The attributes are also
-    left out of it if there are thousands. Without its snapshot, a sample is retried with its whole batch.
+    A retry needs a snapshot from just before its sample. One is taken before each, except while samples are near-free:
+    after the first thousand, it then has only the half that samples have moved, the global generators or the
+    attributes. Thousands of attributes are left out too. A sample that lacks its snapshot is retried with its batch.
     """
 
     def __init__(self, samples: SampleFetcher, attributes: AttributeState, status_row: memoryview) -> None:
         self._samples, self.attributes, self._status_row = samples, attributes, status_row
-        self._saves_each_sample = True
-        self._has_changed = self._redoes_batch = False
+        self._can_afford_saving = True
+        self._has_drawn = self._has_moved_attributes = self._redoes_batch = False
         self._samples_seen = 0
 
     def submit(self, request: BatchRequest) -> None:
@@ -82,10 +82,11 @@ class SerialExecutor:
 
     def end(self, request: BatchRequest) -> None:
         self._samples_seen += len(request.indices)
-        changed = (random_state.save(), self.attributes.snapshot()) != self._before
-        self._has_changed, self._redoes_batch = self._has_changed or changed, False
+        self._has_drawn = self._has_drawn or random_state.save() != self._before.rng
+        if self._before.attributes is not NOTHING:
+            self._has_moved_attributes |= self.attributes.has_moved_since(self._before.attributes)
         slow = time.perf_counter() - self._began > _NEAR_FREE * len(request.indices)
-        self._saves_each_sample = self._has_changed or slow or self._samples_seen < _WATCHED_SAMPLES
+        self._can_afford_saving, self._redoes_batch = slow or self._samples_seen < _WATCHED_SAMPLES, False
 
     def close(self) -> None:
         pass
@@ -93,16 +94,17 @@ class SerialExecutor:
     def _run_without_losses(self, request: BatchRequest, before: Snapshot) -> list[Any]:
         """The usual case. The first attempt is made inline, because each call here shows beside near-free samples."""
         source, status_row, attributes, samples = self._samples.source, self._status_row, self.attributes, []
-        saves_rng = self._saves_each_sample or self._redoes_batch
-        saves_values = saves_rng and (attributes.is_cheap or self._redoes_batch)
-        looks = saves_values and before.attributes is not NOTHING
+        saves_rng = self._can_afford_saving or self._has_drawn or self._redoes_batch
+        saves_values = before.attributes is not NOTHING and (
+            self._redoes_batch or (attributes.is_cheap and (self._can_afford_saving or self._has_moved_attributes))
+        )
         rng, values = before
         for position, index in enumerate(request.indices):
             status_row[POSITION] = position
             if saves_rng and position:
                 rng = random_state.save()
-                if looks:
-                    values = attributes.snapshot()
+            if saves_values and position:
+                values = attributes.snapshot()
             try:
                 samples.append(source[index])
             except Exception as error:
