@@ -20,7 +20,7 @@ from resilient_loader.resources.effects.tracker import EffectTracker
 from resilient_loader.resources.manager import ResourceManager
 from resilient_loader.resources.thread_safety import ThreadSafety
 from resilient_loader.retry.policy import Failure, Fatal, GaveUp, RetryPolicy
-from resilient_loader.retry.transient import ended_its_connection
+from resilient_loader.retry.transient import ended_its_connection, forget_failures
 from resilient_loader.transport.effects import Effect
 from resilient_loader.transport.exceptions import pack_error
 from resilient_loader.transport.messages import Advice, SampleFailure
@@ -148,6 +148,7 @@ class _RetriedWork:
         self.retrier.report(SampleFailure(message + describe(error), label.packed_index(), pack_error(error)))
 
     def renew(self, error: BaseException, attempt: int) -> None:
+        forget_failures(error)
         if self.began is None:
             self.retrier.renew(error, self.hooks, self.status_row)
         else:

@@ -16,7 +16,7 @@ from resilient_loader.compat import linux
 from resilient_loader.errors import ResourceError, describe
 from resilient_loader.resources.isolation import Isolation, connection_of, replace_with_dead_socket
 from resilient_loader.resources.object_graph import Node, ObjectGraph
-from resilient_loader.retry.transient import causes
+from resilient_loader.retry.causes import causes
 
 _HTTP_PACKAGES = ("http", "urllib", "urllib3")  # these connect anew for the next request
 _CAUSE = "was opened in the main process. Workers that shared it would read each other's answers, so it was cut"

@@ -12,7 +12,7 @@ from resilient_loader.resources import per_worker
 from resilient_loader.resources.cut_connections import CutConnections
 from resilient_loader.resources.isolation import Isolation, Warn
 from resilient_loader.resources.object_graph import Node, ObjectGraph
-from resilient_loader.retry.transient import causes
+from resilient_loader.retry.causes import causes
 
 
 class ResourceManager:

@@ -29,12 +29,15 @@ import smart_open.s3
 import sqlalchemy
 import trustme
 import urllib3
+from botocore.retries.standard import ThrottledRetryableChecker, TransientRetryableChecker
 from packaging.version import Version
 from PIL import Image
 
 from examples.s3_endpoint import Response, s3_client
-from resilient_loader.retry.transient import causes, is_expired_token, is_transient, retry_after
+from resilient_loader.retry.causes import causes
+from resilient_loader.retry.transient import is_expired_token, is_transient, retry_after
 from resilient_loader.testing import FaultProxy
+from tests.support.faults import CHECKOUT
 from tests.support.services import free_ports
 from tests.support.store import Store, payload
 
@@ -142,10 +145,10 @@ def test_no_dns_answer_is_transient(get, monkeypatch):
 @each_client
 def test_status_decides(store, get):
     verdicts = {}
-    for status in (400, 401, 403, 404, 408, 429, 500, 501, 502, 503, 504):
+    for status in (400, 401, 403, 404, 408, 429, 500, 501, 502, 503, 504, 505, 522):
         store.script(0, Response(status))
         verdicts[status] = is_transient(raised_by(get, store.url(), None, PATIENT))
-    assert [status for status in verdicts if verdicts[status]] == [408, 429, 500, 502, 503, 504]
+    assert [status for status in verdicts if verdicts[status]] == [408, 429, 500, 502, 503, 504, 522]
 
 
 @each_client
@@ -182,12 +185,24 @@ def test_short_chunked_body_is_transient(store, get):
 
 @pytest.mark.parametrize(
     ("code", "transient", "expired"),
-    [("RequestTimeout", True, False), ("ExpiredToken", True, True), ("InvalidArgument", False, False)],
+    [
+        ("RequestTimeout", True, False),
+        ("IDPCommunicationError", True, False),
+        ("ExpiredToken", True, True),
+        ("InvalidArgument", False, False),
+    ],
 )
 def test_s3_code_counts_whatever_the_status(store, code, transient, expired):
     store.fail(0, 400, code=code)
     error = raised_by(smart_open.open, "s3://data/0", "rb", transport_params={"client": store.client()})
     assert (is_transient(error), is_expired_token(error)) == (transient, expired)
+
+
+def test_every_code_that_botocore_retries_is_transient(store):
+    client = store.client()
+    for code in ThrottledRetryableChecker._THROTTLED_ERROR_CODES + TransientRetryableChecker._TRANSIENT_ERROR_CODES:
+        store.fail(0, 400, code=code)
+        assert is_transient(raised_by(client.get_object, Bucket="data", Key="0")), code
 
 
 @pytest.mark.skipif(Version(botocore.__version__) < Version("1.36"), reason="this botocore checks no checksum unasked")
@@ -363,5 +378,12 @@ def test_odd_errors_get_a_verdict():
 
 
 def test_no_client_is_imported():
-    script = "import runpy, sys; runpy.run_path(sys.argv[1])['is_transient'](OSError())"
-    subprocess.run([sys.executable, "-I", "-S", "-c", script, is_transient.__code__.co_filename], check=True)
+    """Without site-packages none can be. The package's own `__init__` is left out, because it imports torch."""
+    script = """if True:
+        import sys, types
+        sys.modules["resilient_loader"] = package = types.ModuleType("resilient_loader")
+        package.__path__ = sys.argv[1:]
+        from resilient_loader.retry.transient import is_transient
+        assert not is_transient(OSError())
+    """
+    subprocess.run([sys.executable, "-I", "-S", "-c", script, str(CHECKOUT / "resilient_loader")], check=True)

@@ -18,7 +18,7 @@ from resilient_loader.resources.effects.channels import is_followed
 from resilient_loader.resources.effects.files import raw_file
 from resilient_loader.resources.isolation import connection_of
 from resilient_loader.resources.object_graph import Node, ObjectGraph
-from resilient_loader.retry.transient import causes
+from resilient_loader.retry.causes import causes
 from resilient_loader.transport.channel import own_descriptors
 
 

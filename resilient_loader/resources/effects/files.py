@@ -19,7 +19,7 @@ from types import FrameType
 from typing import Any
 
 from resilient_loader.compat import cpython
-from resilient_loader.retry.transient import causes
+from resilient_loader.retry.causes import causes
 from resilient_loader.transport.effects import Effect, EffectKind, EffectTable
 
 _MAY_BE_A_LOG = " (may be a log)"  # ends the site of a file that does harm only if it is seen to be read

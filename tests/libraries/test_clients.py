@@ -1,0 +1,124 @@
+"""Storage clients finish the epoch through passing faults, and raise the others at once.
+
+No client runs in this process. Some cannot be forked once they have run, and GDAL would keep the GIL from the server.
+"""
+
+import functools
+import io
+
+import pytest
+
+from resilient_loader import DataLoader, is_transient
+from tests.libraries import clients
+from tests.libraries.clients import CLIENTS, KINDS, SIZE, Server, encoded, name
+from tests.support.faults import Faults, Indexed, reset, run_script
+from tests.support.services import free_ports
+from tests.support.store import payload
+
+each_client = pytest.mark.parametrize("client", CLIENTS)
+
+
+@pytest.fixture
+def server():
+    with Server() as server:
+        yield server
+
+
+def downloads(client, names, url, **options):
+    """`url(index)` is the endpoint. The worker builds one client for each."""
+    connect = functools.cache(client)
+    return DataLoader(Indexed(len(names), lambda i: connect(url(i))(names[i])), None, num_workers=1, **options)
+
+
+def errors_of(loader):
+    errors, batches = [], iter(loader)
+    for _ in range(len(loader)):
+        with pytest.raises(Exception) as caught:
+            next(batches)
+        errors.append(caught.value)
+    return errors
+
+
+@each_client
+def test_the_epoch_finishes_through_passing_faults(client, server, tmp_path):
+    faults, times = ["refused", "drop", "cut", "429", "500", "502", "503", "get429", "get500", "get503"], 3
+    if client is clients.rasterio:
+        faults = ["refused", "drop", "429", "500", "502", "503"]  # It reports the others as a corrupt image.
+    if client is clients.s3torchconnector:
+        faults, times = ["refused", "cut", "429", "500", "503"], 6  # It always makes a few slow retries of its own.
+    names = [name(index, fault, times, KINDS.get(client, "bin")) for index, fault in enumerate(faults)]
+    refusal, closed_port, events = Faults(tmp_path, {0: reset}), free_ports(1)[0], []
+
+    def url(index):
+        try:
+            refusal(index)
+        except ConnectionResetError:
+            return server.url(closed_port)
+        return server.url()
+
+    loader = downloads(client, names, url, backoff=0.01, on_event=events.append)
+    assert list(loader) == [payload(index, SIZE) for index in range(len(faults))]
+    assert {(event.kind, faults[event.index]) for event in events} == {("retry", fault) for fault in faults}
+    assert all(is_transient(event.error) for event in events)
+
+
+@each_client
+def test_mistakes_are_raised_at_once(client, server):
+    faults = ["400", "401", "403", "404", "get401", "get403"]
+    names = [name(0, fault, kind=KINDS.get(client, "bin")) for fault in faults]
+    loader = downloads(client, names, lambda index: server.url(), max_attempts=2)
+    assert not any(map(is_transient, errors_of(loader)))
+    assert loader.stats.retries == loader.stats.restarts == 0
+
+
+@pytest.mark.parametrize("client", [c for c in CLIENTS if c not in (clients.pyav, clients.s3torchconnector)])
+def test_mistakes_in_tls_setup_are_raised_at_once(client, server):
+    with Server(tls=True) as untrusted:
+        urls = [untrusted.url(), untrusted.url(server.port)]
+        loader = downloads(client, [name(0, kind=KINDS.get(client, "bin"))] * 2, urls.__getitem__, max_attempts=2)
+        errors_of(loader)
+    assert loader.stats.retries == 0
+
+
+def test_gdal_forgets_a_failed_s3_object_without_workers(server, tmp_path):
+    script = """
+        import sys
+        import rasterio
+        from resilient_loader import DataLoader
+        from tests.support.faults import Indexed
+
+        endpoint, *names = sys.argv[1:]
+        with rasterio.Env(
+            AWS_S3_ENDPOINT=endpoint, AWS_NO_SIGN_REQUEST="YES", AWS_HTTPS="NO", AWS_VIRTUAL_HOSTING="FALSE",
+            GDAL_DISABLE_READDIR_ON_OPEN="EMPTY_DIR",
+        ):
+            images = Indexed(len(names), lambda i: rasterio.open("/vsis3/data/" + names[i]).read().tobytes().hex())
+            print(*DataLoader(images, None, backoff=0))
+    """
+    names = [name(index, fault, 3, "tif") for index, fault in enumerate(["drop", "429", "500", "503"])]
+    output, _ = run_script(tmp_path, script, f"127.0.0.1:{server.port}", *names)
+    assert output.split() == [payload(index, SIZE).hex() for index in range(4)]
+
+
+@pytest.mark.parametrize("as_source", [str, lambda path: f"file://{path}", lambda path: io.BytesIO(path.read_bytes())])
+def test_corrupt_local_videos_are_skipped_without_a_retry(as_source, tmp_path):
+    import av
+
+    for index in range(8):
+        (tmp_path / f"{index}.mkv").write_bytes(encoded(index, "mkv")[: 300 if 1 <= index <= 5 else None])
+
+    def read(index):
+        with av.open(as_source(tmp_path / f"{index}.mkv")):
+            return index
+
+    loader = DataLoader(Indexed(8, read), 8, num_workers=1, on_error="skip", max_attempts=2)
+    assert [batch.tolist() for batch in loader] == [[0, 6, 7]]
+    assert (loader.stats.retries, {event.error.errno for event in loader.stats.failures}) == (0, {5})
+
+
+def test_a_401_that_s3fs_calls_eio_is_no_outage(server):
+    connect, names = functools.cache(clients.s3fs), [name(0, "401")] * 5 + [name(0)]
+    dataset = Indexed(6, lambda index: len(connect(server.url())(names[index])))
+    loader = DataLoader(dataset, 6, num_workers=1, on_error="skip", max_attempts=2)
+    assert [batch.tolist() for batch in loader] == [[SIZE]]
+    assert (loader.stats.retries, {event.error.errno for event in loader.stats.failures}) == (0, {5})
