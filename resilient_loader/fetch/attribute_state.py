@@ -40,6 +40,9 @@ class AttributeValues(NamedTuple):
     paths: list[str]
     states: list[Any]
 
+    def generators(self) -> dict[str, Any]:
+        return dict(zip(self.paths, self.states, strict=True))
+
     def changes_in(self, later: AttributeValues) -> list[tuple[Variable, Any]]:
         """Each variable that has another value in `later`, with its value here."""
         if later.variables is not self.variables:
@@ -67,6 +70,7 @@ class AttributeState:
         self.batches = 0
         self.is_fetching = False
         self.is_cheap = True  # Whether a snapshot may be taken before every sample.
+        self.never_rewound: set[str] = set()  # The paths of those with which an error comes back in every retry.
         self._has_begun = False
         self._generators: dict[str, OwnGenerator] = {}
         self._initial_states: dict[str, Any] = {}  # Of the generators that fetching has moved.
@@ -102,10 +106,10 @@ class AttributeState:
         changed = {variable for variable, _ in before.changes_in(now)}
         return any(map(is_seeding, changed)) or not changed.isdisjoint(self.variables.counters()[0])
 
-    def set_generators(self, snapshot: AttributeValues) -> AttributeValues:
+    def set_generators(self, states: Mapping[str, Any]) -> AttributeValues:
         """By path, because a generator may have been replaced by another object since."""
         self.ignore_changes()
-        self._write(dict(zip(snapshot.paths, snapshot.states, strict=True)))
+        self._write(states)
         return self._latest
 
     def save(self) -> bytes | None:
@@ -150,6 +154,14 @@ class AttributeState:
         for path in generators.keys() & self._generators.keys():
             self._initial_states.setdefault(path, self._generators[path].read())
         self._write({**self._initial_states, **generators})
+
+    def restart_tested_counters(self) -> None:
+        """After `load`. A counter that is part of a condition may be what ends each worker, like a limit on calls."""
+        for counter in self.variables.counters()[0]:
+            if self.variables.is_tested(counter) and type(counter.initial) is not tuple:
+                counter.set(counter.initial)
+                self._left_out.add(counter.path)
+        self.ignore_changes()
 
     def not_restored(self, *, for_good: bool = False) -> list[str]:
         """The paths that `load` has not set. `for_good` leaves out the generators that a first use may still build."""
@@ -223,7 +235,7 @@ class AttributeState:
         return now
 
     def _note_draws(self, before: AttributeValues, now: AttributeValues) -> None:
-        old_states = dict(zip(before.paths, before.states, strict=True))
+        old_states = before.generators()
         for path, state in zip(now.paths, now.states, strict=True):
             if path not in self._initial_states and state != old_states.get(path):
                 self._initial_states[path] = old_states.get(path, state)

@@ -38,6 +38,7 @@ def build_fetcher(
     initialize: Callable[[Retrier], None] = lambda retrier: None,
     interrupted: bool = False,
     left_behind: Sequence[Effect] = (),
+    is_last_chance: bool = False,
 ) -> Fetcher:
     """A fetcher that goes on from `state`.
 
@@ -49,6 +50,7 @@ def build_fetcher(
         initialize: A worker's own start-up. It runs before `state` is restored, because it seeds the generators.
         interrupted: The fetcher that left `state` was killed, and may have read on.
         left_behind: What that fetcher left unfinished, which this one must check before it delivers.
+        is_last_chance: Several fetchers have died at one place with this state, and no other will follow.
     """
     dataset, status_row = dataset_state.dataset, status.status_rows[0]
     effects = EffectTracker(resources, status, config.num_workers, is_stream=config.is_stream, inherited=left_behind)
@@ -58,7 +60,7 @@ def build_fetcher(
     may_be_stale = config.in_worker and (resources.user_objects["worker_init_fn"] or resources.hooks(graph))
     dataset_state.attributes.begin(resources.graph() if may_be_stale else graph)
     if not config.is_stream:
-        dataset_state.restore(state, report)
+        dataset_state.restore(state, report, is_last_chance=is_last_chance)
     if state.rng is not None and config.in_worker:  # in the main process, the checkpoint decides about these
         random_state.restore(state.rng)
 

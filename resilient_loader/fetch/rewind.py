@@ -13,7 +13,12 @@ from resilient_loader.resources.attribute_snapshot import ABSENT
 
 T = TypeVar("T")
 
-_PROOFS = 3  # A counter counts attempts if rewinding it brings the error back this often, right after a success.
+_PROOFS = 4  # Rewinding is the cause of an error if the work fails with it, and succeeds without, this often in turn.
+
+
+class _OwnState(NamedTuple):
+    counters: dict[Variable, Any]
+    generators: dict[str, Any]  # by path
 
 
 class Snapshot(NamedTuple):
@@ -57,45 +62,39 @@ class Rewind:
         self._note_changes()
 
     def undo(self) -> None:
-        self._undo(self._counters)
+        self._go_to(self._rewound())
 
-    def undo_draws(self) -> None:
-        """For work that is given up. A generator that it has seeded stays seeded."""
+    def undo_global_draws(self) -> None:
+        """For work that is given up. A draw from an own generator may be what failed, and would fail the next too."""
         random_state.rewind(self._before.rng)
-        if not self._seeding:
-            self._attributes.set_generators(self._before.attributes)
 
     def redo(self, work: Callable[[], T], may_repeat: Callable[[Exception], bool]) -> T:
         """One more attempt. `may_repeat(error)` says whether the work may run again at once, with no renewal.
 
-        A counter may be the cause of the error, as when it chooses among mirrors. So if the error comes back, the work
-        is also tried with the counters as the failures left them.
+        A counter or a generator may be the cause of the error, as when it chooses among mirrors. So if the error comes
+        back, the work is also tried with them as the failures left them.
         """
-        self._forget_changes_by_hooks()
-        as_left = {counter: counter.get() for counter in self._counters}
-        try:
-            return self._attempt(work, self._counters)
-        except Exception as error:
-            if not as_left or not may_repeat(error):
-                raise
-            error_type = type(error)
-        result = self._attempt(work, as_left)
-        after, as_left = take_snapshot(self._attributes), {counter: counter.get() for counter in self._counters}
+        now = self._forget_changes_by_hooks()
+        rewound = self._rewound()
+        as_left = _OwnState({counter: counter.get() for counter in self._counters}, now.generators())
+        drawn = [path for path, state in rewound.generators.items() if as_left.generators.get(path, state) != state]
         for _ in range(_PROOFS):
             try:
-                return self._attempt(work, self._counters)
-            except error_type as error:
-                if not may_repeat(error):
+                return self._attempt(work, rewound)
+            except Exception as error:
+                if not (as_left.counters or drawn) or not may_repeat(error):
                     raise
-        for counter, value in as_left.items():
-            counter.counts_attempts = True
-            counter.set(value)
-        self._restore_generators(after)
+            result = self._attempt(work, as_left)
+        self._attributes.never_rewound.update(drawn, (counter.path for counter in as_left.counters))
         return result
 
-    def _attempt(self, work: Callable[[], T], counters: dict[Variable, Any]) -> T:
+    def _rewound(self) -> _OwnState:
+        generators, never = self._before.attributes.generators(), self._attributes.never_rewound
+        return _OwnState(self._counters, {path: state for path, state in generators.items() if path not in never})
+
+    def _attempt(self, work: Callable[[], T], state: _OwnState) -> T:
         seeded = {variable: variable.get() for variable in self._seeding if not variable.holds_generators}
-        self._undo(counters)
+        self._go_to(state)
         try:
             return work()
         except Exception:
@@ -105,16 +104,13 @@ class Rewind:
             self._note_changes()
             raise
 
-    def _undo(self, counters: dict[Variable, Any]) -> None:
-        for variable, value in (*counters.items(), *self._seeding.items()):
+    def _go_to(self, state: _OwnState) -> None:
+        for variable, value in (*state.counters.items(), *self._seeding.items()):
             variable.set(value)
         for variable in self._seeding:
             variable.changes = max(variable.changes - 1, 0)
-        self._restore_generators(self._before)
-
-    def _restore_generators(self, snapshot: Snapshot) -> None:
-        random_state.rewind(snapshot.rng)
-        self._start = self._attributes.set_generators(snapshot.attributes)
+        random_state.rewind(self._before.rng)
+        self._start = self._attributes.set_generators(state.generators)
 
     def _note_changes(self) -> None:
         variables = self._attributes.variables
@@ -134,14 +130,16 @@ class Rewind:
         """A number that only failures advance, such as the index of a mirror, is meant to stay advanced."""
         is_too_early_to_tell = not self._attributes.batches
         likely = counter in self._advanced_earlier or is_too_early_to_tell or is_named_as_counter(counter)
-        return likely and not counter.counts_attempts
+        return likely and counter.path not in self._attributes.never_rewound
 
     def _can_undo(self, variable: Variable, old: Any) -> bool:
         """Over several samples, an earlier value may describe data that is gone, as the number of a shard does."""
         was_unset = old is None or old is False or old is ABSENT or isinstance(variable, DictSize)
         return self._one_sample or was_unset or not words_of(variable).isdisjoint(("epoch", "pid", "seed"))
 
-    def _forget_changes_by_hooks(self) -> None:
-        for variable, _ in self._after_failure.changes_in(self._attributes.ignore_changes()):
+    def _forget_changes_by_hooks(self) -> AttributeValues:
+        now = self._attributes.ignore_changes()
+        for variable, _ in self._after_failure.changes_in(now):
             self._counters.pop(variable, None)
             self._seeding.pop(variable, None)
+        return now

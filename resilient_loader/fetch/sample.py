@@ -72,7 +72,7 @@ class SampleFetcher:
             return self.retrier.retry(error, attempt, lambda: request.label(position), run.status_row, run.began)
         except GaveUp as failure:
             if rewind is not None and self.on_error != "raise":
-                rewind.undo_draws()
+                rewind.undo_global_draws()
                 run.begin_another()
             raise labelled(failure, request.label(position)) from None
 

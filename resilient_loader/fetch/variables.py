@@ -50,7 +50,6 @@ class Variable:
         self.changes = 0  # How often fetching was seen to change it.
         self.initial: Any = ABSENT  # Its value before the first of those changes.
         self.holds_generators = False
-        self.counts_attempts = False  # Rewinding it brings an error back.
         self.usage: bytecode.Usage | None = None
 
     def set(self, value: Any) -> None:
@@ -117,6 +116,9 @@ class Variables:
 
     def is_advanced(self, variable: Variable) -> bool:
         return type(variable.get()) in NUMBERS and self._usage(variable).is_advanced
+
+    def is_tested(self, variable: Variable) -> bool:
+        return self._usage(variable).is_tested
 
     def counters(self) -> tuple[list[Variable], list[Variable]]:
         """The counters that fetching has advanced: those that may be set to another value, and the rest."""

@@ -122,6 +122,11 @@ class RestartPolicy:
             return sum(count for other, count in self._restart_counts.items() if other.task == unit.task)
         return self._restart_counts[unit]
 
+    @property
+    def is_last_chance(self) -> bool:
+        """Whether some work has ended several workers, and has no restart left."""
+        return self._max_restarts > 1 and self._max_restarts in self._restart_counts.values()
+
     def backoff_seconds(self, unit: WorkUnit) -> float:
         """The pause before the next launch, after a failure of the main process's own."""
         return min(_FIRST_BACKOFF * 2.0 ** min(self.restarts_for(unit), 10), _MAX_BACKOFF)

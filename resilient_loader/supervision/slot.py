@@ -143,7 +143,8 @@ class WorkerSlot:
             return
         is_replacement = self.latest_process is not None
         self.worker, self.latest_process = worker, worker.process
-        init = WorkerInit(self.id, self._policy.worker_state, is_replacement, tuple(self._policy.left_behind))
+        policy = self._policy
+        init = WorkerInit(self.id, policy.worker_state, is_replacement, (*policy.left_behind,), policy.is_last_chance)
         for message in (init, *self._policy.pending):
             worker.channel.post(message)
         limit, auto = self._options.stall_seconds, self._options.watchdog_timeout == "auto"

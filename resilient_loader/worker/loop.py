@@ -46,7 +46,7 @@ class Worker:
         self._dataset, self._status_row = user_objects["dataset"], status.status_rows[0]
         init: WorkerInit = channel.receive()
         self._id, self._sent_state, self._is_replacement = init.worker, init.state, init.is_replacement
-        self._left_behind = init.effects
+        self._left_behind, self._is_last_chance = init.effects, init.is_last_chance
         self._began_with_replay = init.state.progress is not None and init.state.latest is None
         self._resources = ResourceManager(user_objects, lambda *advice: channel.send(Advice(*advice)), in_worker=True)
         self._dataset_state = DatasetState(self._dataset)
@@ -102,6 +102,7 @@ class Worker:
             initialize=lambda retrier: self._initialize(graph, retrier),
             interrupted=self._is_replacement,
             left_behind=self._left_behind,
+            is_last_chance=self._is_last_chance,
         )
 
     def _initialize(self, graph: ObjectGraph, retrier: Retrier) -> None:

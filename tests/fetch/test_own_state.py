@@ -232,10 +232,11 @@ def test_many_generators_are_rewound_too(tmp_path):
     assert epochs(loader) == epochs(data.DataLoader(make(NO_FAULTS), 8))
 
 
-def test_skipped_sample_leaves_no_draws(tmp_path):
-    loader = DataLoader(EveryKind(Faults(tmp_path, {4: corrupt}, None)), 3, on_error="skip", max_failure_rate=0.5)
-    values = [value for _, values in epochs(loader, 1) for value in values]
-    assert values == [value for _, values in epochs(data.DataLoader(EveryKind(), 3), 1) for value in values][:-1]
+def test_draw_that_loses_a_sample_does_not_lose_the_next():
+    rng, truth = random.Random(0), random.Random(0)
+    dataset = Indexed(LENGTH, lambda index: corrupt() if rng.random() < 0.3 else index)
+    batches = DataLoader(dataset, LENGTH, on_error="skip", max_failure_rate=0.9)
+    assert plain(list(batches)) == [[index for index in range(LENGTH) if truth.random() >= 0.3]]
 
 
 class TestNumbersThatAreNoCounters:
@@ -307,7 +308,7 @@ class TestNumbersThatAreNoCounters:
         assert "dataset.count starts over" in caplog.text
 
 
-class TestCountersOfAttempts:
+class TestStateThatCausesTheFault:
     class FailsOnSomeCalls(Base):
         calls = 0
 
@@ -324,6 +325,20 @@ class TestCountersOfAttempts:
                 reset()
             return index
 
+    class FailsOnSomeDraws(Base):
+        def set_up(self):
+            self.rng = random.Random(1)
+
+        def value(self, index):
+            return reset() if self.rng.random() < 0.3 else index
+
+    class DiesAfterSomeCalls(Base):
+        calls = 0
+
+        def value(self, index):
+            self.calls += 1
+            return kill() if self.calls > 16 else index
+
     class Spy(Base):
         calls = 0
 
@@ -335,6 +350,15 @@ class TestCountersOfAttempts:
     def test_counter_that_causes_the_error_is_not_rewound(self, kind):
         loader = DataLoader(kind(), batch_size=None, max_attempts=2, backoff=0)
         assert [value for _, value in loader] == list(range(LENGTH))
+
+    def test_generator_that_causes_the_error_is_not_rewound(self):
+        loader = DataLoader(self.FailsOnSomeDraws(), batch_size=None, backoff=0)
+        assert [value for _, value in loader] == list(range(LENGTH))
+
+    def test_counter_that_kills_each_worker_starts_over_in_the_last(self, caplog):
+        loader = DataLoader(self.DiesAfterSomeCalls(), batch_size=None, num_workers=1)
+        assert [value for _, value in loader] == list(range(LENGTH))
+        assert "dataset.calls starts over" in caplog.text
 
     def test_counter_that_only_the_script_reads_is_left_alone(self, tmp_path):
         dataset = self.Spy(Faults(tmp_path, {4: reset}))
