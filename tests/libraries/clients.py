@@ -31,6 +31,7 @@ CODES = {
     404: "NoSuchKey",
     429: "TooManyRequests",
     500: "InternalError",
+    502: "ServiceUnavailable",
     503: "SlowDown",
 }
 
@@ -85,7 +86,7 @@ class Server(S3Endpoint):
         if fault == "drop":
             raise ConnectionResetError
         if fault.isdigit():
-            return error_response(int(fault), CODES.get(int(fault), "Unknown"), {"Content-Type": "application/xml"})
+            return error_response(int(fault), CODES[int(fault)], {"Content-Type": "application/xml"})
         if wants_metadata:
             return Response(200, json.dumps({"name": match[0], "bucket": "data", "size": len(data)}).encode())
         response = self._get(data, request.range or ("bytes=0-" if request.bucket == "account" else ""))

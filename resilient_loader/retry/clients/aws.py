@@ -15,7 +15,7 @@ from resilient_loader.retry.clients.base import (
 )
 
 _EXPIRED_TOKEN_CODES = {"ExpiredToken", "ExpiredTokenException", "RequestExpired", "TokenRefreshRequired"}
-# The codes in botocore's `retries/standard.py` and `retries/special.py`, and those that S3 sends with 500 and 503.
+# The codes in botocore's `retries/standard.py` and `retries/special.py`, and those that come with 429, 500 and 503.
 CODES = {
     "BandwidthLimitExceeded",
     "EC2ThrottledException",
@@ -34,6 +34,7 @@ CODES = {
     "ThrottledException",
     "Throttling",
     "ThrottlingException",
+    "TooManyRequests",
     "TooManyRequestsException",
     "TransactionInProgressException",
 }

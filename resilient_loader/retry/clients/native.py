@@ -31,7 +31,7 @@ _gdal_error = transient_if_says(
     r"|CURL error: .*(?:Empty reply|(?:Recv|Send) failure|Failed to connect|Could(?:n't| not) (?:connect|resolve)"
     r"|[Tt]imed out|[Tt]imeout|too slow|transfer closed|bytes missing|Connection reset|SSL_read|SSL_ERROR_SYSCALL"
     r"|unexpected eof|HTTP/2 stream)"
-    rf"|^(?:{'|'.join(sorted(aws.CODES))}|TooManyRequests)(?::|$)"
+    rf"|^(?:{'|'.join(sorted(aws.CODES))})(?::|$)"
     r"|Please reduce your request rate|We encountered an internal error"
 )
 
