@@ -20,6 +20,7 @@ import numpy as np
 from torch.utils.data import Dataset
 
 from resilient_loader import random_state
+from resilient_loader.resources import per_worker
 from resilient_loader.resources.edges import GENERATORS, MAX_ITEMS_READ, SCALARS, attributes_of, edges_of
 from resilient_loader.resources.object_graph import Node, ObjectGraph
 
@@ -161,4 +162,6 @@ def _is_used_up_by_reading(node: Node) -> bool:
         with contextlib.suppress(Exception):  # detached, or half built
             return not node.obj.closed and bool(node.obj.readable())
         return False
+    if _is(node, per_worker.PerWorker):  # it has `__next__` whatever its client is
+        return _is_used_up_by_reading(Node(per_worker.shared_client(node.obj), "", node))
     return _is(node, (Iterator, queue.Queue, queue.SimpleQueue))

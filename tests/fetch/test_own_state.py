@@ -13,7 +13,7 @@ import pytest
 import torch
 from torch.utils import data
 
-from resilient_loader import DataLoader, StatefulDataLoader, ordered
+from resilient_loader import DataLoader, StatefulDataLoader, ordered, per_worker
 from tests.support.faults import NO_FAULTS, Faults, Indexed, corrupt, kill, plain, reset, seed_all
 
 LENGTH = 24
@@ -445,3 +445,20 @@ def test_generator_that_cannot_be_read_or_copied_fails_nothing():
     dataset = Indexed(8, int)
     dataset.noise, dataset.other = OnAGpu(), Refuses()
     assert list(DataLoader(dataset, batch_size=None, num_workers=2)) == list(range(8))
+
+
+def test_stream_with_a_per_worker_client_goes_on_after_a_kill_between_epochs(tmp_path):
+    class Stream(data.IterableDataset):
+        def __init__(self):
+            self.client, self.faults = per_worker(lambda: [1, 2, 3]), Faults(tmp_path, {0: kill})
+
+        def __iter__(self):
+            if (tmp_path / "armed").exists():
+                self.faults(0)
+            yield from self.client
+
+    loader = DataLoader(Stream(), batch_size=None, num_workers=1, persistent_workers=True)
+    assert list(loader) == [1, 2, 3]
+    (tmp_path / "armed").touch()
+    assert list(loader) == [1, 2, 3]
+    assert loader.stats.restarts == 1
