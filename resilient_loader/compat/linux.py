@@ -136,10 +136,9 @@ def set_mark(mark: int | None, pid: int = 0) -> int | None:
 
 
 def marked_processes(marks: Collection[int]) -> Iterator[int]:
-    with contextlib.suppress(OSError):  # This process may be out of descriptors.
-        for pid in map(int, filter(str.isdigit, os.listdir("/proc") if marks else ())):
-            if set_mark(None, pid) in marks:
-                yield pid
+    for pid in map(int, filter(str.isdigit, os.listdir("/proc") if marks else ())):
+        if set_mark(None, pid) in marks:
+            yield pid
 
 
 def open_descriptors() -> Iterator[tuple[int, os.stat_result]]:

@@ -17,37 +17,33 @@ _FINISH_SECONDS = 1.0  # for a helper to see the end of its input, and then to a
 _CLEANERS = ("multiprocessing.resource_tracker", "loky.backend.resource_tracker", "torch_shm_manager")
 
 
-def marked(marks: Collection[int], spared: Collection[int] = ()) -> list[psutil.Process]:
-    """The live processes that have one of these marks."""
-    found = []
-    for pid in linux.marked_processes(marks):
-        with contextlib.suppress(psutil.Error, OSError):
-            process = psutil.Process(pid)
-            if pid not in spared and _is_running(process) and not _is_cleaner(process):
-                found.append(process)
-    return found
-
-
-def signal_all(processes: list[psutil.Process], number: int) -> None:
-    for process in processes:
-        with contextlib.suppress(psutil.Error, OSError):
-            process.send_signal(number)
-
-
 def end_gently(marks: Collection[int]) -> None:
     """Give the marked processes time to finish, then SIGTERM, then SIGKILL. This waits, so it is for shutdown."""
-    if wait_until(lambda: not marked(marks), _FINISH_SECONDS):
+    if wait_until(lambda: not _signal(marks, 0), _FINISH_SECONDS):
         return
-    signal_all(marked(marks), signal.SIGTERM)
-    if not wait_until(lambda: not marked(marks), _FINISH_SECONDS):
+    _signal(marks, signal.SIGTERM)
+    if not wait_until(lambda: not _signal(marks, 0), _FINISH_SECONDS):
         wait_until(lambda: not kill(marks), _FINISH_SECONDS)
 
 
 def kill(marks: Collection[int], spared: Collection[int] = ()) -> bool:
-    """Send SIGKILL to the marked processes, and say whether there were any. One may have forked meanwhile."""
-    if processes := marked(marks, spared):
-        signal_all(processes, signal.SIGKILL)
-    return bool(processes)
+    """Send SIGKILL to the marked processes, and say whether there may be any left. One may have forked meanwhile."""
+    return bool(marks) and _signal(marks, signal.SIGKILL, spared)
+
+
+def _signal(marks: Collection[int], number: int, spared: Collection[int] = ()) -> bool:
+    """Signal the live processes that have one of these marks. False means that there are none."""
+    found = False
+    try:
+        for pid in linux.marked_processes(marks):
+            with contextlib.suppress(psutil.Error):
+                process = psutil.Process(pid)
+                if pid not in spared and _is_running(process) and not _is_cleaner(process):
+                    process.send_signal(number)
+                    found = True
+    except OSError:  # This process is out of descriptors, so it cannot tell.
+        return True
+    return found
 
 
 def _is_running(process: psutil.Process) -> bool:

@@ -1,8 +1,10 @@
 """A worker that is told to stop finishes its sample and begins no other, and its subprocesses end with it."""
 
 import os
+import resource
 import signal
 import subprocess
+import threading
 import time
 from pathlib import Path
 
@@ -11,7 +13,7 @@ import pytest
 
 from resilient_loader import DataLoader
 from resilient_loader.compat import linux
-from resilient_loader.supervision import launcher_selector, supervisor
+from resilient_loader.supervision import descendants, launcher_selector, supervisor
 from tests.support.census import describe_process
 from tests.support.faults import Faults, Indexed, is_gone, kill, reset, stall, wait_for
 
@@ -144,6 +146,21 @@ def test_a_worker_whose_template_dies_before_it_writes_the_pid_is_not_left_behin
     finally:
         if not is_gone(pid := int(orphan.read_text())):
             psutil.Process(pid).kill()
+
+
+def test_a_shortage_of_descriptors_hides_no_subprocess():
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    relief = threading.Timer(0.3, resource.setrlimit, (resource.RLIMIT_NOFILE, limits))
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as orphan:
+        linux.set_mark(mark := 1 << 61 | orphan.pid, orphan.pid)
+        relief.start()
+        resource.setrlimit(resource.RLIMIT_NOFILE, (0, limits[1]))
+        try:
+            descendants.end_gently([mark])
+        finally:
+            relief.join()
+            resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+        assert orphan.poll() == -signal.SIGTERM
 
 
 def test_the_census_shows_where_a_worker_is(tmp_path):
