@@ -225,9 +225,9 @@ class EpochTracker:
 
 
 def _for_next_epoch(workers: tuple[WorkerState, ...]) -> tuple[WorkerState, ...]:
-    """Only a stream with a state of its own can bring anything but its generators into the next epoch."""
+    """Only a stream with a state of its own can bring more than its generators and counters into the next epoch."""
     if any(state.progress and state.progress.counts_epochs and not state.latest for state in workers):
-        log("the stream may count its epochs, and without state_dict() and load_state_dict() it counts from 0 again")
+        log("iterating changes the stream, and without state_dict() only its generators and counters are restored")
     return tuple(
         state._replace(progress=state.progress._replace(counts_epochs=state.latest is not None))
         if state.progress

@@ -90,6 +90,15 @@ class AttributeState:
         self._list_generators()
         self._latest = self._read()
 
+    @property
+    def awaits_first_use(self) -> bool:
+        """Whether the loaded state has generators that this process has yet to build or seed."""
+        return bool(self._waiting or (self._seeded and self._initial_states))
+
+    @property
+    def has_drawn(self) -> bool:
+        return bool(self._initial_states)
+
     def snapshot(self) -> AttributeValues:
         """What has changed since the last one is put down to fetching."""
         return self._look(by_fetching=True)

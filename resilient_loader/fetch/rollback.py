@@ -11,7 +11,7 @@ import multiprocessing.sharedctypes
 import operator
 import queue
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from functools import partial
 from itertools import islice
 from typing import Any
@@ -19,9 +19,8 @@ from typing import Any
 import numpy as np
 from torch.utils.data import Dataset
 
-from resilient_loader import random_state
 from resilient_loader.resources import per_worker
-from resilient_loader.resources.edges import GENERATORS, MAX_ITEMS_READ, SCALARS, attributes_of, edges_of
+from resilient_loader.resources.edges import MAX_ITEMS_READ, SCALARS, attributes_of, edges_of
 from resilient_loader.resources.object_graph import Node, ObjectGraph
 
 _MAX_ITEMS = 1_000_000  # copied, from all the containers together
@@ -37,27 +36,31 @@ class MutationDetector:
     """Tells whether iterating has changed a dataset, by the numbers, strings and container sizes within its reach."""
 
     def __init__(self, graph: ObjectGraph) -> None:
-        self._values: dict[str, list[object]] = {}
+        self._values: dict[str, list[tuple[str, object]]] = {}
         held = [node for node in graph.instances(object) if not node.in_handle]
         for node in held:
             if node.adapter is None and not node.is_per_thread:
                 with contextlib.suppress(Exception):
-                    values = [
-                        obj for _, obj, _, _ in islice(edges_of(node.obj), MAX_ITEMS_READ) if type(obj) in SCALARS
-                    ]
-                    self._values.setdefault(node.path, []).extend(value for value in values if value is not None)
-        self.is_complete = not graph.generators and not any(map(_is_used_up_by_reading, held))
+                    edges = islice(edges_of(node.obj), MAX_ITEMS_READ)
+                    values = [(step, obj) for step, obj, _, _ in edges if type(obj) in SCALARS and obj is not None]
+                    self._values.setdefault(node.path, []).extend(values)
+        self.is_complete = not any(map(_is_used_up_by_reading, held))
 
-    def has_changed(self, dataset: Any) -> bool:
-        """A cache or a client that has been built in the place of a None is no change."""
+    def has_changed(self, dataset: Any, ignored: Collection[str] = ()) -> bool:
+        """A cache or a client that has been built in the place of a None is no change. `ignored` has paths."""
         now = MutationDetector(ObjectGraph({"dataset": dataset}))
-        return any(now._values.get(path) != values for path, values in self._values.items()) or (
-            self.is_complete and not now.is_complete
-        )
+
+        def differs(path: str) -> bool:
+            old, new = (
+                [it for it in side._values.get(path, ()) if path + it[0] not in ignored] for side in (self, now)
+            )
+            return old != new
+
+        return any(map(differs, self._values)) or (self.is_complete and not now.is_complete)
 
 
 class DatasetRollback:
-    """Restores what iterating commonly changes: counters, the order of lists, generators and file positions.
+    """Restores what iterating commonly changes: counters, the order of lists, iterators and file positions.
 
     Only what a dataset holds itself is put back. Anything further away may belong to the training loop.
     """
@@ -68,6 +71,7 @@ class DatasetRollback:
         self.mutations = MutationDetector(graph)
         self._restorers: list[Callable[[], object]] = []
         self._counters: list[tuple[dict[str, Any], dict[str, Any]]] = []
+        self._unset: list[tuple[dict[str, Any], str]] = []  # attributes that were None
         self._at_pause: tuple[list[dict[str, Any]], list[int]] | None = None
         self._lists: list[tuple[Any, list[Any]]] = []
         self._probes: list[tuple[Callable[[], object], object]] = []
@@ -90,15 +94,14 @@ class DatasetRollback:
             defaults = [item for base in reversed(type(obj).__mro__) for item in vars(base).items()]
             values = {**dict(defaults), **live}
             self._counters.append((live, {key: value for key, value in values.items() if _is_counter(value)}))
+            self._unset += [(live, key) for key, value in values.items() if value is None]
             return False
         if not _is(parent, Dataset):
             return False
         if _is(node, io.IOBase) and obj.readable():
             self._watch(obj.tell, obj.seek)
             return True
-        if _is(node, GENERATORS) and random_state.is_own(obj):
-            self._watch(partial(random_state.state_of, obj), partial(random_state.set_state_of, obj))
-        elif type(obj) in (list, deque) and len(obj) <= self._items_left:
+        if type(obj) in (list, deque) and len(obj) <= self._items_left:
             self._items_left -= len(obj)
             self._lists.append((obj, list(obj)))
         elif type(obj) is np.ndarray and obj.base is None and obj.flags.writeable and obj.size <= self._items_left:
@@ -136,6 +139,10 @@ class DatasetRollback:
         """`counters` restores numbers, and lists that only grew, too. Those may count positions, or else errors."""
         for live, values in self._counters if counters else ():
             live.update({key: value for key, value in values.items() if key in live})
+        for live, key in self._unset:  # A stream that keeps its pass's iterator would go on with that.
+            cls = type(live.get(key))
+            if issubclass(cls, Iterator) and not issubclass(cls, io.IOBase):
+                live[key] = None
         for live_items, items in self._lists:
             if counters or len(live_items) < len(items) or any(map(operator.is_not, live_items, items)):
                 live_items.clear()

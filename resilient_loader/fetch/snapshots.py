@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 import pickle
 from itertools import islice
 from typing import Any
@@ -14,6 +15,17 @@ from resilient_loader.transport.messages import StreamSnapshot
 # `older` lags by an eighth to a quarter of the samples so far, and by no more than about twice this many.
 _LAG_SHARE, _MAX_LAG = 8, 2048
 _MAX_PARTS = 10_000
+
+
+class Strategy(enum.Enum):
+    """Where a replay begins."""
+
+    PREVIOUS_SNAPSHOT = enum.auto()  # the latest but one, so that there is a batch to check
+    OLDER_SNAPSHOT = enum.auto()  # so that a source which is seldom drawn from is checked too
+    START = enum.auto()  # for a stream without `state_dict`, or whose state leaves out, say, a shuffle buffer
+    ROLLED_BACK_START = enum.auto()  # after undoing what iterating did to the dataset, such as a shuffle in place
+    LOADED_START = enum.auto()  # after loading the state from the start of the epoch
+    UNCHECKED = enum.auto()  # the latest snapshot, with a warning: a stream with `state_dict` need not be repeatable
 
 
 class Snapshots:
@@ -35,7 +47,30 @@ class Snapshots:
         if self.older is None or snapshot.samples - waiting.samples >= min(snapshot.samples // _LAG_SHARE, _MAX_LAG):
             self.older, self._next_older = waiting, snapshot
 
-    def previous_tests_all(self) -> bool:
+    def strategies(self, delivered: int, *, can_roll_back: bool, repeats_from: int) -> list[Strategy]:
+        """In the order to try them. A replay from before batch `repeats_from` draws other numbers."""
+        start, older, previous = self.opened_by(Strategy.START), self.older, self.previous
+        can_go_further = (older or start).batches >= repeats_from
+        possible = {
+            Strategy.PREVIOUS_SNAPSHOT: previous and (not can_go_further or self._previous_tests_all()),
+            Strategy.OLDER_SNAPSHOT: older and previous and older.batches < previous.batches,
+            Strategy.START: True,
+            Strategy.ROLLED_BACK_START: can_roll_back,
+            Strategy.LOADED_START: start.saved,
+            Strategy.UNCHECKED: (self.latest and not self.leaves_out_a_buffer()) or (start.saved and not delivered),
+        }
+        return [strategy for strategy, means in possible.items() if means]
+
+    def opened_by(self, strategy: Strategy) -> StreamSnapshot:
+        assert self.start is not None
+        later = {
+            Strategy.PREVIOUS_SNAPSHOT: self.previous,
+            Strategy.OLDER_SNAPSHOT: self.older,
+            Strategy.UNCHECKED: self.latest,
+        }
+        return later.get(strategy) or self.start
+
+    def _previous_tests_all(self) -> bool:
         """Whether a replay from `previous` moves every part of the state that has moved of late.
 
         If one stands still, it may be that of a source which the replay does not draw from, and so does not test.
@@ -45,7 +80,7 @@ class Snapshots:
         of_late, since_previous = (latest - _parts_of(s).items() for s in (self.older or self.start, self.previous))
         return of_late <= since_previous
 
-    def latest_leaves_out_a_buffer(self) -> bool:
+    def leaves_out_a_buffer(self) -> bool:
         if self.latest is None or self.latest.saved is None:
             return False
         return not checksums_in(pickle.loads(self.latest.saved)).issuperset(self.latest.held.buffers)

@@ -97,19 +97,21 @@ class StreamReader:
         """None if the stream has no state to save."""
         if (saved := self.save()) is None:
             return None
-        return StreamSnapshot(self.batches, self.samples, self.checksum, rng, saved, held=self.held.checksums())
+        attributes = self._source.dataset_state.attributes.save()
+        return StreamSnapshot(self.batches, self.samples, self.checksum, rng, saved, attributes, self.held.checksums())
 
     def has_lost_samples(self, loaded: StreamSnapshot, here: StreamSnapshot) -> bool:
         """Whether the state of `loaded` has left out samples that the first iterator still held `here`."""
         return not self.held.has_kept(loaded.held, here.held, here.saved and pickle.loads(here.saved))
 
-    def step_back(self) -> bool:
+    def step_back(self, rewind: Callable[[StreamSnapshot], None]) -> bool:
         """Go on from the last sample, if the saved state from before it gives that sample again."""
         if len(self._recent_states) < 2 or not self.partial_batch or self._lost:
             return False
         before, after = self._recent_states
         if before is None or after is None:
             return False
+        rewind(before)
         self._open(before.saved, before.rng)
         again = next(self.iterator, self)
         self._run_first_sample_check()

@@ -16,7 +16,7 @@ from collections.abc import Callable, Iterator
 from types import CodeType, FunctionType
 from typing import Any
 
-from torch.utils.data import Dataset
+from torch.utils.data import Dataset, IterableDataset
 
 from resilient_loader.compat import bytecode
 from resilient_loader.fetch.own_generators import unique_path
@@ -104,6 +104,7 @@ class Variables:
             self.by_path[variable.path] = old if old is not None and old.owner is variable.owner else variable
         self.changed = {variable: None for variable in self.by_path.values() if variable.changes}  # An ordered set.
 
+        self._is_stream = bool(nodes) and issubclass(type(nodes[0].obj), IterableDataset)
         self._nodes, self._has_handles = nodes, bool(graph.handles)
         containers = [node.obj for node in nodes if issubclass(type(node.obj), _CONTAINERS)]
         self._sizes = [(container, _size(container)) for container in containers]
@@ -122,14 +123,18 @@ class Variables:
 
     def counters(self) -> tuple[list[Variable], list[Variable]]:
         """The counters that fetching has advanced: those that may be set to another value, and the rest."""
-        counters = [it for it in self.changed if self.is_advanced(it) and self._usage(it).is_read]
+        # A stream may call `set_epoch` itself, and that passes the number on. Its replay is checked, which allows this.
+        epochs = [
+            it for it in self.changed if self._is_stream and it.name.strip("_") == "epoch" and type(it.get()) is int
+        ]
+        counters = [it for it in self.changed if self.is_advanced(it) and self._usage(it).is_read and it not in epochs]
         if not counters:
-            return [], []
+            return epochs, []
         has_grown = self._containers_changed()
         others = [variable for variable in self.changed if variable not in counters and not is_seeding(variable)]
         has_changed = has_grown or any(self._usage(variable).is_read for variable in others)
         free = [counter for counter in counters if self._stands_alone(counter, has_changed, has_grown)]
-        return free, [counter for counter in counters if counter not in free]
+        return [*epochs, *free], [counter for counter in counters if counter not in free]
 
     def has_other_writers(self, variable: Variable) -> bool:
         return len(self._writers.get(variable.name, ())) > 1

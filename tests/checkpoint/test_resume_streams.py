@@ -162,21 +162,21 @@ def test_stream_whose_order_the_training_step_has_changed_is_refused():
         rest_of(StatefulDataLoader(Buffered(), 4), loader.state_dict())
 
 
-class CountsInSecret(AugmentedStream):
-    passes = 0
+class KeepsADiary(AugmentedStream):
+    diary = ""
 
     def __iter__(self):
-        self.passes += 1
+        self.diary += "another pass"
         return super().__iter__()
 
 
-def test_stream_that_counts_epochs_without_a_state_gets_a_warning(caplog):
+def test_stream_that_changes_more_than_counters_without_a_state_gets_a_warning(caplog):
     def make():
-        return StatefulDataLoader(CountsInSecret(length=6), 3, num_workers=1, persistent_workers=True)
+        return StatefulDataLoader(KeepsADiary(length=6), 3, num_workers=1, persistent_workers=True)
 
     list(loader := make())
     assert indices(rest_of(make(), loader.state_dict())) == list(range(6))
-    assert "it counts from 0 again" in caplog.text
+    assert "only its generators and counters are restored" in caplog.text
 
 
 def test_other_num_workers_is_refused_in_mid_epoch_and_fine_after_it():

@@ -1,0 +1,186 @@
+"""A stream's own counters and generators give the same bits through retries, restarts and checkpoints."""
+
+import random
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from torch.utils import data
+
+from resilient_loader import DataLoader, per_worker
+from resilient_loader.errors import ReplayError
+from tests.support.faults import NO_FAULTS, Faults, kill, reset
+from tests.support.passes import LOADERS, RECOVERIES, check_passes, check_resumed_passes
+
+
+class Base(data.IterableDataset):
+    def __init__(self, faults=NO_FAULTS):
+        self.faults = faults
+
+    def __iter__(self):
+        for position, sample in enumerate(self.samples()):
+            self.faults(position)
+            yield sample
+
+
+class CountsAtTheStart(Base):
+    epoch = -1
+
+    def samples(self):
+        self.epoch += 1
+        return random.Random(self.epoch).sample(range(20), 20)
+
+
+class CountsAtTheEnd(Base):
+    passes = 0
+
+    def samples(self):
+        yield from random.Random(self.passes).sample(range(20), 20)
+        self.passes += 1
+
+
+class ShowsItsEpochLate(Base):
+    epoch = 0
+
+    def samples(self):
+        self.epoch += 1
+        return [*range(19), self.epoch]
+
+
+class Noise:
+    def __init__(self):
+        self.rng = np.random.default_rng(0)
+
+    def __call__(self, sample):
+        return sample + int(self.rng.integers(1000))
+
+
+class DeepGenerator(Base):
+    def __init__(self, faults=NO_FAULTS):
+        self.faults, self.config = faults, SimpleNamespace(transforms=[Noise()])
+
+    def samples(self):
+        return map(self.config.transforms[0], range(20))
+
+
+class LazyGenerator(Base):
+    rng = None
+
+    def samples(self):
+        if self.rng is None:
+            self.rng = random.Random(5)
+        return (self.rng.randrange(1000) for _ in range(20))
+
+
+class SeededOnce(Base):
+    def __init__(self, faults=NO_FAULTS):
+        self.faults, self.rng, self.ready = faults, random.Random(), False
+
+    def samples(self):
+        if not self.ready:
+            self.rng.seed(5)
+            self.ready = True
+        return (self.rng.randrange(1000) for _ in range(20))
+
+
+class SeededForEachEpoch(CountsAtTheStart):
+    def samples(self):
+        self.epoch += 1
+        self.rng = random.Random(self.epoch)
+        return (self.rng.randrange(1000) for _ in range(20))
+
+
+class OnlyItsPositionInTheState(DeepGenerator):
+    position = epoch = 0
+
+    def __iter__(self):
+        self.epoch += 1
+        for index in range(self.position, 20):
+            sample = self.config.transforms[0](index), self.epoch
+            self.faults(index)
+            self.position += 1
+            yield sample
+        self.position = 0
+
+    def state_dict(self):
+        return {"position": self.position}
+
+    def load_state_dict(self, state):
+        self.position = state["position"]
+
+
+KINDS = [
+    *(CountsAtTheStart, CountsAtTheEnd, ShowsItsEpochLate, DeepGenerator),
+    *(LazyGenerator, SeededOnce, SeededForEachEpoch, OnlyItsPositionInTheState),
+]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("at", [0, 13])
+@pytest.mark.parametrize(("loader", "fault"), RECOVERIES)
+def test_every_epoch_keeps_its_bits_through_a_fault(kind, loader, fault, at, tmp_path, caplog):
+    check_passes(kind, loader, Faults(tmp_path, {at: fault}), batch_size=4)
+    assert "without a check" not in caplog.text
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("loader", LOADERS)
+def test_every_epoch_keeps_its_bits_through_a_checkpoint(kind, loader, caplog):
+    check_resumed_passes(kind, loader, batch_size=4)
+    assert caplog.text == ""
+
+
+@pytest.mark.parametrize("kind", [ShowsItsEpochLate, DeepGenerator])
+@pytest.mark.parametrize("attempts", [2, 3, 4, 5])
+@pytest.mark.parametrize("at", [0, 13])
+def test_long_outage_keeps_the_bits(kind, attempts, at, tmp_path):
+    check_passes(kind, "no workers", Faults(tmp_path, {at: reset}, attempts), batch_size=4)
+
+
+def test_stream_whose_own_generator_causes_the_errors_finishes():
+    class Chaotic(Base):
+        def samples(self):
+            return (reset() if self.dice.random() < 0.03 else index for index in range(40))
+
+    stream = Chaotic()
+    stream.dice = random.Random(1)
+    loader = DataLoader(stream, None, backoff=0)
+    assert list(loader) == list(range(40)) and loader.stats.retries
+
+
+def test_stream_whose_own_generator_picks_a_dead_mirror_finishes():
+    class Mirrored(Base):
+        def __iter__(self):
+            return iter(range(4)) if self.mirrors.random() > 0.5 else reset()
+
+    stream = Mirrored()
+    stream.mirrors = random.Random(1)
+    assert list(DataLoader(stream, None, backoff=0)) == [0, 1, 2, 3]
+
+
+def test_change_that_cannot_be_carried_is_not_lost_in_silence(tmp_path):
+    class Rotating(Base):
+        order = "abcd"
+
+        def samples(self):
+            self.order = self.order[1:] + self.order[0]
+            return self.order
+
+    loader = DataLoader(Rotating(faults := Faults(tmp_path, {0: kill})), None, num_workers=1, persistent_workers=True)
+    for order in ("bcda", "cdab", "dabc"):  # a new worker repeats the latest epoch, but not all earlier ones
+        assert "".join(loader) == order
+        faults.rearm()
+    with pytest.raises(ReplayError):
+        list(loader)
+
+
+@pytest.mark.parametrize("at", [0, 13])
+def test_persistent_stream_with_a_per_worker_object_survives_a_kill(at, tmp_path):
+    class WithAClient(Base):
+        def __init__(self, faults=NO_FAULTS):
+            self.faults, self.client = faults, per_worker(lambda: SimpleNamespace(rows=range(20)))
+
+        def samples(self):
+            return self.client.rows
+
+    check_passes(WithAClient, "persistent", Faults(tmp_path, {at: kill}), batch_size=4)
