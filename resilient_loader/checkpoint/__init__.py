@@ -2,7 +2,7 @@
 
 `stateful.py` takes and loads the state. A resume is then decided in these steps:
 
-- `format` and `schema` turn the stored dict into a `records.Checkpoint`.
+- `format` and `schema` turn the stored dict into a `records.Checkpoint`, unless `integrity` finds it damaged.
 - `validation.check_compatible` decides whether this loader may use it.
 - `tracker.EpochTracker` decides what is restored: the position, the seeds and the workers' states.
 - `sampler_replay.SamplerReplay` brings the sampler to the saved position. A stream is brought there in `fetch/`.

@@ -15,14 +15,15 @@ import copyreg
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from resilient_loader.checkpoint import schema
+from resilient_loader.checkpoint import integrity, schema
 from resilient_loader.checkpoint.records import Checkpoint
+from resilient_loader.checkpoint.validation import STREAM
 
 Body = dict[str, Any]
 
 
 def _to_format_2(body: Body) -> Body:
-    """Format 2 adds the dataset's own generators and counters, more to check a stream by, and checksum versions."""
+    """Format 2 adds the dataset's own generators and counters, and more to check a stream and the state by."""
 
     def extended(record: Body | None, **keys: Any) -> Body | None:
         return None if record is None else {**record, **keys}
@@ -46,7 +47,7 @@ FORMAT = 1 + len(_MIGRATIONS)
 
 
 def encode(checkpoint: Checkpoint) -> dict[str, Any]:
-    return {"format": FORMAT, f"rank{checkpoint.rank}": (schema.CHECKPOINT.dump(checkpoint),)}
+    return {"format": FORMAT, f"rank{checkpoint.rank}": (integrity.sealed(schema.CHECKPOINT.dump(checkpoint)),)}
 
 
 def decode(state: Mapping[str, Any], rank: int) -> Checkpoint:
@@ -64,10 +65,15 @@ def decode(state: Mapping[str, Any], rank: int) -> Checkpoint:
             f"the state has format {version}, newer than this release reads ({FORMAT}): upgrade the package"
         )
     try:
-        (body,) = state.get(f"rank{rank}") or next(value for key, value in state.items() if key.startswith("rank"))
+        (body,) = state[own if (own := f"rank{rank}") in state else next(key for key in state if key[:4] == "rank")]
+        if version > 1:
+            integrity.check_seal(body)
+        elif "seal" in body:
+            raise ValueError("its format version is wrong")
         for migrate in _MIGRATIONS[version - 1 :]:
             body = migrate(body)
         checkpoint: Checkpoint = schema.CHECKPOINT.load(body)
+        integrity.check_consistent(checkpoint, is_stream=checkpoint.spec.kind == STREAM)
     except (AttributeError, LookupError, StopIteration, TypeError, ValueError) as error:
         raise ValueError(f"the state is damaged or incomplete: {error!r}") from error
     return checkpoint

@@ -3,8 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import copy
+import random
 from collections.abc import Iterator, Sequence
 from typing import Any
+
+import numpy as np
+import torch
 
 from resilient_loader import random_state
 from resilient_loader.random_state import GlobalRngState
@@ -13,6 +18,7 @@ from resilient_loader.resources.object_graph import ObjectGraph
 RngStates = dict[str, Any]  # some of a registry's generator states and epochs, by name
 
 GLOBAL = ("torch", "random", "numpy.random")  # in the order of `GlobalRngState`
+_SPARES = dict(zip(GLOBAL, (torch.Generator, random.Random, np.random.RandomState), strict=True))
 
 
 class RngRegistry:
@@ -54,6 +60,17 @@ class RngRegistry:
             random_state.set_state_of(self._generators[name], rng_states[name])
         for name in rng_states.keys() & self._with_epoch.keys():
             self._with_epoch[name].set_epoch(rng_states[name])
+
+    def check(self, rng_states: RngStates) -> None:
+        """Raises what `set` would raise for a state of the wrong shape, but changes nothing."""
+        for name, rng_state in rng_states.items():
+            if name in _SPARES and rng_state is not None:
+                bits = getattr(np.random, rng_state["bit_generator"]) if isinstance(rng_state, dict) else None
+                random_state.write_state(np.random.RandomState(bits(0)) if bits else _SPARES[name](), rng_state)
+            elif name in self._generators:
+                random_state.set_state_of(copy.deepcopy(self._generators[name]), rng_state)
+            elif name in self._with_epoch and type(rng_state) is not int:
+                raise TypeError(f"{name} is not an integer")
 
     @contextlib.contextmanager
     def preserved(self) -> Iterator[None]:

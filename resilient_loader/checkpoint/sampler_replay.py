@@ -87,6 +87,7 @@ class SamplerReplay:
         self.trace = SamplerTrace(None, {})
         self._iterators: list[Any] = [None, None]
         self._is_stateful = False
+        self._error: Exception | None = None  # from a `state_dict` in this pass
         self._rngs_after_use: RngStates = {}  # the generators that the sampler has used, as it left them
 
     @property
@@ -106,11 +107,12 @@ class SamplerReplay:
                 raise
             return None
 
-    def _save_if_possible(self) -> bytes | None:
-        """torch's loader does not ask for a state between passes, so an error here must not end the job."""
+    def _save_if_possible(self, iterators: list[Any] | None = None) -> bytes | None:
+        """torch's loader never asks for a state, so an error here ends no job. The next checkpoint raises it."""
         try:
-            return self.save()
-        except Exception:
+            return self.save() if iterators is None else self._save(iterators)
+        except Exception as error:
+            self._error = error
             return None
 
     def load(self, saved: bytes | None) -> None:
@@ -129,11 +131,14 @@ class SamplerReplay:
 
     def with_current_state(self, position: SamplerPosition) -> SamplerPosition:
         """`position` with the sampler's present state. The training loop may have changed it since its last item."""
+        if self._error is not None:
+            raise self._error
         is_current = position.saved is not None and position.taken == self.trace.asked
         return position._replace(saved=self._save(self._iterators)) if is_current else position
 
     def open(self) -> Iterator[tuple[SamplerPosition, Any]]:
         """`iter(sampler)`, recorded, with the position after each item."""
+        self._error = None
         saved, before = self._save_if_possible(), self.rngs.read()
         iterator, self._rngs_after_use = self._iter(None), {}
         self.trace = SamplerTrace(saved, epochs_in(before) | self._record_rng_use(before), checksum_version=VERSION)
@@ -224,7 +229,9 @@ class SamplerReplay:
         item = next(iterator, _END)
         if item is _END:
             return last, item
-        saved = self._save(self._iterators) if save and self._is_stateful else None
+        if not last.taken:
+            self._error = None  # The state between passes is not needed any more.
+        saved = self._save_if_possible(self._iterators) if save and self._is_stateful else None
         checksum = BY_VERSION[self.trace.checksum_version](item, last.checksum)
         return SamplerPosition(last.taken + 1, checksum, saved, last.checksum, last.saved), item
 

@@ -14,11 +14,15 @@ from __future__ import annotations
 
 import base64
 import pickle
+import reprlib
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from resilient_loader.checkpoint.records import Checkpoint, EpochPosition, LoaderSpec
 from resilient_loader.checkpoint.sampler_replay import RngEntry, SamplerPosition, SamplerTrace
+from resilient_loader.checksum import BY_VERSION
 from resilient_loader.fetch.dataset_state import dump_state
 from resilient_loader.random_state import GlobalRngState
 from resilient_loader.transport.messages import HeldChecksums, StreamProgress, StreamSnapshot, WorkerState
@@ -47,7 +51,25 @@ def _optional(codec: Codec) -> Codec:
 
 
 def _each(codec: Codec) -> Codec:
-    return Codec(lambda values: list(map(codec.dump, values)), lambda data: tuple(map(codec.load, data)))
+    each = Codec(lambda values: list(map(codec.dump, values)), lambda data: tuple(map(codec.load, data)))
+    return _checked(each, _is_list, "a list")
+
+
+def _checked(codec: Codec, is_valid: Callable[[Any], bool], expected: str) -> Codec:
+    def load(data: Any) -> Any:
+        if not is_valid(data):
+            raise ValueError(f"it has {reprlib.repr(data)} in the place of {expected}")
+        return codec.load(data)
+
+    return Codec(codec.dump, load)
+
+
+def _is_list(data: object) -> bool:
+    return isinstance(data, list | tuple)
+
+
+def _is_pair(data: Any) -> bool:
+    return _is_list(data) and len(data) == 2
 
 
 def _dump_rng(value: Any) -> Any:
@@ -76,24 +98,36 @@ def _load_rng(data: Any) -> Any:
 
 
 _PLAIN = Codec(lambda value: value, lambda data: data)
+_INTEGER = _checked(
+    _PLAIN, lambda data: isinstance(data, int | np.integer) and not isinstance(data, bool), "an integer"
+)
+_COUNT = _checked(_INTEGER, lambda data: data >= 0, "a count")
+_FLAG = _checked(_PLAIN, lambda data: type(data) is bool, "True or False")
+_TEXT = _checked(_PLAIN, lambda data: type(data) is str, "a string")
+_VERSION = _checked(_INTEGER, lambda data: data in BY_VERSION, "a version of the checksum")
 _RNG = Codec(_dump_rng, _load_rng)
-_USER_STATE = _optional(Codec(pickle.loads, dump_state))
+_RNG_STATES = _checked(_RNG, lambda data: isinstance(data, dict), "a dict of generator states")
+_USER_STATE = Codec(pickle.loads, dump_state)
+_DATASET_STATE = _optional(_checked(_USER_STATE, _is_pair, "a dataset's state"))
+_SAMPLER_STATE = _optional(
+    _checked(_USER_STATE, lambda data: _is_list(data["samplers"]) and _is_pair(data["iterators"]), "a sampler's state")
+)
 _ATTRIBUTES = _optional(Codec(lambda saved: _dump_rng(pickle.loads(saved)), lambda data: dump_state(_load_rng(data))))
 
 _GLOBAL_RNGS = _record(GlobalRngState, {"torch": ("torch", _RNG), "python": ("python", _RNG), "numpy": ("numpy", _RNG)})
 _RNG_JUMP = Codec(
     lambda jump: [*jump[:2], _GLOBAL_RNGS.dump(jump[2])],
-    lambda data: (*data[:2], _GLOBAL_RNGS.load(data[2])),
+    lambda data: (_COUNT.load(data[0]), _COUNT.load(data[1]), _GLOBAL_RNGS.load(data[2])),
 )
-_HELD = _record(HeldChecksums, {key: (key, _each(_PLAIN)) for key in ("samples", "buffers", "sets")})
+_HELD = _record(HeldChecksums, {key: (key, _each(_COUNT)) for key in ("samples", "buffers", "sets")})
 _STREAM_SNAPSHOT = _record(
     StreamSnapshot,
     {
-        "batches": ("batches", _PLAIN),
-        "samples": ("samples", _PLAIN),
-        "digest": ("checksum", _PLAIN),
+        "batches": ("batches", _COUNT),
+        "samples": ("samples", _COUNT),
+        "digest": ("checksum", _COUNT),
         "rng": ("rng", _GLOBAL_RNGS),
-        "saved": ("saved", _USER_STATE),
+        "saved": ("saved", _DATASET_STATE),
         "attributes": ("attributes", _ATTRIBUTES),
         "held": ("held", _HELD),
     },
@@ -101,21 +135,21 @@ _STREAM_SNAPSHOT = _record(
 _STREAM_PROGRESS = _record(
     StreamProgress,
     {
-        "epoch": ("epoch", _PLAIN),
-        "batches": ("batches", _PLAIN),
-        "digest": ("checksum", _PLAIN),
-        "first_digest": ("first_checksum", _PLAIN),
-        "ended": ("ended", _PLAIN),
-        "keeps_count": ("counts_epochs", _PLAIN),
+        "epoch": ("epoch", _INTEGER),
+        "batches": ("batches", _COUNT),
+        "digest": ("checksum", _COUNT),
+        "first_digest": ("first_checksum", _COUNT),
+        "ended": ("ended", _FLAG),
+        "keeps_count": ("counts_epochs", _FLAG),
         "detours": ("rng_jumps", _each(_RNG_JUMP)),
-        "digest_version": ("checksum_version", _PLAIN),
+        "digest_version": ("checksum_version", _VERSION),
     },
 )
 _WORKER_STATE = _record(
     WorkerState,
     {
         "rng": ("rng", _optional(_GLOBAL_RNGS)),
-        "saved": ("saved", _USER_STATE),
+        "saved": ("saved", _DATASET_STATE),
         "origin": ("epoch_start", _optional(_STREAM_SNAPSHOT)),
         "older": ("older", _optional(_STREAM_SNAPSHOT)),
         "anchor": ("previous", _optional(_STREAM_SNAPSHOT)),
@@ -128,67 +162,67 @@ _WORKER_STATE = _record(
 _SAMPLER_POSITION = _record(
     SamplerPosition,
     {
-        "taken": ("taken", _PLAIN),
-        "digest": ("checksum", _PLAIN),
-        "saved": ("saved", _USER_STATE),
-        "digest_before": ("checksum_before", _PLAIN),
-        "saved_before": ("saved_before", _USER_STATE),
+        "taken": ("taken", _COUNT),
+        "digest": ("checksum", _COUNT),
+        "saved": ("saved", _SAMPLER_STATE),
+        "digest_before": ("checksum_before", _COUNT),
+        "saved_before": ("saved_before", _SAMPLER_STATE),
     },
 )
 _RNG_ENTRY = _record(
     RngEntry,
     {
-        "taken": ("taken", _PLAIN),
-        "digest": ("checksum", _PLAIN),
-        "faces": ("rng_states", _RNG),
-        "after_gap": ("after_gap", _PLAIN),
+        "taken": ("taken", _COUNT),
+        "digest": ("checksum", _COUNT),
+        "faces": ("rng_states", _RNG_STATES),
+        "after_gap": ("after_gap", _FLAG),
     },
 )
 _SAMPLER_TRACE = _record(
     SamplerTrace,
     {
-        "saved": ("saved", _USER_STATE),
-        "at_iter": ("at_iter", _RNG),
+        "saved": ("saved", _SAMPLER_STATE),
+        "at_iter": ("at_iter", _RNG_STATES),
         "draws": ("rng_entries", _each(_RNG_ENTRY)),
-        "asked": ("asked", _PLAIN),
-        "digest": ("checksum", _PLAIN),
-        "digest_version": ("checksum_version", _PLAIN),
+        "asked": ("asked", _COUNT),
+        "digest": ("checksum", _COUNT),
+        "digest_version": ("checksum_version", _VERSION),
     },
 )
 _LOADER_SPEC = _record(
     LoaderSpec,
     {
-        "kind": ("kind", _PLAIN),
-        "dataset_length": ("dataset_length", _PLAIN),
-        "batch_size": ("batch_size", _PLAIN),
-        "drop_last": ("drop_last", _PLAIN),
-        "world_size": ("world_size", _PLAIN),
-        "sampler_length": ("sampler_length", _PLAIN),
+        "kind": ("kind", _TEXT),
+        "dataset_length": ("dataset_length", _optional(_COUNT)),
+        "batch_size": ("batch_size", _optional(_COUNT)),
+        "drop_last": ("drop_last", _FLAG),
+        "world_size": ("world_size", _COUNT),
+        "sampler_length": ("sampler_length", _optional(_COUNT)),
     },
 )
 _EPOCH_POSITION = _record(
     EpochPosition,
     {
-        "epoch": ("epoch", _PLAIN),
-        "base_seed": ("base_seed", _PLAIN),
+        "epoch": ("epoch", _COUNT),
+        "base_seed": ("base_seed", _INTEGER),
         "workers": ("workers", _each(_WORKER_STATE)),
-        "next_worker": ("next_worker", _PLAIN),
-        "batches": ("batches", _PLAIN),
+        "next_worker": ("next_worker", _COUNT),
+        "batches": ("batches", _COUNT),
         "pull": ("sampler_position", _SAMPLER_POSITION),
-        "beyond": ("delivered_out_of_order", _each(_PLAIN)),
-        "finished": ("finished", _PLAIN),
+        "beyond": ("delivered_out_of_order", _each(_COUNT)),
+        "finished": ("finished", _FLAG),
     },
 )
 CHECKPOINT = _record(
     Checkpoint,
     {
-        "rank": ("rank", _PLAIN),
-        "num_workers": ("num_workers", _PLAIN),
+        "rank": ("rank", _INTEGER),
+        "num_workers": ("num_workers", _COUNT),
         "shape": ("spec", _LOADER_SPEC),
-        "dice": ("rngs", _RNG),
+        "dice": ("rngs", _RNG_STATES),
         "trail": ("trace", _SAMPLER_TRACE),
-        "sampler": ("sampler", _USER_STATE),
+        "sampler": ("sampler", _SAMPLER_STATE),
         "position": ("position", _optional(_EPOCH_POSITION)),
-        "ahead": ("rngs_before_prefetch", _RNG),
+        "ahead": ("rngs_before_prefetch", _optional(_RNG_STATES)),
     },
 )

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Iterator
 from typing import Any
 
 import torch.distributed
 from torch.utils.data import DataLoader, IterableDataset
 
 from resilient_loader.checkpoint.records import Checkpoint, LoaderSpec
+from resilient_loader.checkpoint.rng_registry import RngStates, global_states
 from resilient_loader.checkpoint.sampler_replay import SamplerReplay
 from resilient_loader.reporting import current_rank
 
@@ -45,6 +47,11 @@ def check_compatible(checkpoint: Checkpoint, loader: DataLoader[Any], sampler_re
     for name, saved, here in zip(_FIELD_LABELS, checkpoint.spec, spec_of(loader, sampler_replay), strict=True):
         if saved != here:
             raise ValueError(f"the state does not fit this loader: its {name} is {saved}, and here it is {here}")
+    try:
+        for rng_states in _generator_states(checkpoint):
+            sampler_replay.rngs.check(rng_states)
+    except Exception as error:
+        raise ValueError(f"the state is damaged, or is that of other generators: {error!r}") from error
     position, rank = checkpoint.position, rank_of(sampler_replay)
     if checkpoint.spec.kind != STREAM or position is None:
         return
@@ -60,6 +67,16 @@ def check_compatible(checkpoint: Checkpoint, loader: DataLoader[Any], sampler_re
             f"the state has num_workers={checkpoint.num_workers}, and this loader {loader.num_workers}. "
             "Each worker reads its own part of a stream, so the number must stay the same"
         )
+
+
+def _generator_states(checkpoint: Checkpoint) -> Iterator[RngStates]:
+    yield from (checkpoint.rngs, checkpoint.rngs_before_prefetch or {}, checkpoint.trace.at_iter)
+    yield from (entry.rng_states for entry in checkpoint.trace.rng_entries)
+    for state in checkpoint.position.workers if checkpoint.position else ():
+        snapshots = filter(None, (state.epoch_start, state.older, state.previous, state.latest))
+        jumps = state.progress.rng_jumps if state.progress else ()
+        rngs = (state.rng, *(snapshot.rng for snapshot in snapshots), *(rng for _, _, rng in jumps))
+        yield from map(global_states, filter(None, rngs))
 
 
 def _length(sized: Any) -> int | None:
