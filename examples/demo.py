@@ -150,8 +150,8 @@ def main() -> int:
         except Exception as error:
             print(f"   FAILED: {textwrap.shorten(str(error).strip().splitlines()[-1], 150)}")
 
-        print("\n3. resilient_loader's DataLoader, with the same faults, a killed worker and a stalled one")
-        options = {"on_event": Narrator(), "watchdog_timeout": 3}  # the default watchdog would wait a minute
+        print("\n3. resilient_loader's DataLoader, with the same faults, a killed worker and an unanswered request")
+        options = {"on_event": Narrator()}
         weights = run(resilient_loader.DataLoader, endpoint, epochs, faults=True, **options)
 
     stats = resilient_loader.total_stats()

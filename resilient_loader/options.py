@@ -129,8 +129,8 @@ class Options:
     watchdog_timeout: WatchdogTimeout = _option(
         "auto",
         _check_timeout,
-        f'Seconds that one call into user code may take. "auto" allows {AUTO_SECONDS:g} s without computing or moving '
-        "bytes. None turns the watchdog off.",
+        'Seconds that one call into user code may take. "auto" tells a hang from slow work by what the call waits for. '
+        "None turns the watchdog off.",
         metavar="SECONDS",
     )
     max_restarts: int = _option(

@@ -124,5 +124,5 @@ def test_demo_ends_with_the_weights_of_a_faultless_run_where_torch_fails():
     assert int(accuracy[1]) >= 70
     assert "FAILED" in torchs
     assert accuracy[0] in ours
-    assert re.search(r"recovered: retries [1-9]\d*, stalls [1-9], worker restarts [2-9]", ours)
+    assert re.search(r"recovered: retries [1-9]\d*, stalls [1-9], worker restarts [1-9]", ours)
     assert verdict == "Final weights equal those of run 1, bit for bit: yes\n"

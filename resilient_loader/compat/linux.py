@@ -8,7 +8,6 @@ import operator
 import os
 import signal
 import socket
-import stat
 import struct
 import sys
 import tempfile
@@ -25,10 +24,6 @@ AVAILABLE = sys.platform == "linux" and os.path.isdir("/proc/self/fd")
 # Asks a worker for its stack. SIGUSR1 and SIGUSR2 belong to job schedulers.
 STACK_SIGNAL: int | None = signal.SIGRTMIN + 7 if hasattr(signal, "SIGRTMIN") else getattr(signal, "SIGINFO", None)
 
-_TCP_BYTES = struct.Struct("=120xQQ")  # bytes_acked and bytes_received in struct tcp_info
-_TCP_TIMES = struct.Struct(
-    "=24xI16xI4xII68xQ"
-)  # unacked, last_data_sent, last_data_recv, last_ack_recv, bytes_received
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _MFD_CLOEXEC = 1
 
@@ -199,7 +194,7 @@ def unlock(fd: int) -> None:
 
 
 def _locks(fd: int) -> list[bytes]:
-    return [line for line in _read(f"self/fdinfo/{fd}").splitlines() if line.startswith(b"lock:")]
+    return [line for line in read_proc(f"self/fdinfo/{fd}").splitlines() if line.startswith(b"lock:")]
 
 
 @contextlib.contextmanager
@@ -221,42 +216,11 @@ def peer_of(fd: int) -> tuple[int, Any]:
         return family, borrowed.getpeername()
 
 
-def tcp_bytes() -> int:
-    """Bytes moved by this process's open TCP connections, which /proc/PID/io leaves out."""
-    total = 0
-    for fd, info in open_descriptors():
-        if stat.S_ISSOCK(info.st_mode):
-            with contextlib.suppress(OSError, struct.error), borrowed_socket(fd) as connection:
-                total += sum(_TCP_BYTES.unpack(connection.getsockopt(socket.SOL_TCP, socket.TCP_INFO, _TCP_BYTES.size)))
-    return total
-
-
 def unread_bytes(fd: int) -> int:
     """Those that wait in a socket, or in a pipe, which tells at both of its ends."""
     with contextlib.suppress(NameError, OSError):  # Windows has no fcntl.
         return int(struct.unpack("i", fcntl.ioctl(fd, termios.FIONREAD, bytes(4)))[0])
     return 0
-
-
-def spoke_last(fd: int) -> bool:
-    """Whether a TCP connection whose peer gives answers has sent something since the last of them."""
-    if (times := _tcp_times(fd)) is None:
-        return False
-    unacknowledged, since_sent, since_received, since_acknowledged, received = times
-    # The clock ticks in milliseconds. If a question has followed an answer within one tick, its ACK shows the order.
-    acknowledged_later = since_sent == since_received and since_acknowledged < since_received
-    return received > 0 and (unacknowledged > 0 or since_sent < since_received or acknowledged_later)
-
-
-def seconds_silent(fd: int) -> float | None:
-    """Since a TCP connection last received data. None for any other descriptor."""
-    return None if (times := _tcp_times(fd)) is None else times[2] / 1000
-
-
-def _tcp_times(fd: int) -> tuple[int, ...] | None:
-    with contextlib.suppress(AttributeError, OSError, struct.error), borrowed_socket(fd) as connection:
-        return _TCP_TIMES.unpack(connection.getsockopt(socket.SOL_TCP, socket.TCP_INFO, _TCP_TIMES.size))
-    return None
 
 
 def lock_byte(fd: int, offset: int) -> bool:
@@ -275,24 +239,23 @@ def unlock_byte(fd: int, offset: int) -> None:
 
 def is_working(pid: int) -> bool:
     """Whether a process is computing, on the disk or in a timed sleep, as opposed to waiting for input."""
-    return _read(f"{pid}/stat").rpartition(b")")[2][:2] in (b" R", b" D") or b"nanosleep" in _read(f"{pid}/wchan")
+    return read_proc(f"{pid}/stat").rpartition(b")")[2][:2] in (b" R", b" D") or b"nanosleep" in read_proc(
+        f"{pid}/wchan"
+    )
 
 
-def waits_on_lock(pid: int) -> bool:
-    return b"futex" in _read(f"{pid}/wchan")
-
-
-def seconds_queued() -> float:
-    """How long this thread has been ready to run without a core."""
-    fields = _read("thread-self/schedstat").split()
+def seconds_queued(thread: str = "thread-self") -> float:
+    """How long a thread, named by its folder in /proc, has been ready to run without a core."""
+    fields = read_proc(f"{thread}/schedstat").split()
     return int(fields[1]) / 1e9 if fields else 0.0
 
 
 def is_stopped(pid: int) -> bool:
-    return _read(f"{pid}/stat").rpartition(b")")[2].startswith(b" T")
+    return read_proc(f"{pid}/stat").rpartition(b")")[2].startswith(b" T")
 
 
-def _read(path: str) -> bytes:
+def read_proc(path: str) -> bytes:
+    """A file under /proc, or nothing if it cannot be read."""
     try:
         with open(f"/proc/{path}", "rb", buffering=0) as file:
             return file.read()

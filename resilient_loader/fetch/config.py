@@ -26,6 +26,7 @@ class FetchConfig:
     shares_buffers: bool
     for_checkpoints: bool  # a dataset's own state must then be exact after every batch
     snapshot_every: int = 1
+    for_comparison: bool = False  # Its workers only show whether a launcher gives the right samples.
 
     @property
     def in_worker(self) -> bool:

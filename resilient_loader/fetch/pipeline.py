@@ -18,11 +18,12 @@ from resilient_loader.fetch.sample import SampleFetcher, has_bulk_read, single_s
 from resilient_loader.fetch.sparing import SparingFetcher
 from resilient_loader.fetch.stream import StreamFetcher
 from resilient_loader.fetch.stream_reader import StreamSource
+from resilient_loader.fetch.wait_inspector import WaitInspector
 from resilient_loader.resources.effects.tracker import EffectTracker
 from resilient_loader.resources.manager import ResourceManager
 from resilient_loader.transport.effects import Effect
 from resilient_loader.transport.messages import Advice, SampleFailure, WorkerState
-from resilient_loader.transport.status import StatusPage
+from resilient_loader.transport.status import TASK, StatusPage
 
 
 def build_fetcher(
@@ -33,6 +34,7 @@ def build_fetcher(
     *,
     state: WorkerState,
     report: Callable[[SampleFailure | Advice], None],
+    inspector: WaitInspector,
     collate: Callable[[Any], Any],
     serialize: Callable[[Any], Any] = lambda batch: batch,
     initialize: Callable[[Retrier], None] = lambda retrier: None,
@@ -46,6 +48,7 @@ def build_fetcher(
         resources: The user's objects, and what they hold.
         status: Where each thread shows the watchdog which sample it is on.
         report: Hears of each retry and each piece of advice, on any thread.
+        inspector: Is told where to find this fetcher's requests.
         serialize: Turns a collated batch into what `fetch` returns.
         initialize: A worker's own start-up. It runs before `state` is restored, because it seeds the generators.
         interrupted: The fetcher that left `state` was killed, and may have read on.
@@ -54,6 +57,7 @@ def build_fetcher(
     """
     dataset, status_row = dataset_state.dataset, status.status_rows[0]
     effects = EffectTracker(resources, status, config.num_workers, is_stream=config.is_stream, inherited=left_behind)
+    inspector.follow(effects.requests)
     retrier = Retrier(replace(config.options, retry_on=resources.user_objects["retry_on"]), resources, effects, report)
     initialize(retrier)
     graph = resources.first_graph
@@ -64,8 +68,12 @@ def build_fetcher(
     if state.rng is not None and config.in_worker:  # in the main process, the checkpoint decides about these
         random_state.restore(state.rng)
 
+    def checked_collate(samples: Any) -> Any:
+        effects.requests.raise_if_hidden(status_row[TASK])  # After an error here, the whole batch is fetched again.
+        return collate(samples)
+
     if config.is_stream:
-        source = StreamSource(dataset_state, config.batch_size, config.drop_last, collate, retrier, status_row)
+        source = StreamSource(dataset_state, config.batch_size, config.drop_last, checked_collate, retrier, status_row)
         return _Tracked(
             StreamFetcher(source, config, serialize, state, interrupted=interrupted), dataset_state, effects
         )
@@ -76,7 +84,7 @@ def build_fetcher(
     in_bulk = config.batched and config.num_threads == 1 and has_bulk_read(dataset)
     cls = BulkFetcher if in_bulk else MapFetcher
     fetcher = cls(
-        dataset_state, config, samples, executor, lambda batch: serialize(collate(batch)), retrier, status_row
+        dataset_state, config, samples, executor, lambda batch: serialize(checked_collate(batch)), retrier, status_row
     )
     tracked = _Tracked(fetcher, dataset_state, effects)
     if config.in_worker and not config.for_checkpoints:

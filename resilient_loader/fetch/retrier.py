@@ -43,7 +43,7 @@ class Retrier:
         report: Callable[[SampleFailure | Advice], None],
     ) -> None:
         self.options, self.resources, self.effects, self.report = options, resources, effects, report
-        self.policy = RetryPolicy(options)
+        self.policy = RetryPolicy(options, lambda: effects.requests.was_ended(effects.stamp()))
         self.hook_lock = HookLock()
         self.thread_safety = ThreadSafety(resources.user_objects, options.concurrency, resources.warn)
         self.closed = False
@@ -156,6 +156,11 @@ class _RetriedWork:
             self.began = time.monotonic()
         self.unfinished_files += self.retrier.effects.ask(Recovery.RETRY, error)
         self.heartbeat()
+
+    def is_given_up(self) -> bool:
+        effects = self.retrier.effects
+        effects.requests.acknowledge(effects.stamp())
+        return effects.requests.is_given_up(effects.stamp())
 
     def heartbeat(self) -> None:
         if self.retrier.closed:

@@ -17,14 +17,18 @@ from resilient_loader.fetch.batch import BatchRequest
 from resilient_loader.fetch.config import FetchConfig
 from resilient_loader.fetch.stream_reader import stream_label
 from resilient_loader.fetch.thread_pool import thread_of
+from resilient_loader.fetch.wait_inspector import WaitInspector
 from resilient_loader.iterators.base import tell_user
 from resilient_loader.reporting import Reporter
 from resilient_loader.supervision.stacks import format_threads
-from resilient_loader.supervision.watchdog import TICK, Activity, Alarm, Watchdog
+from resilient_loader.supervision.stalls.condition import Activity
+from resilient_loader.supervision.stalls.request_timer import RequestTimer
+from resilient_loader.supervision.stalls.watchdog import TICK, Alarm, Watchdog
+from resilient_loader.supervision.wording import Incident, alarmed
 from resilient_loader.transport.batches import unpack
 from resilient_loader.transport.exceptions import unpack_error
 from resilient_loader.transport.messages import Advice, SampleFailure
-from resilient_loader.transport.status import IDLE, StatusPage
+from resilient_loader.transport.status import IDLE, ORDER, Awaited, StatusPage
 
 _INTERVAL = 2 * TICK
 _IDLE_SECONDS = 0.5  # without a fetch, after which the watching thread ends
@@ -91,7 +95,10 @@ class FetchMonitor:
         self.pending: deque[BatchRequest] = deque()  # submitted, and not yet used up
         self.events: deque[Event] = deque()  # for `on_event`, which runs only on the caller's thread
         self._options, self._is_stream, self._reporter = config.options, config.is_stream, reporter
-        self._watchdog = Watchdog(self._options.stall_seconds or 0, patient=self._options.watchdog_timeout == "auto")
+        self.inspector = WaitInspector(self.status, is_stream=config.is_stream, in_worker=False)
+        limit, auto = self._options.stall_seconds or 0, self._options.watchdog_timeout == "auto"
+        self._watchdog = Watchdog(limit, _Unobserved(), patient=False)
+        self._requests = RequestTimer(limit) if auto else None
         self._logger: threading.Thread | None = None  # of the latest stall
         self._is_watched = bool(self._options.stall_seconds)
         self.begin_call()
@@ -130,7 +137,15 @@ class FetchMonitor:
         """On the watcher's thread: report a stall if there is one, and say whether the user's code is running."""
         threads = self.status.thread_states()
         busy = any(thread.position != IDLE for thread in threads)
-        if alarm := self._watchdog.tick(elapsed, threads, has_work=busy, measure=lambda: Activity(0, 0)):
+        alarm = self._watchdog.tick(elapsed, threads, has_work=busy)
+        if self._requests:
+            self.inspector.inspect(self.caller)
+            if timeout := self._requests.tick(elapsed, threads, self.status.awaited):
+                alarm = timeout.alarm if timeout.is_news else None
+                self.status.status_rows[timeout.alarm.row][ORDER] = timeout.alarm.order
+            elif alarm and self.status.awaited(alarm.row).is_response:
+                alarm = None
+        if alarm:
             # Logging on the watcher's own thread would enter that in `threading.enumerate()` for good.
             self._logger = threading.Thread(
                 target=self._report_stall, args=(alarm,), name="resilient_loader.watchdog", daemon=True
@@ -146,7 +161,23 @@ class FetchMonitor:
         top = sys._current_frames().get(thread_of(self.status.status_rows[alarm.row]) or self.caller)
         frames = [] if top is None else traceback.walk_stack(top)
         stack = format_threads([[(f.f_code.co_filename, line, f.f_code.co_name) for f, line in frames]])
-        message = (
-            f"the main process has spent {alarm.seconds:.3g} s on {label.name}, and without workers it can only wait"
-        )
-        self._record(Event(kind="stall", message=f"{message}. It is here:\n{stack}", index=label.index))
+        what = alarmed(alarm) if alarm.order else f"has spent {alarm.seconds:.3g} s"
+        incident = Incident(f"the main process {what} on {label.name}", label.index, stack)
+        message = incident.request_ended(alarm.order) if alarm.order else incident.cannot_be_ended()
+        self._record(Event(kind="stall", message=message, index=label.index))
+
+
+class _Unobserved:
+    """The main process's activity is the training loop's too, so it says nothing of a sample."""
+
+    def activity(self) -> Activity:
+        return Activity()
+
+    def deadlock_signature(self) -> None:
+        return None
+
+    def thread_id(self, row: int) -> int:
+        return 0
+
+    def awaited(self, row: int) -> Awaited:
+        return Awaited.UNKNOWN

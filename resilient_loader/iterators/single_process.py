@@ -27,7 +27,8 @@ from resilient_loader.transport.status import IDLE, POSITION, TASK
 class SingleProcessIterator(BaseIterator):
     """Runs the fetcher on the training loop's own thread.
 
-    Retries work as in a worker. There is no process to replace, so a stall is only logged, by `FetchMonitor`.
+    Retries work as in a worker. There is no process to replace, so `FetchMonitor` can only log a stall, or end a
+    request that gets no answer.
     """
 
     def __init__(self, loader: DataLoader[Any], iterator_context: IteratorContext) -> None:
@@ -54,6 +55,7 @@ class SingleProcessIterator(BaseIterator):
             self._monitor.status,
             state=start.states[0],
             report=self._monitor.report,
+            inspector=self._monitor.inspector,
             collate=loader.collate_fn,
         )
         fetchers.append(self._fetcher)

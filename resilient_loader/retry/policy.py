@@ -49,10 +49,14 @@ class Work(Protocol):
     def heartbeat(self) -> None:
         """Show the watchdog that this is a backoff, and no stall."""
 
+    def is_given_up(self) -> bool:
+        """Whether it has hung for so long that no more attempts are made."""
+
 
 class RetryPolicy:
-    def __init__(self, options: Options) -> None:
-        self._options = options
+    def __init__(self, options: Options, was_interrupted: Callable[[], bool] = lambda: False) -> None:
+        """`was_interrupted` says whether the loader has ended this thread's request. Any error is then retried."""
+        self._options, self._was_interrupted = options, was_interrupted
         wanted = options.retry_on
         if callable(wanted) and not isinstance(wanted, type):
             self._also: Callable[[BaseException], object] = wanted
@@ -64,7 +68,7 @@ class RetryPolicy:
         if isinstance(error, Failure) or not isinstance(error, Exception):
             return False
         try:
-            return is_transient(error) or bool(self._also(error))
+            return self._was_interrupted() or is_transient(error) or bool(self._also(error))
         except Exception as broken:
             annotate(broken, "Raised by the retry_on predicate.")
             raise Fatal(broken) from None
@@ -112,7 +116,7 @@ class RetryPolicy:
         retrying = tenacity.Retrying(
             retry=tenacity.retry_if_exception(self.is_retryable),
             after=note_failure,
-            stop=lambda state: tries >= self._options.max_attempts or tokens_expired > 1,
+            stop=lambda state: tries >= self._options.max_attempts or tokens_expired > 1 or work.is_given_up(),
             wait=lambda state: self.delay(latest, tries),
             sleep=back_off,
             retry_error_callback=give_up,

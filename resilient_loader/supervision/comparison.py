@@ -56,15 +56,10 @@ class _SilentReporter(Reporter):
 def compare_with_forks(
     fresh: Launcher, fork: Launcher, config: FetchConfig, indices: list[Any], deadline: float | None
 ) -> Comparison:
-    item, label = indices if config.batched else indices[0], _name(config, indices)
+    label = _name(config, indices)
     # Two forks run, to see whether they agree. Two readers of a stream also show whether reading uses it up.
     launchers = [fork, fork, *[fresh] * (2 if config.is_stream else 1)]
-    with contextlib.ExitStack() as stack:
-        workers = [stack.enter_context(_one_worker(config, launcher, WorkerState())) for launcher in launchers]
-        for worker in workers:
-            worker.submit(0, Task(0, 0, config.pipe_seed, pack((item, ()))))
-        answers = [_answer(worker, deadline) for worker in workers]
-    outcomes = [answer if isinstance(answer, BaseException) else checksum_of(answer) for answer in answers]
+    outcomes = _read(launchers, config, indices, deadline)
     from_forks, from_fresh = ({each for each in part if isinstance(each, int)} for part in (outcomes[:2], outcomes[2:]))
     if len(from_fresh) > 1 or (len(from_forks) > 1 and (from_fresh or config.is_stream)):
         return Comparison(Finding.UNREPEATABLE)
@@ -77,6 +72,23 @@ def compare_with_forks(
     if from_fresh == from_forks:
         return Comparison(Finding.SAME)
     return Comparison(Finding.DIFFERENT, f"it gives other data for {label}")
+
+
+def gives_a_sample(launcher: Launcher, config: FetchConfig, indices: list[Any], deadline: float | None) -> bool:
+    return isinstance(_read([launcher], config, indices, deadline)[0], int)
+
+
+def _read(
+    launchers: list[Launcher], config: FetchConfig, indices: list[Any], deadline: float | None
+) -> list[int | BaseException]:
+    """From a worker of each launcher, all at once: the batch's checksum, or its error."""
+    task = Task(0, 0, config.pipe_seed, pack((indices if config.batched else indices[0], ())))
+    with contextlib.ExitStack() as stack:
+        workers = [stack.enter_context(_one_worker(config, launcher, WorkerState())) for launcher in launchers]
+        for worker in workers:
+            worker.submit(0, task)
+        answers = [_answer(worker, deadline) for worker in workers]
+    return [answer if isinstance(answer, BaseException) else checksum_of(answer) for answer in answers]
 
 
 def compare_with_main_process(
@@ -124,7 +136,7 @@ def _seconds(config: FetchConfig) -> float:
 @contextlib.contextmanager
 def _one_worker(config: FetchConfig, launcher: Launcher, state: WorkerState) -> Iterator[Supervisor]:
     options = replace(config.options, watchdog_timeout=_seconds(config), max_restarts=0, on_error="raise")
-    supervisor = Supervisor(replace(config, options=options), launcher, _SilentReporter(), [state])
+    supervisor = Supervisor(replace(config, options=options, for_comparison=True), launcher, _SilentReporter(), [state])
     try:
         supervisor.start()
         yield supervisor

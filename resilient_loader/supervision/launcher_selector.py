@@ -15,7 +15,13 @@ from resilient_loader.reporting import Reporter, log
 from resilient_loader.resources.environment import Environment
 from resilient_loader.resources.manager import call_adapter, held_locks, waits_on_processes
 from resilient_loader.resources.object_graph import ObjectGraph
-from resilient_loader.supervision.comparison import Comparison, Finding, compare_with_forks, compare_with_main_process
+from resilient_loader.supervision.comparison import (
+    Comparison,
+    Finding,
+    compare_with_forks,
+    compare_with_main_process,
+    gives_a_sample,
+)
 from resilient_loader.supervision.launchers import InterpreterLauncher, Launcher, SpawnLauncher, TemplateLauncher
 from resilient_loader.supervision.outputs import LauncherProblem, LauncherRequest
 from resilient_loader.supervision.process_handles import wait_until
@@ -28,6 +34,7 @@ from resilient_loader.transport.messages import Task
 _COMPARED_SAMPLES = 32
 _LOCK_SECONDS = 0.5  # for other threads to leave their critical sections before a fork
 _REMEDY = 'Pass multiprocessing_context="spawn", and make the settings that the dataset needs in worker_init_fn'
+_USE_NO_LIBRARY = "Change that, or leave the library that cannot be forked unused in the main process"
 
 
 @dataclass
@@ -63,7 +70,7 @@ class LauncherSelector:
         self._launchers: list[Launcher] = []
         self._successors: dict[Launcher, Launcher] = {}
         self._after_stalls: Launcher | None = None
-        self._objection: str | None = None  # to a fresh interpreter
+        self.objection: str | None = None  # to a fresh interpreter, with the remedy
         self._forks_work = False  # If a comparison shows that they do, the next epoch forks again.
 
     def object_graph(self) -> ObjectGraph:
@@ -150,19 +157,19 @@ class LauncherSelector:
         """A fresh interpreter, unless it would change the data. In that case, a new template."""
         if isinstance(current, InterpreterLauncher):
             return current
-        blocks_again = request.launcher is self._after_stalls and request.deadlocked_at_start
-        if self._objection and blocks_again and not self.productive_workers:
-            raise WorkerError(f"every forked worker blocks on a lock. {self._objection}. {_REMEDY}")
+        blocks_again = request.launcher is self._after_stalls and request.at_start
+        if self.objection and blocks_again and not self.productive_workers:
+            raise WorkerError(f"every forked worker hangs or crashes. {self.objection}.")
         if self._after_stalls is not None:  # Each template costs a copy of the main process, so one is enough.
             return self._after_stalls
         try:
             fresh = self._new_interpreter()
         except Exception as error:
-            return self._fork_again(f"the dataset cannot be sent to it ({describe(error)})")
+            return self._fork_again(f"the dataset cannot be sent to it ({describe(error)})", _USE_NO_LIBRARY)
         finding, difference = self._compare(fresh, current, request, deadline)
         if finding is Finding.DIFFERENT:
             self._discard(fresh)
-            return self._fork_again(difference)
+            return self._fork_again(difference, _REMEDY)
         if finding is Finding.ALL_STALL:  # The fault lies with the sample or its source, and not with forks.
             self._discard(fresh)
             return current
@@ -175,9 +182,9 @@ class LauncherSelector:
         self._after_stalls = fresh
         return fresh
 
-    def _fork_again(self, reason: str) -> Launcher:
-        self._objection = f"A fresh interpreter will not do, because {reason}"
-        log(f"forked workers keep stalling. {self._objection}. Forking from the main process now")
+    def _fork_again(self, reason: str, remedy: str) -> Launcher:
+        self.objection = f"A fresh interpreter will not do, because {reason}. {remedy}"
+        log(f"forked workers keep stalling. A fresh interpreter will not do, because {reason}. Forking anew")
         self._after_stalls = self._new_template()
         return self._after_stalls
 
@@ -189,11 +196,11 @@ class LauncherSelector:
             return Comparison(Finding.SAME)  # The replacement checks its stream against what was delivered.
         shares_a_source = waits_on_processes(self.object_graph().handles)
         indices = [] if config.is_stream and shares_a_source else self._indices_to_compare(request)
-        comparison = self._compare_with_forks(fresh, current, indices, deadline)
+        comparison = self._compare_with_forks(fresh, current, indices, deadline, at_start=request.at_start)
         if comparison.finding in (Finding.SAME, Finding.DIFFERENT):
-            self._forks_work = comparison.finding is Finding.SAME and not request.deadlocked_at_start
+            self._forks_work = comparison.finding is Finding.SAME and not request.at_start
             return comparison
-        if comparison.finding is Finding.ALL_STALL and not request.deadlocked_at_start:
+        if comparison.finding is Finding.ALL_STALL and not request.at_start:
             return comparison
         if comparison.finding is Finding.UNREPEATABLE and config.is_stream:
             raise ReplayError(
@@ -213,7 +220,7 @@ class LauncherSelector:
         return list(list_indices(item, self._config.batched))[:_COMPARED_SAMPLES]
 
     def _compare_with_forks(
-        self, fresh: Launcher, current: Launcher, indices: list[Any], deadline: float | None
+        self, fresh: Launcher, current: Launcher, indices: list[Any], deadline: float | None, *, at_start: bool
     ) -> Comparison:
         if not indices:
             return Comparison(Finding.NO_REFERENCE)
@@ -222,7 +229,10 @@ class LauncherSelector:
         reference = self._new_template()
         # Of the batch that stalled, only the first sample is read, because the rest may include the one that stalls.
         indices = indices[:1] if self.delivered_item is None else indices
-        comparison = compare_with_forks(fresh, reference, self._config, indices, deadline)
+        comparison = Comparison(Finding.NO_REFERENCE)
+        # A fresh interpreter takes seconds to start, so none is started here unless there is something to learn.
+        if not at_start or self._config.is_stream or gives_a_sample(reference, self._config, indices, deadline):
+            comparison = compare_with_forks(fresh, reference, self._config, indices, deadline)
         self._discard(reference)
         return comparison
 

@@ -21,7 +21,7 @@ class ReceivedResult(NamedTuple):
 
 
 class LauncherProblem(enum.Enum):
-    FORKS_STALL = enum.auto()
+    FORKS_STALL = enum.auto()  # or crash
     TEMPLATE_GONE = enum.auto()
     UNPICKLING_FAILED = enum.auto()  # a new interpreter could not load the dataset
 
@@ -33,7 +33,7 @@ class LauncherRequest(NamedTuple):
     problem: LauncherProblem
     launcher: Launcher  # the one that has the problem
     task: Task | None = None  # the one that stalled
-    deadlocked_at_start: bool = False
+    at_start: bool = False  # The worker hung or crashed before it had delivered anything.
     error: bytes | None = None  # from unpickling
 
 

@@ -88,6 +88,7 @@ class WorkerPool:
             if not isinstance(output, LauncherRequest):
                 return
             launcher = self._launchers.replacement_for(output, self._supervisor.context.launcher, deadline)
+            self._supervisor.context.facts.objection = self._launchers.objection
             self._supervisor.set_launcher(output, launcher)
             self._arrived.popleft()
 

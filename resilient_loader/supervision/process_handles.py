@@ -12,7 +12,6 @@ from typing import Protocol
 
 import psutil
 
-from resilient_loader.supervision.watchdog import Activity
 from resilient_loader.transport.status import EXIT_CODE, EXITED, PID, StatusPage
 
 UNKNOWN_EXIT = 255
@@ -140,13 +139,3 @@ def process_tree(pid: int) -> list[psutil.Process]:
         return [process, *process.children(recursive=True)]
     except (psutil.Error, OSError):
         return []
-
-
-def measure_activity(pid: int, tcp_bytes: int) -> Activity:
-    cpu, moved = 0.0, tcp_bytes
-    for process in process_tree(pid) if pid else ():
-        with contextlib.suppress(psutil.Error, OSError, AttributeError, ValueError):
-            cpu += sum(process.cpu_times()[:4])
-            counters = process.io_counters()
-            moved += sum(getattr(counters, name, 0) for name in ("read_chars", "write_chars", "read_bytes"))
-    return Activity(cpu, moved)

@@ -1,4 +1,4 @@
-"""Every decision on a worker that has died or stalled: restart it, leave it alone, or give up. No I/O, and no clock.
+"""Decide, for a worker that has died or been killed, whether to restart it or to give up. No I/O, and no clock.
 
 A worker finishes its tasks in order, and each result has the changes to its state. So whenever it ends, the state here
 is the one after its last result, and a replacement that gets this state and the pending tasks does the same work.
@@ -9,6 +9,8 @@ Restarts are counted for each unit of work: a sample, a batch's collation, or st
 from __future__ import annotations
 
 import enum
+import math
+import signal
 from collections import Counter, deque
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -19,6 +21,7 @@ from resilient_loader.transport.messages import Task, TaskResult, WorkerState
 from resilient_loader.transport.status import BOOT, IDLE, SETUP, WHOLE_BATCH, ThreadState
 
 _FIRST_BACKOFF, _MAX_BACKOFF = 0.25, 10.0  # seconds
+_CRASHES_IN_FORKS = 3  # before a fresh interpreter is tried, which takes seconds
 
 
 class WorkUnit(NamedTuple):
@@ -38,16 +41,6 @@ class Verdict(enum.Enum):
     FAIL_EPOCH = enum.auto()  # So does every task of this worker in this epoch, because there is no way past.
 
 
-class StallVerdict(enum.Enum):
-    """What becomes of a worker that has stalled."""
-
-    KILL = enum.auto()
-    KEEP_MAY_HOLD_LOCK = enum.auto()  # Killing it could leave a lock taken that other processes need.
-    KEEP_UNSAFE = enum.auto()  # Its work has had an effect that a replacement could not repeat.
-    KEEP_UNREPEATABLE = enum.auto()  # A replacement might not find the same samples in the stream.
-    FAIL_ABANDONED_LOCK = enum.auto()  # It probably waits for a lock that a dead worker will never release.
-
-
 @dataclass
 class PoolFacts:
     """What the policies of one pool know in common."""
@@ -56,6 +49,8 @@ class PoolFacts:
     shares_locks: bool = False  # The dataset holds multiprocessing locks or queues.
     stateful: bool = False  # The dataset has `state_dict`.
     lost_a_worker: bool = False
+    objection: str | None = None  # to a fresh interpreter, if one has been considered
+    start_seconds: float | None = None  # the longest that a first worker has taken to deliver its first batch
 
 
 class RestartPolicy:
@@ -69,17 +64,18 @@ class RestartPolicy:
         is_stream: bool,
         tolerates_losses: bool,
         threaded: bool = False,
-        auto_timeout: bool = False,
+        give_up_seconds: float = math.inf,
         facts: PoolFacts | None = None,
     ) -> None:
         self.worker_state = worker_state
         self.pending: deque[Task] = deque()
         self._max_restarts, self._is_stream, self._tolerates_losses = max_restarts, is_stream, tolerates_losses
-        self._threaded, self._auto_timeout, self._facts = threaded, auto_timeout, facts or PoolFacts()
+        self._threaded, self._give_up_seconds, self.facts = threaded, give_up_seconds, facts or PoolFacts()
         self._restart_counts: Counter[WorkUnit] = Counter()
-        self._stall_counts: Counter[WorkUnit] = Counter()
+        self._stalls: dict[WorkUnit, list[float]] = {}  # the seconds of each
         self._attempt_counts: Counter[WorkUnit] = Counter()  # of the workers that asked to be replaced
         self.left_behind: list[Effect] = []  # by dead workers, for the next to check
+        self.has_delivered = False
         self._epoch = 0
         self._epoch_failed = False
         self._epoch_error: bytes | None = None
@@ -88,17 +84,19 @@ class RestartPolicy:
         if self._epoch_failed and task.epoch != self._epoch:
             self._epoch_failed = False
             self._restart_counts.clear()
+            self._stalls.clear()
         self._epoch = task.epoch
         self.pending.append(task)
 
     def add_result(self, result: TaskResult) -> None:
         task = self.pending.popleft()
         assert task.number == result.number
+        self.has_delivered |= result.batch is not None
         if result.changes:
             self.worker_state = self.worker_state._replace(**result.changes)
         if self.left_behind:
             self.left_behind = [effect for effect in self.left_behind if effect.task > task.number]
-        for counts in (self._restart_counts, self._stall_counts, self._attempt_counts):
+        for counts in (self._restart_counts, self._stalls, self._attempt_counts):
             for unit in [unit for unit in counts if unit.task <= task.number]:
                 del counts[unit]
 
@@ -112,9 +110,14 @@ class RestartPolicy:
             return WorkUnit(self.pending[0].number, IDLE)
         return WorkUnit(thread_state.task, thread_state.position)
 
-    def stalls_at(self, thread_state: ThreadState) -> int:
-        """How many earlier workers have stalled on the work that a thread is doing."""
-        return self._stall_counts[self.unit_at(thread_state)]
+    def stalls_at(self, thread_state: ThreadState) -> list[float]:
+        """For how long each earlier worker has stalled on the work that a thread is doing."""
+        return self._stalls.get(self.unit_at(thread_state), [])
+
+    @property
+    def is_repeatable(self) -> bool:
+        """False for a stream that has no state to go on from."""
+        return not self._is_stream or self.facts.stateful or self.worker_state.latest is not None
 
     def restarts_for(self, unit: WorkUnit) -> int:
         """A stream counts by the batch, because a replay that runs out of memory ends at another sample each time."""
@@ -133,14 +136,14 @@ class RestartPolicy:
 
     def obstacle_to_restart(self, effects: list[Effect], threads: list[ThreadState]) -> Effect | None:
         """The effect, among those of a worker whose threads are at `threads`, that a replacement cannot get past."""
-        safety, decisive = judge(Recovery.RESTART, self._undelivered(effects, threads))
+        safety, decisive = judge(Recovery.RESTART, self.undelivered(effects, threads))
         return decisive[0] if safety is Safety.UNSAFE else None
 
     def inherit(self, effects: list[Effect], threads: list[ThreadState]) -> None:
         """Keep the effects of a dead worker that its replacement must check."""
-        self.left_behind += judge(Recovery.RESTART, self._undelivered(effects, threads)).effects
+        self.left_behind += judge(Recovery.RESTART, self.undelivered(effects, threads)).effects
 
-    def _undelivered(self, effects: list[Effect], threads: list[ThreadState]) -> list[Effect]:
+    def undelivered(self, effects: list[Effect], threads: list[ThreadState]) -> list[Effect]:
         """The effects of work that will be done again. A stream may be read again from its start."""
         progress, busy = self.worker_state.progress, {(thread.task, thread.position) for thread in threads}
         replays = self._is_stream and not (progress and progress.ended and progress.epoch == self._epoch)
@@ -159,29 +162,27 @@ class RestartPolicy:
         attempts = self._attempt_counts[unit]
         return attempts, Verdict.RETRY if attempts < max_attempts and not gave_up else self._give_up_on(unit)
 
-    def judge_stall(self, *, stopped: bool, obstacle: Effect | None = None) -> StallVerdict:
-        """A number for `watchdog_timeout` is the user's leave to kill. Under "auto", a kill must be harmless."""
-        if not self._auto_timeout:
-            return StallVerdict.KILL
-        if self._facts.shares_locks:
-            abandoned = self._facts.lost_a_worker and not stopped
-            return StallVerdict.FAIL_ABANDONED_LOCK if abandoned else StallVerdict.KEEP_MAY_HOLD_LOCK
-        if obstacle is not None:
-            return StallVerdict.KEEP_UNSAFE
-        if self._is_stream and not self._facts.stateful and self.worker_state.latest is None:
-            return StallVerdict.KEEP_UNREPEATABLE
-        return StallVerdict.KILL
-
-    def needs_fresh_interpreter(self, thread_state: ThreadState, *, stopped: bool, deadlocked_at_start: bool) -> bool:
+    def needs_fresh_interpreter(self, thread_state: ThreadState, *, stopped: bool, stuck_at_start: bool) -> bool:
         """Whether a stall points to something that every fork inherits. Ask before `judge_failure` counts it."""
-        return self._facts.forks and not stopped and (deadlocked_at_start or self.stalls_at(thread_state) > 0)
+        return self.facts.forks and not stopped and (stuck_at_start or bool(self.stalls_at(thread_state)))
 
-    def judge_failure(self, suspects: list[ThreadState], *, stalled: bool) -> tuple[WorkUnit, Verdict]:
+    def every_fork_crashes(self, suspects: list[ThreadState], exit_code: int | None) -> bool:
+        """Whether a crash points to a library that aborts in a fork. Ask before `judge_failure` counts it."""
+        crashed = self.facts.forks and exit_code is not None and exit_code < 0 and exit_code != -signal.SIGKILL
+        is_due = self.restarts_for(self._culprit(suspects)) == min(_CRASHES_IN_FORKS, self._max_restarts) - 1
+        return crashed and is_due and not self.has_delivered
+
+    def _culprit(self, suspects: list[ThreadState]) -> WorkUnit:
+        return min(map(self.unit_at, suspects), default=START_UP)
+
+    def judge_failure(self, suspects: list[ThreadState], *, stalled_for: float = 0) -> tuple[WorkUnit, Verdict]:
         """Count a worker's end against one unit of work. `suspects` are its busy threads, or none if it never ran."""
-        self._facts.lost_a_worker |= bool(suspects)
-        unit = min(map(self.unit_at, suspects), default=START_UP)
+        self.facts.lost_a_worker |= bool(suspects)
+        unit = self._culprit(suspects)
+        if stalled_for:
+            self._stalls.setdefault(unit, []).append(stalled_for)
         # A thread may run on for a moment after its sample has doomed the process, so one suspect proves little.
-        in_doubt = self._threaded and not stalled and unit != START_UP and self._restart_counts[unit] > 0
+        in_doubt = self._threaded and not stalled_for and unit != START_UP and self._restart_counts[unit] > 0
         if len(suspects) > 1 or in_doubt or (unit.position == WHOLE_BATCH and self._tolerates_losses):
             # Several samples were in flight. Fetching them one at a time shows which of them is at fault.
             tasks = {unit.task, *(thread_state.task for thread_state in suspects)}
@@ -190,8 +191,7 @@ class RestartPolicy:
                 self.pending = deque(task._replace(one_at_a_time=True) for task in self.pending)
                 return unit, Verdict.RETRY
         self._restart_counts[unit] += 1
-        self._stall_counts[unit] += stalled
-        if self.restarts_for(unit) <= self._max_restarts:
+        if self.restarts_for(unit) <= self._max_restarts and sum(self._stalls.get(unit, ())) < self._give_up_seconds:
             return unit, Verdict.RETRY
         return unit, self._give_up_on(unit)
 

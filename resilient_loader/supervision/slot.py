@@ -2,32 +2,32 @@
 
 from __future__ import annotations
 
+import functools
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 
 from resilient_loader.errors import ReplayError, ResourceError, WorkerError
 from resilient_loader.events import Event, Kind
-from resilient_loader.fetch.config import FetchConfig
-from resilient_loader.reporting import Reporter, log
+from resilient_loader.reporting import log
 from resilient_loader.retry.policy import RetryPolicy
 from resilient_loader.supervision import wording
 from resilient_loader.supervision.launchers import Launcher, SpawnLauncher, TemplateGone
-from resilient_loader.supervision.outputs import LauncherProblem, LauncherRequest, ReceivedResult, SlotOutput
+from resilient_loader.supervision.outputs import LauncherProblem, LauncherRequest, ReceivedResult
 from resilient_loader.supervision.process_handles import Process, poll_interval
 from resilient_loader.supervision.restart_policy import (
     START_UP,
-    PoolFacts,
     RestartPolicy,
-    StallVerdict,
     Verdict,
     WorkUnit,
 )
+from resilient_loader.supervision.slot_context import SlotContext
 from resilient_loader.supervision.slot_state import CONNECTED, POLLED, SlotState, check_transition
-from resilient_loader.supervision.watchdog import TICK, Alarm, Watchdog
+from resilient_loader.supervision.stalls.health import HealthCheck
+from resilient_loader.supervision.stalls.policy import FAILURES, StallVerdict
+from resilient_loader.supervision.stalls.watchdog import TICK, Alarm, give_up_seconds
 from resilient_loader.supervision.worker_process import WorkerProcess
 from resilient_loader.transport.batches import unpack
 from resilient_loader.transport.exceptions import pack_error, unpack_error
@@ -46,18 +46,6 @@ from resilient_loader.transport.status import IDLE, ThreadState
 
 _EXIT_SECONDS = 0.5  # for the exit code of a process that has closed its channel
 _RETIRE_SECONDS = 5.0  # for the user's finalizers in a process that is over its memory limit
-
-
-@dataclass
-class SlotContext:
-    """What the slots of one pool have in common."""
-
-    config: FetchConfig
-    launcher: Launcher
-    reporter: Reporter
-    facts: PoolFacts
-    emit: Callable[[SlotOutput], None]
-    disconnect: Callable[[WorkerProcess], None]  # stops watching a channel, which is about to be closed
 
 
 class _Wait(NamedTuple):
@@ -83,7 +71,7 @@ class WorkerSlot:
             is_stream=self._config.is_stream,
             tolerates_losses=self._options.on_error != "raise",
             threaded=self._config.num_threads > 1,
-            auto_timeout=self._options.watchdog_timeout == "auto",
+            give_up_seconds=give_up_seconds(self._options),
             facts=context.facts,
         )
         self.state = SlotState.EMPTY
@@ -91,7 +79,7 @@ class WorkerSlot:
         self.latest_process: Process | None = None  # dead or alive
         self._entered_at = time.monotonic()
         self._wait: _Wait | None = None
-        self._watchdog: Watchdog | None = None
+        self._health: HealthCheck | None = None
         # After a stall, this slot alone uses the candidate. It becomes the pool's once the stalled task is done.
         self._candidate_launcher: Launcher | None = None
         self._stalled_task = START_UP.task
@@ -133,8 +121,9 @@ class WorkerSlot:
 
     def launch(self) -> None:
         launcher = self._candidate_launcher or self._context.launcher
+        start = functools.partial(WorkerProcess, launcher, self.id, self._config.num_threads)
         try:
-            worker = WorkerProcess(launcher, self.id, self._config.num_threads)
+            worker = start()
         except TemplateGone:
             self._request_launcher(LauncherRequest(self.id, LauncherProblem.TEMPLATE_GONE, launcher))
             return
@@ -147,8 +136,8 @@ class WorkerSlot:
         init = WorkerInit(self.id, policy.worker_state, is_replacement, (*policy.left_behind,), policy.is_last_chance)
         for message in (init, *self._policy.pending):
             worker.channel.post(message)
-        limit, auto = self._options.stall_seconds, self._options.watchdog_timeout == "auto"
-        self._watchdog = Watchdog(limit, patient=auto, boot_seconds=worker.boot_seconds) if limit else None
+        if self._options.stall_seconds:
+            self._health = HealthCheck(worker, init, self._config, self._policy, start, self._context.discard)
         self._enter(SlotState.RUNNING)
 
     def read(self) -> bool:
@@ -178,15 +167,8 @@ class WorkerSlot:
             if self._drain():
                 self._handle_exit(worker)
             return
-        alarm = self._watchdog and self._watchdog.tick(
-            elapsed,
-            worker.status.thread_states(),
-            has_work=bool(self._policy.pending),
-            measure=worker.activity,
-            earlier_stalls=self._policy.stalls_at,
-        )
-        if alarm:
-            self._handle_alarm(alarm, worker)
+        if self._health and (alarm := self._health.check(elapsed)):
+            self._handle_alarm(alarm, worker, self._health)
 
     def poll(self) -> None:
         """Leave the present state if what it waits for has happened."""
@@ -202,6 +184,8 @@ class WorkerSlot:
         check_transition(self.state, state)
         if (worker := self.connected_worker) and state not in CONNECTED:
             self._context.disconnect(worker)
+            if self._health:
+                self._health.close()
         self.state, self._wait, self._entered_at = state, wait, time.monotonic()
         self.poll()
 
@@ -220,6 +204,8 @@ class WorkerSlot:
                 [worker.buffers.storage_for(*buffer) for buffer in message.batch.buffers] if message.batch else []
             )
             worker.buffers.drop(message.dropped_buffers)
+            if self._health and not self._policy.has_delivered:
+                self._health.note_first_result()
             self._deliver(message, storages)
             if not worker.size:
                 worker.measure_size()
@@ -256,65 +242,56 @@ class WorkerSlot:
 
     def _handle_exit(self, worker: WorkerProcess) -> None:
         def handle_failure() -> None:
-            what = wording.exited(worker.process.exitcode, worker.size)
-            self._handle_failure(what, worker.suspects(), stack=worker.crash_stack())
+            code, suspects = worker.process.exitcode, worker.suspects()
+            in_every_fork = self._policy.every_fork_crashes(suspects, code)
+            request = self._ask_for_fresh(worker, suspects[0], at_start=True) if in_every_fork else None
+            self._handle_failure(wording.exited(code, worker.size), suspects, worker.crash_stack(), request=request)
 
         self._await_exit(SlotState.EXITING, worker, _EXIT_SECONDS, then=handle_failure)
 
-    def _handle_alarm(self, alarm: Alarm, worker: WorkerProcess) -> None:
+    def _handle_alarm(self, alarm: Alarm, worker: WorkerProcess, health: HealthCheck) -> None:
         """Ask for the worker's stack, and go on once it is there."""
+        policy, thread = self._policy, alarm.thread_state
         # These come first, because the signal that asks for the stack wakes the process.
-        deadlocked, stopped = worker.is_deadlocked_at_start(), worker.is_stopped()
-        unit, tasks = self._policy.unit_at(alarm.thread_state), [task.number for task in self._policy.pending]
-        what = wording.stalled(alarm.seconds, stopped=stopped) if alarm.stalled else wording.busy(alarm.seconds)
-        incident = self._describe(what, unit)
-        dump = worker.dump_stack()
+        stopped, at_start = worker.is_stopped(), health.is_stuck_at_start(alarm)
+        what, tasks = wording.alarmed(alarm, stopped=stopped), [task.number for task in policy.pending]
+        described, dump = self._describe(what, policy.unit_at(thread)), worker.dump_stack()
 
-        def has_moved_on() -> bool:
-            return (
-                not self._drain()
-                or not all(map(self._policy.task, tasks))
-                or worker.status.thread_states()[alarm.row] != alarm.thread_state
-            )
-
-        def report() -> None:
+        def act() -> None:
             self._enter(SlotState.RUNNING)
-            full = incident._replace(stack=dump.text())
-            if not alarm.stalled:
-                log(full.with_stack())
-            elif not has_moved_on():
-                self._handle_stall(what, full, alarm.thread_state, stopped=stopped, deadlocked=deadlocked)
+            incident = described._replace(stack=dump.text())
+            if not (self._drain() and all(map(policy.task, tasks)) and health.still_holds(alarm)):
+                if not alarm.stalled:
+                    log(incident.with_stack())
+                return
+            verdict, obstacle = health.judge(alarm)
+            if verdict is StallVerdict.WAIT:
+                log(incident.slow(alarm.condition))
+                return
+            self._record("stall", incident.stalled(verdict, alarm, obstacle), incident.sample)
+            if verdict is StallVerdict.END_REQUEST:
+                worker.order(alarm.row, alarm.order)
+            elif verdict in FAILURES:
+                self._kill(then=lambda: self._fail_epoch(WorkerError(incident.failed(verdict))))
+            elif verdict is StallVerdict.KILL:
+                in_every_fork = policy.needs_fresh_interpreter(thread, stopped=stopped, stuck_at_start=at_start)
+                request = self._ask_for_fresh(worker, thread, at_start=at_start) if in_every_fork else None
+                seconds = 0 if stopped else alarm.seconds  # More time is no help against a stop signal.
+                self._handle_failure(what, [thread], incident.stack, stalled_for=seconds, request=request)
 
-        self._enter(SlotState.DUMPING_STACK, _Wait(dump.is_complete, report))
+        self._enter(SlotState.DUMPING_STACK, _Wait(dump.is_complete, act))
 
-    def _handle_stall(
-        self, what: str, incident: wording.Incident, thread_state: ThreadState, *, stopped: bool, deadlocked: bool
-    ) -> None:
-        assert self.worker is not None
-        status = self.worker.status
-        obstacle = self._policy.obstacle_to_restart(status.effects.effects(), status.thread_states())
-        verdict = self._policy.judge_stall(stopped=stopped, obstacle=obstacle)
-        if verdict is StallVerdict.FAIL_ABANDONED_LOCK:
-            self._record("stall", incident.summary, incident.sample)
-            self._kill(then=lambda: self._fail_epoch(WorkerError(incident.abandoned_lock())))
-        elif verdict is not StallVerdict.KILL:
-            self._record("stall", incident.kept(verdict, obstacle), incident.sample)
-        else:
-            self._record("stall", incident.with_stack(), incident.sample)
-            request = None
-            if self._policy.needs_fresh_interpreter(thread_state, stopped=stopped, deadlocked_at_start=deadlocked):
-                task = self._policy.task(self._policy.unit_at(thread_state).task)
-                request = LauncherRequest(self.id, LauncherProblem.FORKS_STALL, self.worker.launcher, task, deadlocked)
-            # More time is no help against a stop signal, so that does not count as a stall.
-            self._handle_failure(what, [thread_state], stack=incident.stack, stalled=not stopped, request=request)
+    def _ask_for_fresh(self, worker: WorkerProcess, thread: ThreadState, *, at_start: bool) -> LauncherRequest:
+        task = self._policy.task(self._policy.unit_at(thread).task)
+        return LauncherRequest(self.id, LauncherProblem.FORKS_STALL, worker.launcher, task, at_start)
 
     def _handle_failure(
         self,
         what: str,
         suspects: list[ThreadState],
-        *,
         stack: str = "",
-        stalled: bool = False,
+        *,
+        stalled_for: float = 0,
         back_off: bool = False,
         request: LauncherRequest | None = None,
     ) -> None:
@@ -322,7 +299,7 @@ class WorkerSlot:
 
         `back_off` and `request` say what must come before the next launch, if the work is tried again.
         """
-        unit, verdict = self._policy.judge_failure(suspects, stalled=stalled)
+        unit, verdict = self._policy.judge_failure(suspects, stalled_for=stalled_for)
         incident = self._describe(what, unit, stack)
 
         def act() -> None:
@@ -330,7 +307,9 @@ class WorkerSlot:
                 self._give_up(unit, verdict, incident)
                 return
             # A stall's stack has been logged already.
-            text = incident.retried(self._policy.restarts_for(unit), self._options.max_restarts, show_stack=not stalled)
+            text = incident.retried(
+                self._policy.restarts_for(unit), self._options.max_restarts, show_stack=not stalled_for
+            )
             self._record("restart", text, incident.sample)
             if request:
                 self._stalled_task = unit.task
@@ -346,7 +325,8 @@ class WorkerSlot:
     def _give_up(self, unit: WorkUnit, verdict: Verdict, incident: wording.Incident) -> None:
         self._candidate_launcher = None
         reason = incident.out_of_restarts(
-            self._options.max_restarts,
+            max(self._policy.restarts_for(unit) - 1, 0),
+            objection=self._context.facts.objection,
             in_stream=self._config.is_stream and unit.position >= 0,
             while_spawning=unit == START_UP and isinstance(self._context.launcher, SpawnLauncher),
         )

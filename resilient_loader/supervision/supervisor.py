@@ -22,9 +22,10 @@ from resilient_loader.supervision.outputs import LauncherRequest, Output, Receiv
 from resilient_loader.supervision.process_handles import wait_until
 from resilient_loader.supervision.restart_policy import PoolFacts
 from resilient_loader.supervision.signals import defer_interrupt
-from resilient_loader.supervision.slot import SlotContext, WorkerSlot
+from resilient_loader.supervision.slot import WorkerSlot
+from resilient_loader.supervision.slot_context import SlotContext
 from resilient_loader.supervision.slot_state import SlotState
-from resilient_loader.supervision.watchdog import TICK
+from resilient_loader.supervision.stalls.watchdog import TICK
 from resilient_loader.supervision.worker_process import WorkerProcess
 from resilient_loader.transport.batches import unpack
 from resilient_loader.transport.channel import socket_pair
@@ -54,7 +55,10 @@ class Supervisor:
         after_stop: Callable[[], None] = lambda: None,
     ) -> None:
         self.outbox: queue.SimpleQueue[Output] = queue.SimpleQueue()
-        self.context = SlotContext(config, launcher, reporter, facts or PoolFacts(), self._emit, self._unwatch_channel)
+        self._discarded: list[WorkerProcess] = []  # backups that are being killed
+        self.context = SlotContext(
+            config, launcher, reporter, facts or PoolFacts(), self._emit, self._unwatch_channel, self._discard
+        )
         self.slots = [WorkerSlot(worker_id, state, self.context) for worker_id, state in enumerate(states)]
         self._after_stop = after_stop
         self._pinner = pinner
@@ -155,6 +159,18 @@ class Supervisor:
     def _poll_slots(self) -> None:
         for slot in self.slots:
             slot.poll()
+        self._reap_discarded()
+
+    def _discard(self, backup: WorkerProcess) -> None:
+        self._discarded.append(backup)
+        self._reap_discarded()
+
+    def _reap_discarded(self) -> bool:
+        """Returns whether all are gone."""
+        for backup in [backup for backup in self._discarded if backup.try_kill()]:
+            self._discarded.remove(backup)
+            backup.close()
+        return not self._discarded
 
     def _launch_workers(self) -> None:
         for slot in self.slots:
@@ -202,6 +218,7 @@ class Supervisor:
         self._watched.clear()
         for slot in self.slots:
             slot.close()
+        wait_until(self._reap_discarded, None)
         self._resources.close()
         self._after_stop()
         descendants.end_gently(self._marks)

@@ -10,12 +10,26 @@ from resilient_loader.fetch.batch import BatchRequest, list_indices
 from resilient_loader.fetch.config import FetchConfig
 from resilient_loader.resources.effects.safety import explain, hazard
 from resilient_loader.supervision.process_handles import UNKNOWN_EXIT
-from resilient_loader.supervision.restart_policy import START_UP, RestartPolicy, StallVerdict, WorkUnit
+from resilient_loader.supervision.restart_policy import START_UP, RestartPolicy, WorkUnit
+from resilient_loader.supervision.stalls.condition import Condition
+from resilient_loader.supervision.stalls.policy import StallVerdict
+from resilient_loader.supervision.stalls.watchdog import Alarm
 from resilient_loader.transport.batches import unpack
 from resilient_loader.transport.effects import Effect
-from resilient_loader.transport.status import COLLATE, IDLE
+from resilient_loader.transport.status import COLLATE, IDLE, Order
 
+_SET_A_NUMBER = "If that is not healthy, give the call a timeout, or set watchdog_timeout to a number of seconds"
+_FAILURES = {
+    StallVerdict.FAIL_ABANDONED_LOCK: (
+        "A worker that died earlier may have held one of the dataset's multiprocessing locks or queues"
+    ),
+    StallVerdict.FAIL_LATE_START: (
+        "It replaces a worker that was lost, and seems to wait for something that the first workers have got past, "
+        "such as a barrier among them. Find what ended that worker, and start the job again from a checkpoint"
+    ),
+}
 _REASONS_TO_KEEP = {
+    StallVerdict.KEEP_AWAITS_PROGRAM: "it waits for another program, and a new worker could lose what that hands over",
     StallVerdict.KEEP_MAY_HOLD_LOCK: "the dataset holds a multiprocessing lock or queue that it may have taken",
     StallVerdict.KEEP_UNREPEATABLE: "a stream without state_dict may not be repeatable",
 }
@@ -31,18 +45,36 @@ class Incident(NamedTuple):
     def with_stack(self, text: str | None = None) -> str:
         return (text or f"{self.summary}.") + (f" It was here:\n{self.stack}" if self.stack else "")
 
-    def kept(self, verdict: StallVerdict, obstacle: Effect | None) -> str:
+    def stalled(self, verdict: StallVerdict, alarm: Alarm, obstacle: Effect | None) -> str:
+        if verdict is StallVerdict.END_REQUEST:
+            return self.request_ended(alarm.order)
+        if verdict is StallVerdict.KILL:
+            return self.with_stack()
+        return self.summary if verdict in _FAILURES else self._kept(verdict, obstacle)
+
+    def slow(self, condition: Condition) -> str:
+        if condition is Condition.WORKING:
+            return self.with_stack(f"{self.summary}. {_SET_A_NUMBER}.")
+        healthy = "If that is healthy, call resilient_loader.heartbeat() from it, or set watchdog_timeout to a number"
+        return self.with_stack(f"{self.summary}, and will be replaced if that goes on. {healthy}.")
+
+    def _kept(self, verdict: StallVerdict, obstacle: Effect | None) -> str:
         reason = hazard(obstacle) if obstacle and verdict is StallVerdict.KEEP_UNSAFE else _REASONS_TO_KEEP[verdict]
-        return self.with_stack(
-            f"{self.summary}. It is not replaced, because {reason}; set watchdog_timeout to a number to allow that."
-        )
+        return self.with_stack(f"{self.summary}. It is not replaced, because {reason}. {_SET_A_NUMBER}.")
+
+    def cannot_be_ended(self) -> str:
+        remedy = "If that is not healthy, give the call a timeout, or use workers, which can be replaced"
+        return self.with_stack(f"{self.summary}, and without workers it can only wait. {remedy}.")
+
+    def request_ended(self, order: Order) -> str:
+        sequel = "giving the sample up" if order is Order.GIVE_UP else "trying again"
+        return self.with_stack(f"{self.summary}; ending the request, and {sequel}.")
 
     def cannot_restart(self, obstacle: Effect) -> str:
         return self.with_stack(f"DataLoader {self.summary}, and {explain(obstacle)}.")
 
-    def abandoned_lock(self) -> str:
-        cause = "A worker that died earlier may have held one of the dataset's multiprocessing locks or queues"
-        return self.with_stack(f"DataLoader {self.summary}. {cause}.")
+    def failed(self, verdict: StallVerdict) -> str:
+        return self.with_stack(f"DataLoader {self.summary}. {_FAILURES[verdict]}.")
 
     def retried(self, restarts: int, max_restarts: int, *, show_stack: bool) -> str:
         count = f"{restarts} of {max_restarts}" if restarts else "to fetch one sample at a time"
@@ -52,8 +84,10 @@ class Incident(NamedTuple):
     def given_up(self) -> str:
         return f"{self.summary}; giving that up, and replacing the worker for the rest."
 
-    def out_of_restarts(self, max_restarts: int, *, in_stream: bool = False, while_spawning: bool = False) -> str:
-        text = f"DataLoader {self.summary}, and {max_restarts} restarts did not help."
+    def out_of_restarts(self, restarts: int, *, in_stream: bool, while_spawning: bool, objection: str | None) -> str:
+        text = f"DataLoader {self.summary}, and {restarts} restart{'s' * (restarts != 1)} did not help."
+        if objection:
+            text += f" The dataset may use a library that cannot be forked. {objection}."
         if in_stream:
             text += " A stream cannot pass over a sample."
         if while_spawning:
@@ -83,12 +117,17 @@ def over_memory_limit(worker: int, size: int) -> str:
 # The functions below say what a worker did. Their words follow "worker 1" in an incident's summary.
 
 
-def busy(seconds: float) -> str:
-    return f"has been busy for {seconds:.0f} s"
-
-
-def stalled(seconds: float, *, stopped: bool) -> str:
-    return f"{'was stopped by a signal and ' if stopped else ''}made no progress for {seconds:.3g} s"
+def alarmed(alarm: Alarm, *, stopped: bool = False) -> str:
+    seconds = f"{alarm.seconds:.3g} s"
+    if alarm.condition is Condition.AWAITS_RESPONSE:
+        return f"made no progress for {seconds}, with an HTTP request unanswered,"
+    if alarm.condition is Condition.DEADLOCKED:
+        return f"is deadlocked, and made no progress for {seconds}"
+    if alarm.overtaken:
+        return f"made no progress for {seconds}, while a second worker did the same work,"
+    if alarm.condition is Condition.WORKING and not alarm.stalled:
+        return f"has been busy for {seconds}"
+    return f"{'was stopped by a signal and ' if stopped else ''}made no progress for {seconds}"
 
 
 def asked_to_leave(reason: str) -> str:

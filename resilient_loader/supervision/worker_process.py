@@ -9,16 +9,31 @@ import time
 
 import psutil
 
-from resilient_loader.compat import linux
+from resilient_loader.compat import linux, thread_waits
 from resilient_loader.supervision import descendants
 from resilient_loader.supervision.launchers import Launcher, TemplateLauncher
-from resilient_loader.supervision.process_handles import ForkedProcess, measure_activity, process_tree
+from resilient_loader.supervision.process_handles import ForkedProcess, process_tree
 from resilient_loader.supervision.stacks import StackDump, format_dump
-from resilient_loader.supervision.watchdog import Activity
+from resilient_loader.supervision.stalls.condition import Activity
 from resilient_loader.transport.buffers import BufferMap
 from resilient_loader.transport.channel import Channel, socket_pair
 from resilient_loader.transport.endpoints import WorkerEndpoints
-from resilient_loader.transport.status import FINISHED_A_TASK, IDLE, PID, STARTED, TCP_BYTES, StatusPage, ThreadState
+from resilient_loader.transport.status import (
+    AWAITS_ANSWER,
+    FINISHED_A_TASK,
+    IDLE,
+    MONITOR_THREAD,
+    ORDER,
+    PID,
+    READER_THREAD,
+    STARTED,
+    TCP_BYTES,
+    THREAD,
+    Awaited,
+    Order,
+    StatusPage,
+    ThreadState,
+)
 
 _DUMP_SECONDS = 1.0  # for a worker to write its stack
 _DEATH_SECONDS = 1.5  # for SIGKILL to take effect, after which the process is abandoned
@@ -76,7 +91,31 @@ class WorkerProcess:
     def activity(self) -> Activity:
         # Until the template has forked it, the template's activity counts: copying a large process takes time.
         pid = self._known_pid() or (self.launcher.pid if isinstance(self.launcher, TemplateLauncher) else 0)
-        return measure_activity(pid, self.status.header[TCP_BYTES])
+        header, processes = self.status.header, process_tree(pid) if pid else []
+        cpu, moved = 0.0, 0
+        for process in processes:
+            with contextlib.suppress(psutil.Error, OSError, AttributeError, ValueError):
+                cpu += sum(process.cpu_times()[:4])
+                counters = process.io_counters()
+                moved += sum(getattr(counters, name, 0) for name in ("read_chars", "write_chars", "read_bytes"))
+        threads = thread_waits.threads_of(pid)
+        cpu -= sum(threads.pop(thread).cpu_seconds for thread in self._own_threads() & threads.keys())
+        cpu += sum(facts.queued_seconds for facts in threads.values())
+        cpu += sum(linux.seconds_queued(str(child.pid)) for child in processes[1:])
+        awaits_answer = bool(header[AWAITS_ANSWER]) or not linux.AVAILABLE
+        return Activity(cpu, moved, header[TCP_BYTES], threads, len(processes) > 1, awaits_answer, self.is_stopped())
+
+    def deadlock_signature(self) -> object:
+        return thread_waits.deadlock_signature(self._known_pid(), self._own_threads())
+
+    def thread_id(self, row: int) -> int:
+        return self.status.status_rows[row][THREAD] or self.pid
+
+    def awaited(self, row: int) -> Awaited:
+        return self.status.awaited(row)
+
+    def _own_threads(self) -> set[int]:
+        return {self.status.header[MONITOR_THREAD], self.status.header[READER_THREAD]}
 
     def measure_size(self) -> None:
         with contextlib.suppress(psutil.Error, OSError):
@@ -86,12 +125,17 @@ class WorkerProcess:
     def is_stopped(self) -> bool:
         return linux.is_stopped(self._known_pid())
 
-    def is_deadlocked_at_start(self) -> bool:
-        """Whether it waits on a lock before its first sample, as a fork does that has inherited a held lock."""
-        at_start = not self.status.header[FINISHED_A_TASK] and all(
-            thread_state.position <= 0 for thread_state in self.status.thread_states()
-        )
-        return at_start and linux.waits_on_lock(self.pid)
+    def is_at_start(self, *, is_stream: bool = False) -> bool:
+        """Whether it has yet to finish its first sample. In a stream, which may begin anywhere, its first batch."""
+        positions = [thread_state.position for thread_state in self.status.thread_states()]
+        return not self.status.header[FINISHED_A_TASK] and (is_stream or max(positions) <= 0)
+
+    def waits_on_lock(self) -> bool:
+        main = thread_waits.threads_of(self.pid).get(self.pid)
+        return main is not None and main.wait is thread_waits.Wait.LOCK
+
+    def order(self, row: int, order: Order) -> None:
+        self.status.status_rows[row][ORDER] = order
 
     def dump_stack(self) -> StackDump:
         """Ask for its stack. faulthandler answers from a signal handler, so this works while a hang holds the GIL."""

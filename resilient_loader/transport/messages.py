@@ -83,6 +83,7 @@ class WorkerInit(NamedTuple):
     is_replacement: bool
     effects: tuple[Effect, ...] = ()  # what earlier workers left behind, which this one must check
     is_last_chance: bool = False  # several have died at one place, which is given up if this one does too
+    is_backup: bool = False
 
 
 class Task(NamedTuple):

@@ -6,6 +6,7 @@ The page has a header, then a row for each thread that runs user code. Then come
 from __future__ import annotations
 
 import contextlib
+import enum
 import mmap
 import os
 import sys
@@ -18,12 +19,26 @@ from typing import NamedTuple
 from resilient_loader.compat import linux
 from resilient_loader.transport.effects import TABLE_SIZE, EffectTable
 
-# The header's cells. STARTED is set once the worker can dump its stacks, FINISHED_A_TASK once it has finished a task.
-PID, EXITED, EXIT_CODE, STARTED, TCP_BYTES, FINISHED_A_TASK = range(6)
-_HEADER_CELLS = 6
-# A row's cells: the task's number, the position in it, and a count of heartbeats.
-TASK, POSITION, BEATS = range(3)
-_ROW_CELLS = 3
+# The header's cells.
+_HEADER_CELLS = 12
+(
+    PID,
+    EXITED,
+    EXIT_CODE,
+    STARTED,  # set once the worker can dump its stacks
+    FINISHED_A_TASK,
+    MONITOR_THREAD,  # the kernel's ids for the loader's own threads, which are no sign of life
+    READER_THREAD,
+    TCP_BYTES,  # These two are brought up to date while a thread stands still.
+    AWAITS_ANSWER,
+    SENT_A_GET,
+    HALTED_TASK,  # where a backup has halted: the task's number plus one, and the position
+    HALTED_POSITION,
+) = range(_HEADER_CELLS)
+# A row's cells: the task's number, the position in it, a count of heartbeats, the kernel's id for its thread unless
+# that is the main one, an `Awaited`, and the watchdog's `Order`.
+_ROW_CELLS = 6
+TASK, POSITION, BEATS, THREAD, AWAITED, ORDER = range(_ROW_CELLS)
 # A position is that of a sample in its batch or stream, or else one of these.
 IDLE, BOOT, SETUP, WHOLE_BATCH, COLLATE = range(-1, -6, -1)
 
@@ -39,6 +54,30 @@ class ThreadState(NamedTuple):
     task: int
     position: int
     beats: int
+
+    @classmethod
+    def of(cls, status_row: memoryview) -> ThreadState:
+        return cls(*status_row[:THREAD])
+
+
+class Awaited(enum.IntEnum):
+    """What the stack of a thread that stands still shows it to be waiting for."""
+
+    UNKNOWN = 0
+    RESPONSE = 1  # to an HTTP request that can be made again
+    RESPONSE_AFTER_SIDE_EFFECT = 2  # likewise, but its sample has also written or posted something
+    SUBPROCESS = 3
+    PROGRAM = 4  # any other request, or a file lock
+
+    @property
+    def is_response(self) -> bool:
+        return self in (Awaited.RESPONSE, Awaited.RESPONSE_AFTER_SIDE_EFFECT)
+
+
+class Order(enum.IntEnum):
+    NONE = 0
+    END_REQUEST = 1
+    GIVE_UP = 2  # End it, and do not try the sample again.
 
 
 def heartbeat() -> None:
@@ -61,6 +100,7 @@ def thread_row() -> memoryview | None:
 def set_thread_row(status_row: memoryview) -> None:
     """Give this thread a row of its own, so that its heartbeats do not count for other threads."""
     _this_thread.status_row = status_row
+    status_row[THREAD] = threading.get_native_id()
 
 
 @contextlib.contextmanager
@@ -137,7 +177,10 @@ class StatusPage:
             del _this_thread.status_row
 
     def thread_states(self) -> list[ThreadState]:
-        return [ThreadState(*status_row) for status_row in self.status_rows]
+        return list(map(ThreadState.of, self.status_rows))
+
+    def awaited(self, row: int) -> Awaited:
+        return Awaited(self.status_rows[row][AWAITED])
 
     def take_dump(self) -> str:
         """The stack dumps that the worker has written since the last call."""

@@ -17,6 +17,7 @@ from resilient_loader.fetch.fetcher import Fetcher
 from resilient_loader.fetch.idleness import IdleMeter
 from resilient_loader.fetch.pipeline import build_fetcher
 from resilient_loader.fetch.retrier import Retrier
+from resilient_loader.fetch.wait_inspector import WaitInspector
 from resilient_loader.resources.attribute_snapshot import AttributeSnapshot
 from resilient_loader.resources.effects.tracker import NeedsNewWorker
 from resilient_loader.resources.isolation import Isolation
@@ -28,7 +29,8 @@ from resilient_loader.transport.buffers import BufferPool
 from resilient_loader.transport.channel import Channel
 from resilient_loader.transport.exceptions import pack_error
 from resilient_loader.transport.messages import Advice, ReleaseBuffers, RestartRequest, Task, TaskResult, WorkerInit
-from resilient_loader.transport.status import FINISHED_A_TASK, IDLE, POSITION, SETUP, TASK, StatusPage
+from resilient_loader.transport.status import FINISHED_A_TASK, IDLE, POSITION, READER_THREAD, SETUP, TASK, StatusPage
+from resilient_loader.worker import backup_guard
 from resilient_loader.worker.memory_limit import MemoryLimit
 from resilient_loader.worker.rng_advice import RepeatedDrawDetector
 
@@ -47,6 +49,8 @@ class Worker:
         init: WorkerInit = channel.receive()
         self._id, self._sent_state, self._is_replacement = init.worker, init.state, init.is_replacement
         self._left_behind, self._is_last_chance = init.effects, init.is_last_chance
+        self._is_backup = init.is_backup
+        self.inspector = WaitInspector(status, is_stream=config.is_stream, in_worker=True)
         self._began_with_replay = init.state.progress is not None and init.state.latest is None
         self._resources = ResourceManager(user_objects, lambda *advice: channel.send(Advice(*advice)), in_worker=True)
         self._dataset_state = DatasetState(self._dataset)
@@ -97,6 +101,7 @@ class Worker:
             self._status,
             state=state,
             report=self._channel.send,
+            inspector=self.inspector,
             collate=self._collate,
             serialize=lambda batch: batches.pickle_batch(batch, self._buffer_pool),
             initialize=lambda retrier: self._initialize(graph, retrier),
@@ -109,6 +114,8 @@ class Worker:
         """Seed this process as torch would, and run the hooks and `worker_init_fn`."""
         config, worker_init_fn = self._config, self._user_objects["worker_init_fn"]
         attributes = AttributeSnapshot([self._dataset])
+        if self._is_backup:
+            backup_guard.guard(self._status, retrier.effects)
 
         def attempt() -> None:
             attributes.restore()  # a failed worker_init_fn may have sharded the dataset already
@@ -126,7 +133,7 @@ class Worker:
 
     def _tasks(self) -> Iterator[tuple[Task, BatchRequest | Exception]]:
         threaded = self._config.num_threads > 1 and self._fetcher is not None
-        for message in _read_ahead(self._messages()) if threaded else self._messages():
+        for message in _read_ahead(self._messages(), self._status) if threaded else self._messages():
             if not isinstance(message, ReleaseBuffers):
                 yield message
             elif self._buffer_pool is not None:
@@ -225,11 +232,12 @@ class Worker:
             return pack_error(substitute, where)
 
 
-def _read_ahead(messages: Iterator[Any]) -> Iterator[Any]:
+def _read_ahead(messages: Iterator[Any], status: StatusPage) -> Iterator[Any]:
     """The same messages, read on another thread as soon as they arrive."""
     inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
 
     def read() -> None:
+        status.header[READER_THREAD] = threading.get_native_id()
         try:
             for message in messages:
                 inbox.put(message)

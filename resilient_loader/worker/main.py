@@ -11,7 +11,6 @@ import pickle
 import signal
 import threading
 from collections.abc import Callable
-from multiprocessing.connection import wait
 from typing import Any
 
 from resilient_loader.compat import linux
@@ -22,12 +21,11 @@ from resilient_loader.transport.channel import Channel, close_in_forks
 from resilient_loader.transport.endpoints import WorkerEndpoints
 from resilient_loader.transport.exceptions import pack_error
 from resilient_loader.transport.messages import UnpicklingFailed
-from resilient_loader.transport.status import IDLE, PID, STARTED, TCP_BYTES, StatusPage
+from resilient_loader.transport.status import PID, STARTED, StatusPage
 from resilient_loader.worker.fork_server import ServerIsolation
 from resilient_loader.worker.loop import Inheritance
+from resilient_loader.worker.monitor import monitor
 from resilient_loader.worker.stopping import HangUp, StoppableWorker
-
-_MONITOR_SECONDS = 0.5
 
 
 def serve(
@@ -41,7 +39,7 @@ def serve(
     status.header[STARTED] = 1
     workers: list[StoppableWorker] = []  # empty until the user's objects have arrived
     threading.Thread(
-        target=_monitor, args=(endpoints, status, workers), name="resilient_loader.watch", daemon=True
+        target=monitor, args=(endpoints, status, workers), name="resilient_loader.watch", daemon=True
     ).start()
     if linux.AVAILABLE:
         linux.keep_freed_memory()
@@ -120,22 +118,3 @@ def _set_up_signals(endpoints: WorkerEndpoints) -> None:
             faulthandler.register(linux.STACK_SIGNAL, endpoints.status)
     if hasattr(signal, "pthread_sigmask"):
         signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGINT})
-
-
-def _monitor(endpoints: WorkerEndpoints, status: StatusPage, workers: list[StoppableWorker]) -> None:
-    """Stop the worker when told to, and end with the main process.
-
-    Meanwhile, show the watchdog whether a slow call is still downloading.
-    """
-    thread_states, hang_up = status.thread_states(), HangUp(endpoints.lifeline, endpoints.channel)
-    while not (hang_up.wait(_MONITOR_SECONDS) if linux.AVAILABLE else wait([endpoints.lifeline], _MONITOR_SECONDS)):
-        before, thread_states = thread_states, status.thread_states()
-        if linux.AVAILABLE and any(
-            old == new and new.position != IDLE for old, new in zip(before, thread_states, strict=True)
-        ):
-            with contextlib.suppress(OSError):
-                status.header[TCP_BYTES] = linux.tcp_bytes()
-    if workers and linux.AVAILABLE:
-        workers[0].stop()
-    wait([endpoints.lifeline])
-    os._exit(1)

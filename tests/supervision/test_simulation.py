@@ -14,16 +14,17 @@ from resilient_loader.supervision import slot as slot_module
 from resilient_loader.supervision.outputs import ReceivedResult
 from resilient_loader.supervision.restart_policy import PoolFacts, RestartPolicy, Verdict, WorkUnit
 from resilient_loader.supervision.scheduler import Scheduler
-from resilient_loader.supervision.slot import SlotContext, WorkerSlot
-from resilient_loader.supervision.watchdog import TICK, Activity, Watchdog
+from resilient_loader.supervision.slot import WorkerSlot
+from resilient_loader.supervision.slot_context import SlotContext
+from resilient_loader.supervision.stalls.condition import Activity
+from resilient_loader.supervision.stalls.watchdog import LONGEST_TICK, TICK, Watchdog
 from resilient_loader.transport.batches import pack
 from resilient_loader.transport.messages import Task, WorkerState
-from resilient_loader.transport.status import COLLATE, IDLE, ThreadState
+from resilient_loader.transport.status import COLLATE, IDLE, Awaited, ThreadState
 from tests.support.simulated import START_UP, SimulatedWorker, advance
 
 SEEDED = settings(derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck))
 BATCHES, BATCH_SIZE, LIMIT = 7, 2, 1.0
-LONGEST_TICK = 3 * TICK
 any_worker = st.integers(0, 5)
 
 
@@ -48,9 +49,9 @@ class Job(RuleBasedStateMachine):
 
     def start_workers(self, states):
         options = Options(max_restarts=self.max_restarts, watchdog_timeout=LIMIT)
-        config = SimpleNamespace(options=options, is_stream=False, batched=True, num_threads=1)
+        config = SimpleNamespace(options=options, is_stream=False, batched=True, num_threads=1, for_comparison=False)
         context = SlotContext(
-            config, None, SimpleNamespace(record=lambda event: event), PoolFacts(), self.hear, self.see_end
+            config, None, SimpleNamespace(record=lambda event: event), PoolFacts(), self.hear, self.see_end, None
         )
         self.slots = [WorkerSlot(worker, state, context) for worker, state in enumerate(states)]
         self.states, self.truth = list(states), [state.saved for state in states]
@@ -198,7 +199,14 @@ class Watched(RuleBasedStateMachine):
     @initialize(threads=st.integers(1, 3), patient=st.booleans(), earlier=st.integers(0, 1))
     def begin(self, threads, patient, earlier):
         self.patient, self.earlier, self.limit = patient, earlier, 3.0 * 2**earlier
-        self.watchdog = Watchdog(3.0, patient=patient)
+        observer = SimpleNamespace(
+            activity=lambda: self.activity,
+            deadlock_signature=lambda: None,
+            thread_id=lambda row: 0,
+            awaited=lambda row: Awaited.UNKNOWN,
+        )
+        self.watchdog = Watchdog(3.0, observer, patient=patient)
+        self.idle_limit = (4 if earlier else 2) * 3.0 if patient else self.limit
         self.thread_states, self.still = [ThreadState(0, IDLE, 0)] * threads, [0.0] * threads
         self.activity, self.has_work = Activity(0, 0), True
         self.inactive = self.active = 0.0
@@ -232,8 +240,7 @@ class Watched(RuleBasedStateMachine):
                 elapsed,
                 self.thread_states,
                 has_work=self.has_work,
-                measure=lambda: self.activity,
-                earlier_stalls=lambda thread_state: self.earlier,
+                earlier_stalls=lambda thread_state: [3.0] * self.earlier,
             )
             self.judge(alarm)
 
@@ -245,12 +252,13 @@ class Watched(RuleBasedStateMachine):
             if thread_state.position != IDLE
         ]
         if alarm:
-            assert self.still[alarm.row] >= self.limit - 1e-9 and alarm.thread_state == self.thread_states[alarm.row]
+            due = self.idle_limit if alarm.stalled and in_user_code else 3.0 if self.patient else self.limit
+            assert self.still[alarm.row] >= due - 1e-9 and alarm.thread_state == self.thread_states[alarm.row]
             assert alarm.thread_state.position != IDLE or not in_user_code
         if alarm and alarm.stalled:
             assert self.active < slack or (in_user_code and not self.patient), "a busy worker was called stalled"
             self.told = True
-        overdue = min(*self.still, self.inactive) > self.limit + slack
+        overdue = min(*self.still, self.inactive) > (self.idle_limit if in_user_code else self.limit) + slack
         overdue |= not self.patient and max(in_user_code, default=0) > self.limit + slack and min(self.still) > slack
         assert self.told or not overdue, "a stall went unnoticed"
 
@@ -301,7 +309,7 @@ def test_of_the_samples_in_flight_only_the_guilty_one_fails(guilty, others, max_
     )
     while verdict in (None, Verdict.RETRY):
         beside = [] if policy.task(guilty.task).one_at_a_time else others[deaths]
-        unit, verdict = policy.judge_failure([*beside, guilty], stalled=False)
+        unit, verdict = policy.judge_failure([*beside, guilty])
         deaths += 1
     assert (unit, verdict) == (WorkUnit(guilty.task, guilty.position), Verdict.FAIL_UNIT)
     assert max_restarts < deaths <= max_restarts + 2
@@ -311,8 +319,5 @@ def test_of_the_samples_in_flight_only_the_guilty_one_fails(guilty, others, max_
 @given(positions=st.lists(st.integers(0, 10**6), min_size=4), max_restarts=st.integers(0, 3))
 def test_a_replay_that_dies_somewhere_else_each_time_is_given_up(positions, max_restarts):
     policy = policy_with_tasks(2, max_restarts=max_restarts, is_stream=True, tolerates_losses=False)
-    verdicts = [
-        policy.judge_failure([ThreadState(0, position, 0)], stalled=False)[1]
-        for position in positions[: max_restarts + 1]
-    ]
+    verdicts = [policy.judge_failure([ThreadState(0, position, 0)])[1] for position in positions[: max_restarts + 1]]
     assert verdicts == [*[Verdict.RETRY] * max_restarts, Verdict.FAIL_EPOCH]

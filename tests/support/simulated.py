@@ -5,14 +5,14 @@ import zlib
 from collections import deque
 
 from resilient_loader.supervision.stacks import StackDump
-from resilient_loader.supervision.watchdog import Activity
+from resilient_loader.supervision.stalls.condition import Activity
 from resilient_loader.supervision.worker_process import WorkerProcess
 from resilient_loader.transport.batches import unpack
 from resilient_loader.transport.buffers import BufferMap
 from resilient_loader.transport.channel import Deframer, frame
 from resilient_loader.transport.effects import EffectTable
 from resilient_loader.transport.messages import Payload, TaskResult
-from resilient_loader.transport.status import BOOT, COLLATE, IDLE, SETUP, ThreadState
+from resilient_loader.transport.status import BOOT, COLLATE, IDLE, SETUP, Awaited, ThreadState
 
 START_UP = "start-up"
 
@@ -110,4 +110,11 @@ class SimulatedWorker:
     def is_stopped(self):
         return False
 
-    is_deadlocked_at_start = is_stopped
+    def is_at_start(self, is_stream=False):
+        return False
+
+    def thread_id(self, row):
+        return 0
+
+    def awaited(self, row):
+        return Awaited.UNKNOWN

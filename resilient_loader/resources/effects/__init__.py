@@ -4,5 +4,6 @@ safety        the decision, which every retry, skip, kill and restart asks
 tracker       gathers the evidence in the process that fetches
 files         files that the work was writing
 channels      queues and pipes that the dataset held when fetching began
+requests      HTTP requests: which may be made again, and which the loader has ended
 connections   sockets and helper programs that still owe an answer
 """

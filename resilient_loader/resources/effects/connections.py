@@ -13,7 +13,7 @@ import subprocess
 import traceback
 from typing import Any
 
-from resilient_loader.compat import linux
+from resilient_loader.compat import linux, tcp
 from resilient_loader.resources.effects.channels import is_followed
 from resilient_loader.resources.effects.files import raw_file
 from resilient_loader.resources.isolation import connection_of
@@ -47,13 +47,13 @@ def owing_answers(graph: ObjectGraph, error: BaseException) -> list[Node]:
 
 
 def _is_out_of_step(fd: int) -> bool:
-    return linux.unread_bytes(fd) > 0 or linux.spoke_last(fd)
+    return linux.unread_bytes(fd) > 0 or bool((facts := tcp.facts_of(fd)) and facts.spoke_last)
 
 
 def _has_timed_out(connection: socket.socket) -> bool:
     """It may have stopped in the middle of an answer. One that has just been heard from is not the one that failed."""
-    timeout, silence = connection.gettimeout(), linux.seconds_silent(connection.fileno())
-    return silence is None or silence >= 0.9 * (timeout or 0.1)
+    timeout, facts = connection.gettimeout(), tcp.facts_of(connection.fileno())
+    return facts is None or facts.seconds_silent >= 0.9 * (timeout or 0.1)
 
 
 def _helper_owes_an_answer(program: Any, *, timed_out: bool) -> bool:

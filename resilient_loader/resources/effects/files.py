@@ -55,9 +55,9 @@ class _Leftover:
 class FileWrites:
     """Is told of each file that the fetching threads open, and of each program that they start."""
 
-    def __init__(self, table: EffectTable) -> None:
+    def __init__(self, table: EffectTable, on_side_effect: Callable[[Stamp], None]) -> None:
         self.has_started_programs = False
-        self._table = table
+        self._table, self._on_side_effect = table, on_side_effect
         self._writes: list[_Write] = []
         self._by_site: dict[str, deque[_Write]] = {}
         self._leftovers: dict[str, _Leftover] = {}
@@ -145,6 +145,8 @@ class FileWrites:
         write = _Write(path, site, stamp, id(frame), self._table.reserve(path, site), weakref.ref(writer))
         self._table.set(write.entry, EffectKind.UNFINISHED_FILE, *stamp)
         self._writes.append(write)
+        if not any(other.closed and not os.path.lexists(other.path) for other in self._by_site.get(site, ())):
+            self._on_side_effect(stamp)  # A file that is renamed once it is whole can be begun any number of times.
         self._by_site.setdefault(site, deque(maxlen=2)).append(write)
         return write
 

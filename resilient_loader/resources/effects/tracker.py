@@ -14,11 +14,12 @@ from resilient_loader.errors import ReplayError, ResourceError
 from resilient_loader.resources.effects import connections
 from resilient_loader.resources.effects.channels import ChannelUse, follow_channels
 from resilient_loader.resources.effects.files import FileWrites, Stamp
+from resilient_loader.resources.effects.requests import RequestLog
 from resilient_loader.resources.effects.safety import Recovery, Safety, explain, hazard, judge
 from resilient_loader.resources.manager import ResourceManager
 from resilient_loader.retry.policy import Fatal
 from resilient_loader.transport.effects import Effect, EffectKind
-from resilient_loader.transport.status import POSITION, TASK, StatusPage, thread_row
+from resilient_loader.transport.status import POSITION, SENT_A_GET, TASK, StatusPage, thread_row
 
 
 class NeedsNewWorker(BaseException):
@@ -53,7 +54,9 @@ class EffectTracker:
     ) -> None:
         self._resources, self._first_row = resources, status.status_rows[0]
         self._in_worker, self._is_stream = num_workers > 0, is_stream
-        self.files = FileWrites(status.effects)
+        self._header = status.header
+        self.requests = RequestLog()
+        self.files = FileWrites(status.effects, self.requests.on_side_effect)
         self.channels = ChannelUse(status.effects, self.stamp, among_workers=num_workers > 1 and linux.AVAILABLE)
         self.channels.channels = follow_channels(resources.first_graph, _current_channel_use)
         self._inherited = self._watch(inherited, None)
@@ -72,6 +75,10 @@ class EffectTracker:
     def stamp(self) -> Stamp:
         row = thread_row() or self._first_row
         return row[TASK], row[POSITION]
+
+    def on_http_send(self, data: object) -> None:
+        self.requests.on_send(data, self.stamp())
+        self._header[SENT_A_GET] = self.requests.latest_get is not None
 
     def ask(self, recovery: Recovery, error: BaseException) -> list[Effect]:
         """Before this thread goes on after `error`, and after any renewal of clients. Returns the files to `check`.
@@ -109,6 +116,7 @@ class EffectTracker:
         """Raises if this task was a predecessor's, and a file that it left unfinished may have reached the batch."""
         self.files.end_task(task, keep_open_files=self._is_stream)
         self.channels.end_task(task)
+        self.requests.raise_if_hidden(task)
         if self._inherited:
             due = [file for file in self._inherited if file.task <= task]
             self._inherited = [file for file in self._inherited if file.task > task]
@@ -149,6 +157,7 @@ _HANDLERS: dict[str, Callable[..., None]] = {
     "subprocess.Popen": lambda tracker, frame, _, args, cwd, env: tracker.files.on_program(
         args, cwd, frame, tracker.stamp()
     ),
+    "http.client.send": lambda tracker, frame, connection, data: tracker.on_http_send(data),
     "tempfile.mkstemp": lambda tracker, frame, path: tracker.files.on_temporary_name(path),
     "tempfile.mkdtemp": lambda tracker, frame, path: tracker.files.on_temporary_name(path),
 }

@@ -1,0 +1,85 @@
+"""Show the watchdog what a slow sample is waiting for, and end its HTTP request when the watchdog says so."""
+
+from __future__ import annotations
+
+import sys
+import threading
+import weakref
+from collections.abc import Sequence
+from types import FrameType
+
+from resilient_loader.compat import tcp
+from resilient_loader.fetch.thread_pool import thread_of
+from resilient_loader.resources.effects.requests import RequestLog, package_of
+from resilient_loader.resources.pending_requests import PendingRequest, coroutine_frames, requests_in, stack_of
+from resilient_loader.transport.status import AWAITED, IDLE, ORDER, Awaited, Order, StatusPage, ThreadState
+
+SILENCE_SECONDS = 1.0
+
+# These wait for another process by sleeping in a loop.
+_LOCK_MODULES = ("filelock", "fasteners", "portalocker", "torch.utils.file_baton")
+
+
+class WaitInspector:
+    """Runs on a watching thread beside the fetcher's: a worker's monitor, or the main process's watcher.
+
+    Only a thread that has stood still since the last call is looked at, so healthy work costs nothing.
+    """
+
+    def __init__(self, status: StatusPage, *, is_stream: bool, in_worker: bool) -> None:
+        self._status, self._is_stream, self._in_worker = status, is_stream, in_worker
+        self._before = status.thread_states()
+        self._log: weakref.ref[RequestLog] | None = None
+
+    def follow(self, log: RequestLog) -> None:
+        self._log = weakref.ref(log)
+
+    def inspect(self, first_thread: int | None) -> bool:
+        """`first_thread` writes the first row. Returns whether any thread stands still in the user's code."""
+        before, self._before = self._before, self._status.thread_states()
+        still = [old == new and new.position != IDLE for old, new in zip(before, self._before, strict=True)]
+        log = self._log and self._log()
+        tops = sys._current_frames() if log and any(still) else {}
+        for status_row, thread_state, is_still in zip(self._status.status_rows, self._before, still, strict=True):
+            awaited, order = Awaited.UNKNOWN, Order(status_row[ORDER])
+            if log and is_still:
+                stack = stack_of(tops.get(thread_of(status_row) or first_thread or 0))
+                requests = list(filter(_is_silent, self._requests(stack, tops)))
+                awaited = self._classify(stack, requests, thread_state, log)
+                if order and awaited.is_response and ThreadState.of(status_row) == thread_state:
+                    log.on_ended(thread_state[:2], give_up=order is Order.GIVE_UP)
+                    for request in requests:
+                        tcp.shut_down(request.socket.fileno())
+                    awaited = Awaited.UNKNOWN
+            status_row[AWAITED] = awaited
+            if order:
+                status_row[ORDER] = Order.NONE
+        return any(still)
+
+    def _requests(self, stack: list[FrameType], tops: dict[int, FrameType]) -> list[PendingRequest]:
+        """A thread that waits on a lock has handed its request to another. In the main process, not any other."""
+        if own := requests_in([*stack, *coroutine_frames(stack)]):
+            return own
+        if not (self._in_worker and stack and package_of(stack[0]) == "threading"):
+            return []
+        fetching = {thread_of(status_row) for status_row in self._status.status_rows} | {threading.main_thread().ident}
+        others = [frame for thread, top in tops.items() if thread not in fetching for frame in stack_of(top)]
+        return requests_in([*others, *coroutine_frames(others)])
+
+    def _classify(
+        self, stack: list[FrameType], silent: Sequence[PendingRequest], thread_state: ThreadState, log: RequestLog
+    ) -> Awaited:
+        if any(str(frame.f_globals.get("__name__")).startswith(_LOCK_MODULES) for frame in stack):
+            return Awaited.PROGRAM
+        if stack and package_of(stack[0]) in ("subprocess", "selectors") and "subprocess" in map(package_of, stack):
+            return Awaited.SUBPROCESS
+        if not silent:
+            return Awaited.UNKNOWN
+        if log.is_polling or any(not each.is_repeatable or (each.is_endless and self._is_stream) for each in silent):
+            return Awaited.PROGRAM
+        return Awaited.RESPONSE_AFTER_SIDE_EFFECT if log.had_side_effect(thread_state[:2]) else Awaited.RESPONSE
+
+
+def _is_silent(request: PendingRequest) -> bool:
+    facts = tcp.facts_of(request.socket.fileno())
+    return facts is not None and facts.seconds_quiet >= SILENCE_SECONDS
