@@ -126,6 +126,8 @@ class StreamFetcher:
                 if (rollback := self._rollback) and rollback.may_have_moved():
                     self._check_start_repeats(rollback, epoch_start, doubtful=True)
                 self._attributes.rewind(epoch_start, epoch_start, counters=False)
+            else:  # nothing has failed, and the training loop may be drawing on another thread
+                epoch_start = epoch_start._replace(rng=random_state.GlobalRngState(None, None, None))
             reader = StreamReader(self._source, epoch_start, load=False)
         except Exception:
             self._attributes.must_try_again(0, failed=True)
