@@ -4,9 +4,9 @@ Forks share every open file's offset and every socket, and mostly nothing is rai
 that another one asked for. Working on descriptors covers every library, C code included.
 
     read-only file                           reopened, at the parent's offset
-    writable or locked file that is held     shared until the worker first reads or seeks, then reopened
+    read-write or locked file                reopened if it is data: see `file_offsets`
     TCP connection, or a held Unix one       replaced by a dead socket, so that pools connect anew
-    everything else                          left shared: pipes, listeners, logs, the standard streams
+    everything else                          left shared: pipes, listeners, logs, standard output
 
 A handle is "held" if the dataset's object graph has it. To "cut" a connection is to put the dead socket in its place.
 """
@@ -14,7 +14,6 @@ A handle is "held" if the dataset's object graph has it. To "cut" a connection i
 from __future__ import annotations
 
 import contextlib
-import errno
 import io
 import os
 import signal
@@ -24,10 +23,10 @@ from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 from resilient_loader.compat import cpython, linux, torch_internals
+from resilient_loader.resources.file_offsets import Warn, plan_offset, replace_descriptor
 from resilient_loader.resources.object_graph import Node, ObjectGraph
 
 _Identity = tuple[int, int, int]  # descriptor, device and inode: another thread may close one and reuse its number
-Warn = Callable[[str, str], None]
 
 
 class Isolation:
@@ -42,24 +41,26 @@ class Isolation:
 
     def __init__(self, graph: ObjectGraph, keep_shared: Collection[Any], spared: Collection[int] = ()) -> None:
         self.cut: set[int] = set()
-        self._shared_fds = {0, 1, 2, *spared, *descriptors_of([*keep_shared, *_logging_sockets()])}
+        self._shared_fds = {*spared, *descriptors_of([*keep_shared, *_logging_sockets()])}
         self._shared_peers = {peer for item in keep_shared if isinstance(item, tuple) for peer in _resolve(*item)}
         self._shared_ports = _store_ports(graph)
         self._held_files = {fd: node for node in graph.instances(io.FileIO) for fd in descriptors_of([node.obj])}
         self._held_connections = [(connection_of(node), node) for node in graph.handles]
         self._offsets = {_identity(fd, info): _offset(fd) for fd, info in linux.open_descriptors() if _is_file(info)}
-        self._locked = set(filter(linux.holds_lock, self._held_files))
-        self._files_to_reopen: dict[int, int] = {}
+        self._file_plans: list[Callable[[Warn], None] | None] = []
 
     def apply_to_template(self) -> None:
         """Cut the connections, and list the files. No other thread runs here, so this sees all that was inherited."""
-        for fd, info in linux.open_descriptors():
-            if fd in self._shared_fds:
+        descriptors = dict(linux.open_descriptors())
+        outputs = [descriptors[fd] for fd in (1, 2) if fd in descriptors]
+        for fd, info in descriptors.items():
+            is_output = _is_file(info) and any(os.path.samestat(info, output) for output in outputs)
+            if fd in self._shared_fds or (is_output and not linux.is_read_only(fd)):
                 continue
-            if stat.S_ISSOCK(info.st_mode) and self._should_cut(fd):
+            if stat.S_ISSOCK(info.st_mode) and fd > 2 and self._should_cut(fd):
                 self.cut.add(fd)
             elif _is_file(info) and (offset := self._offsets.get(_identity(fd, info), _offset(fd))) is not None:
-                self._files_to_reopen[fd] = offset
+                self._file_plans.append(plan_offset(fd, offset, self._held_files.get(fd)))
         if not self.cut:
             return
         replace_with_dead_socket(self.cut)
@@ -67,12 +68,9 @@ class Isolation:
             signal.signal(signal.SIGPIPE, lambda *_: None)  # unlike SIG_IGN, not inherited by programs that we start
 
     def apply_to_worker(self, warn: Warn) -> None:
-        """Reopen the read-only files now, and a writable or locked one when this worker first reads it."""
-        for fd, offset in self._files_to_reopen.items():
-            if linux.is_read_only(fd) and not linux.holds_lock(fd):
-                _reopen(fd, offset, warn)
-            elif fd in self._held_files and self._held_files[fd].obj.readable():
-                _reopen_when_read(self._held_files[fd], offset, fd in self._locked, warn)
+        """Give this worker its own offsets in the data files."""
+        for plan in filter(None, self._file_plans):
+            plan(warn)
 
     @property
     def bare_connections(self) -> list[Node]:
@@ -98,7 +96,7 @@ def replace_with_dead_socket(descriptors: Iterable[int]) -> None:
     # This socket was never connected, so reading it fails. One with a closed peer would look like the end of the data.
     with socket.socket() as dead:
         for fd in descriptors:
-            _replace_descriptor(dead.fileno(), fd)
+            replace_descriptor(dead.fileno(), fd)
 
 
 def connection_of(node: Node) -> int:
@@ -107,58 +105,6 @@ def connection_of(node: Node) -> int:
         return node.adapter.connection(node.obj) if node.adapter and node.adapter.connection else -1
     except Exception:
         return -1
-
-
-def _reopen(fd: int, offset: int, warn: Warn) -> None:
-    try:
-        new_fd = linux.reopen(fd)
-        try:
-            os.lseek(new_fd, offset, os.SEEK_SET)
-            _replace_descriptor(new_fd, fd)
-        finally:
-            os.close(new_fd)
-    except OSError as error:
-        if error.errno in (errno.EMFILE, errno.ENFILE):
-            raise
-        name = os.readlink(f"/proc/self/fd/{fd}")
-        if not name.startswith("/proc/"):  # a monitor on another thread was reading about a process that has ended
-            warn(name, f"workers share one offset in {name}, because it cannot be opened again ({error.strerror})")
-
-
-def _reopen_when_read(node: Node, offset: int, parent_locked: bool, warn: Warn) -> None:
-    """Reopen a file at its first read or seek.
-
-    A log or a lock file must stay shared, and a data file must not. Only how the worker uses it tells them apart.
-    """
-    file = node.obj
-    readers = ("read", "readall", "readinto", "seek")
-
-    def write(data: Any) -> Any:
-        del file.write
-        advice = "other workers may overwrite it or miss it. Give each worker a file of its own with per_worker()"
-        warn(node.path, f"a worker wrote to {node.path}, which workers also read: {advice}")
-        return file.write(data)
-
-    def hook(name: str) -> Callable[..., Any]:
-        def first_call(*args: Any) -> Any:
-            still_hooked = name in vars(file)
-            is_tell = (name, args) == ("seek", (0, os.SEEK_CUR))  # every flush does this, and it moves nothing
-            if still_hooked and not is_tell and not linux.excludes_others(file.fileno()):
-                if not parent_locked:
-                    linux.unlock(file.fileno())  # a worker's flock on the shared file would never be released
-                for reader in readers:
-                    delattr(file, reader)
-                file.write = write
-                _reopen(file.fileno(), offset, warn)
-            return getattr(type(file), name)(file, *args)
-
-        return first_call
-
-    vars(file).update({name: hook(name) for name in readers})
-
-
-def _replace_descriptor(new: int, fd: int) -> None:
-    os.dup2(new, fd, inheritable=os.get_inheritable(fd))  # close() would free a number that its owner still uses
 
 
 def _is_file(info: os.stat_result) -> bool:

@@ -10,7 +10,8 @@ from typing import Any
 from resilient_loader.errors import describe
 from resilient_loader.resources import per_worker
 from resilient_loader.resources.cut_connections import CutConnections
-from resilient_loader.resources.isolation import Isolation, Warn
+from resilient_loader.resources.file_offsets import Warn
+from resilient_loader.resources.isolation import Isolation
 from resilient_loader.resources.object_graph import Node, ObjectGraph
 from resilient_loader.retry.causes import causes
 
