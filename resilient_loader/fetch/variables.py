@@ -84,8 +84,7 @@ class Variables:
     """The variables of the objects in a graph. Those in `known` are kept, with what has been seen of them."""
 
     def __init__(self, graph: ObjectGraph, known: Variables | None = None) -> None:
-        nodes = [node for node in graph.instances(object) if _is_code_or_near(node)]
-        nodes = [node for node in nodes if node.adapter is None and not node.in_handle] if graph.handles else nodes
+        nodes = _nodes_of(graph)
         instance_types = {id(type(node.obj)): type(node.obj) for node in nodes}.values()
         self.classes = list(dict.fromkeys(base for cls in instance_types for base in _bases(cls)))
         functions = [node.obj for node in nodes if type(node.obj) is FunctionType and _is_followed(node.obj.__module__)]
@@ -97,6 +96,9 @@ class Variables:
             for name in _stored_attributes(code):
                 self._writers.setdefault(name, []).append(code)
 
+        if self._writers:  # Only then does each of many like shards matter.
+            graph.take_up((Dataset, Callable))
+            nodes = _nodes_of(graph)
         self.by_path: dict[str, Variable] = {}
         for variable in (*self._attributes(nodes), *_globals(functions), *_empty_dicts(nodes)):
             variable.path = unique_path(variable.path, self.by_path)
@@ -192,6 +194,10 @@ def words_of(variable: Variable) -> set[str]:
 
 def _size(container: Any) -> int:
     return next(base for base in _CONTAINERS if issubclass(type(container), base)).__len__(container)
+
+
+def _nodes_of(graph: ObjectGraph) -> list[Node]:
+    return [node for node in graph.nodes if _is_code_or_near(node) and node.adapter is None and not node.in_handle]
 
 
 def _is_code_or_near(node: Node) -> bool:

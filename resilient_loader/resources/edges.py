@@ -5,23 +5,23 @@ from __future__ import annotations
 import contextlib
 import functools
 import gc
-import inspect
 import random
 import sys
 import threading
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import islice
 from types import (
     BuiltinMethodType,
     CodeType,
     FrameType,
     FunctionType,
+    GetSetDescriptorType,
     MemberDescriptorType,
     MethodType,
     ModuleType,
 )
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -31,23 +31,67 @@ from resilient_loader.resources.adapters import loaded_adapters
 
 GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
 MAX_ITEMS_READ = 128  # items read from a container, unless they prove to hold handles
+LARGE_CONTAINER = 32  # One with more items than this is probably data.
+HOOK = "reinit_resources"
 SCALARS = frozenset({bool, bytes, complex, float, int, str, type(None)})
 _OPAQUE = (torch.Tensor, np.ndarray, np.generic, *GENERATORS)
 _OPAQUE_PACKAGES = frozenset({"logging", "pandas", "pyarrow", "typing"})
 COLLECTIONS = (list, tuple, set, frozenset, deque)
 _CACHED_FUNCTION = type(functools.cache(int))
+CODE = (ModuleType, type, FunctionType, FrameType, MethodType, BuiltinMethodType, property, _CACHED_FUNCTION)
 _MAX_ATTRIBUTES = 10_000
 
 Edge = tuple[str, object, object, object]  # a step of the path, the object there, its holder, and its key in that
+IsFollowed = Callable[[object], bool]  # whether to read the code of the module with this name
+
+
+class Layout(NamedTuple):
+    """How to read the instances of a class past whatever it overrides."""
+
+    is_opaque: bool
+    get_dict: Callable[[Any], Any] | None
+    slots: list[tuple[str, MemberDescriptorType]]
+    container: Any  # the built-in container that it derives from, or None
+
+
+def layout_of(cls: type) -> Layout:
+    """A class whose metaclass has a hash of its own is not cached, because that is the user's code."""
+    if type(cls) is type or type(cls).__hash__ is type.__hash__:
+        return _layout(cls)
+    return _layout.__wrapped__(cls)
+
+
+@functools.lru_cache(maxsize=1024)
+def _layout(cls: type) -> Layout:
+    members = [item for base in cls.__mro__ for item in vars(base).items()]
+    slots = [(name, member) for name, member in members if type(member) is MemberDescriptorType and name != "__dict__"]
+    built_in = (GetSetDescriptorType, MemberDescriptorType)  # A proxy may have a property of this name.
+    get_dict = next((it.__get__ for name, it in members if name == "__dict__" and type(it) in built_in), None)
+    if issubclass(cls, threading.local):
+        get_dict = _dict_of_this_thread
+    return Layout(
+        is_opaque=issubclass(cls, _OPAQUE) or package_of(cls.__module__) in _OPAQUE_PACKAGES,
+        get_dict=None if issubclass(cls, type) else get_dict,
+        slots=slots,
+        container=next((base for base in (dict, *COLLECTIONS) if issubclass(cls, base)), None),
+    )
+
+
+def _dict_of_this_thread(local: threading.local) -> Any:
+    return threading.local.__getattribute__(local, "__dict__")
 
 
 def attributes_of(obj: object) -> dict[str, Any]:
+    get_dict = layout_of(type(obj)).get_dict
     try:
-        getter = threading.local.__getattribute__ if issubclass(type(obj), threading.local) else object.__getattribute__
-        attributes = getter(obj, "__dict__")  # type: ignore[arg-type]
+        attributes: Any = get_dict(obj) if get_dict else None
     except (AttributeError, TypeError):
         return {}
-    return attributes if isinstance(attributes, dict) else {}
+    return attributes if issubclass(type(attributes), dict) else {}
+
+
+def package_of(module: object) -> str:
+    return module.partition(".")[0] if isinstance(module, str) else ""
 
 
 @functools.cache
@@ -59,7 +103,7 @@ def is_user_module(module: object) -> bool:
     package = module.partition(".")[0]
     if package in ("resilient_loader", "torch") or package in sys.stdlib_module_names:
         return False
-    file = vars(sys.modules[module]).get("__file__") if module in sys.modules else None
+    file = attributes_of(sys.modules.get(module)).get("__file__")
     return package == "__main__" or not any(folder in (file or "") for folder in ("site-packages", "dist-packages"))
 
 
@@ -71,21 +115,49 @@ def user_modules() -> list[ModuleType]:
 
 
 def edges_of(obj: Any) -> Iterator[Edge]:
-    """The objects that `obj` refers to directly."""
+    """The objects that `obj` refers to directly, with the length and the first items of a container."""
+    yield from attribute_edges(obj)
+    layout = layout_of(type(obj))
+    if layout.container is not None and not layout.is_opaque:
+        if layout.container is not dict:
+            yield "", layout.container.__len__(obj), None, None
+        yield from item_edges(obj, *items_of(obj, 0, MAX_ITEMS_READ))
+
+
+def items_of(container: Any, start: int, stop: int) -> tuple[Sequence[Any], Sequence[Any]]:
+    """Some of a container's keys or indices, and their items."""
+    base = layout_of(type(container)).container
+    if base is dict:
+        pairs = list(islice(dict.items(container), start, stop))
+        return [key for key, _ in pairs], [item for _, item in pairs]
+    items = list(islice(base.__iter__(container), start, stop))
+    return range(start, start + len(items)), items
+
+
+def item_edges(container: Any, keys: Sequence[Any], items: Sequence[Any]) -> Iterator[Edge]:
+    for key, item in zip(keys, items, strict=True):
+        yield f"[{key!r}]" if type(key) in SCALARS else "[...]", item, container, key
+
+
+def attribute_edges(obj: Any, is_followed: IsFollowed = is_user_module) -> Iterator[Edge]:
+    """The objects that `obj` refers to directly, except a container's items."""
     cls = type(obj)
-    if issubclass(cls, _OPAQUE) or str(cls.__module__).partition(".")[0] in _OPAQUE_PACKAGES:
+    layout = layout_of(cls)
+    if layout.is_opaque:
         return
     if issubclass(cls, ModuleType):
-        if is_user_module(obj.__name__):
-            yield from _globals(vars(obj), [name for name in vars(obj) if name[:2] != "__"], include_code=False)
+        namespace = attributes_of(obj)  # `vars` would make a lazy module load.
+        if is_user_module(namespace.get("__name__")):
+            yield from _globals(namespace, [name for name in namespace if name[:2] != "__"], include_code=False)
     elif issubclass(cls, type):
-        yield from _class_edges(obj)
+        yield from _class_edges(obj, is_followed)
     elif cls is FunctionType:
         yield from _function_edges(obj)
+        yield from _code_edges(obj.__code__, obj.__globals__, is_followed)
     elif cls is FrameType:
         yield from ((name, value, None, None) for name, value in obj.f_locals.items())
-        yield from _code_edges(obj.f_code, obj.f_globals)
-    elif cls in (MethodType, BuiltinMethodType):
+        yield from _code_edges(obj.f_code, obj.f_globals, is_followed)
+    elif cls is MethodType or cls is BuiltinMethodType:
         yield ".__self__", obj.__self__, None, None
         yield "", getattr(obj, "__func__", None), None, None
     elif cls is property:
@@ -93,44 +165,29 @@ def edges_of(obj: Any) -> Iterator[Edge]:
     elif cls is _CACHED_FUNCTION:
         yield from (("()", held, None, None) for held in gc.get_referents(obj)[:MAX_ITEMS_READ])
     else:
-        yield from _instance_edges(obj)
+        yield from _instance_edges(obj, layout)
 
 
-def _instance_edges(obj: Any) -> Iterator[Edge]:
-    cls: type = type(obj)
+def _instance_edges(obj: Any, layout: Layout) -> Iterator[Edge]:
     attributes = attributes_of(obj)
-    yield from (
-        (f".{name}", value, attributes, name) for name, value in list(islice(attributes.items(), _MAX_ATTRIBUTES))
-    )
-    for name, slot in _slots(cls):
+    for name, value in list(islice(dict.items(attributes), _MAX_ATTRIBUTES)):
+        yield f".{name}", value, attributes, name
+    for name, slot in layout.slots:
         with contextlib.suppress(AttributeError):
             yield f".{name}", slot.__get__(obj), obj, slot
-    if cls.__module__ != "builtins":
-        yield "", cls, None, None
-    if issubclass(cls, dict):
-        for key, value in dict.items(obj):
-            yield f"[{key!r}]" if type(key) in SCALARS else "[...]", value, obj, key
-    for base in COLLECTIONS:
-        if issubclass(cls, base):
-            yield "", base.__len__(obj), None, None
-            yield from ((f"[{index}]", item, obj, index) for index, item in enumerate(base.__iter__(obj)))
+    if type(obj).__module__ != "builtins":
+        yield "", type(obj), None, None
 
 
-@functools.lru_cache(maxsize=1024)
-def _slots(cls: type) -> list[tuple[str, MemberDescriptorType]]:
-    members = [item for base in cls.__mro__ for item in vars(base).items()]
-    return [(name, member) for name, member in members if type(member) is MemberDescriptorType and name != "__dict__"]
-
-
-def _class_edges(cls: type) -> Iterator[Edge]:
+def _class_edges(cls: type, is_followed: IsFollowed) -> Iterator[Edge]:
     for base in cls.__mro__:
-        if is_user_module(base.__module__):
+        if is_followed(base.__module__):
             # Constructors ran long ago: a worker does not use the globals that only they name.
             members = [(name, value) for name, value in vars(base).items() if name != "__init__"]
             yield from ((f".{name}", value, base, name) for name, value in members if name[:5] != "_abc_")
-        elif issubclass(base, Dataset) and not base.__module__.startswith("torch.") and base.__module__ in sys.modules:
+        elif issubclass(base, Dataset) and not base.__module__.startswith("torch."):
             # A dataset from an installed package: its code is too much to follow, but its module may hold a client.
-            namespace, handles = vars(sys.modules[base.__module__]), tuple(loaded_adapters())
+            namespace, handles = attributes_of(sys.modules.get(base.__module__)), tuple(loaded_adapters())
             yield from _globals(namespace, [name for name, v in namespace.items() if issubclass(type(v), handles)])
 
 
@@ -141,29 +198,27 @@ def _function_edges(function: FunctionType) -> Iterator[Edge]:
     yield ".__defaults__", function.__defaults__, None, None
     yield ".__kwdefaults__", function.__kwdefaults__, None, None
     yield from ((f".{name}", value, vars(function), name) for name, value in list(vars(function).items()))
-    yield from _code_edges(function.__code__, function.__globals__)
 
 
-def _code_edges(code: CodeType, namespace: dict[str, Any]) -> Iterator[Edge]:
-    """The globals that the user's code names: in its own module, and in the user's modules that it names."""
-    if not is_user_module(namespace.get("__name__")):
+def _code_edges(code: CodeType, namespace: dict[str, Any], is_followed: IsFollowed) -> Iterator[Edge]:
+    """The globals that followed code names: in its own module, and in the followed modules that it names."""
+    if not is_followed(namespace.get("__name__")):
         return
     names = _names(code)
-    modules = [namespace, *(vars(sys.modules[name]) for name in names if name in sys.modules and is_user_module(name))]
+    imported = [attributes_of(sys.modules[name]) for name in names if name in sys.modules and is_followed(name)]
+    modules = [namespace, *imported]
     for module in modules:
         for edge in _globals(module, names):
             yield edge
-            target = edge[1]
-            if (
-                type(target) is ModuleType
-                and is_user_module(target.__name__)
-                and all(m is not vars(target) for m in modules)
-            ):
-                modules.append(vars(target))
+            if type(edge[1]) is ModuleType:
+                target = vars(edge[1])
+                if is_followed(target.get("__name__")) and all(other is not target for other in modules):
+                    modules.append(target)
 
 
+@functools.lru_cache(maxsize=8192)
 def _names(code: CodeType) -> list[str]:
-    return [*code.co_names, *(name for inner in code.co_consts if inspect.iscode(inner) for name in _names(inner))]
+    return [*code.co_names, *(name for inner in code.co_consts if type(inner) is CodeType for name in _names(inner))]
 
 
 def _globals(namespace: dict[str, Any], names: Iterable[str], include_code: bool = True) -> Iterator[Edge]:

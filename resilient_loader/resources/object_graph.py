@@ -2,36 +2,48 @@
 
 The walk is breadth-first and bounded, so its cost does not grow with the data. It runs none of the user's code: no
 property, no `__getattr__` and no overridden `__iter__`.
+
+The items of a large container are surveyed in chunks. A chunk that holds nothing but more of the same plain objects is
+put aside, and is walked only when someone asks for a class that lies in it.
 """
 
 from __future__ import annotations
 
-import contextlib
+import sys
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import islice
-from types import CellType, MemberDescriptorType, ModuleType
-from typing import Any
+from types import CellType, FunctionType, MemberDescriptorType, ModuleType
+from typing import Any, NamedTuple
 
 from torch.utils.data import Dataset
 
 from resilient_loader.resources.adapters import Adapter, loaded_adapters
 from resilient_loader.resources.edges import (
-    COLLECTIONS,
+    CODE,
     GENERATORS,
+    HOOK,
+    LARGE_CONTAINER,
     MAX_ITEMS_READ,
     SCALARS,
     Edge,
+    IsFollowed,
+    attribute_edges,
     attributes_of,
-    edges_of,
     is_user_module,
+    item_edges,
+    items_of,
+    layout_of,
+    package_of,
 )
+from resilient_loader.resources.survey import survey
 
 # The walk stops after this many objects. Each handle, hook or dataset that it meets allows a few more.
 _MAX_VISITS = 10_000
-# A container with more items than this is probably data, so its items are visited after everything else.
-_LARGE_CONTAINER = 32
+_MAX_ITEMS = 100_000  # read from a container of shards or datasets
+_SCALAR_IDS = frozenset(map(id, SCALARS))  # Classes go by id, because a metaclass's hash is the user's code.
+_CHUNK = 256  # items
+_SURVEYED_PER_VISIT = 64  # references, which take about as long
 
 
 @dataclass(eq=False, slots=True)
@@ -43,34 +55,28 @@ class Node:
     parent: Node | None
     adapter: Adapter | None = None
     holders: list[tuple[Any, Any]] = field(default_factory=list)  # each container that has it, with its key
-    unread_edges: Iterator[Edge] | None = None  # the rest of a container whose first items were read
+    unread_from: int | None = None  # where the rest of a container begins, if only its first items were read
     matches_below: int = 0  # handles, hooks and datasets that were reached through it
     deferred: bool = False  # it lies in a large container
+    width: int = MAX_ITEMS_READ  # how many items to read of a large container here: the more siblings, the fewer
+    in_handle: bool = False  # it is a part of another handle, whose adapter is then responsible for it
+    is_per_thread: bool = False  # it lies in a `threading.local` or a queue, so only one thread has it at a time
 
     @property
     def path(self) -> str:
         """How the user would name it: `dataset.reader.conn`, or `module.name` for a global."""
-        path, ancestor = self.step, self.parent
-        while ancestor is not None and not path[:1].isidentifier():
-            path, ancestor = ancestor.step + path, ancestor.parent
-        return path
-
-    @property
-    def in_handle(self) -> bool:
-        """Whether it is a part of another handle, whose adapter is then responsible for it."""
-        return any(not adapter.one_thread_per_part for adapter in self._ancestor_adapters())
-
-    @property
-    def is_per_thread(self) -> bool:
-        """Whether it lies in a `threading.local` or a queue, so that only one thread has it at a time."""
-        return any(adapter.one_thread_per_part for adapter in self._ancestor_adapters())
-
-    def _ancestor_adapters(self) -> Iterator[Adapter]:
-        ancestor = self.parent
-        while ancestor is not None:
-            if ancestor.adapter is not None:
-                yield ancestor.adapter
+        steps, ancestor = [self.step], self.parent
+        while ancestor is not None and not steps[-1][:1].isidentifier():
+            steps.append(ancestor.step)
             ancestor = ancestor.parent
+        return "".join(reversed(steps))
+
+    def child(self, obj: object, step: str, width: int | None) -> Node:
+        """`width` is given for an item of a large container."""
+        child = Node(obj, step, self, deferred=self.deferred or width is not None, width=width or self.width)
+        child.in_handle = self.in_handle or (self.adapter is not None and not self.adapter.one_thread_per_part)
+        child.is_per_thread = self.is_per_thread or (self.adapter is not None and self.adapter.one_thread_per_part)
+        return child
 
     def replace(self, new: object) -> None:
         """Put `new` wherever the graph has this object, except in tuples and sets."""
@@ -82,6 +88,15 @@ class Node:
             elif isinstance(key, MemberDescriptorType):
                 key.__set__(holder, new)
         self.obj = new
+
+
+class _Chunk(NamedTuple):
+    """Some items of a large container."""
+
+    container: Node
+    keys: Sequence[Any]
+    items: Sequence[Any]
+    width: int
 
 
 class ObjectGraph:
@@ -98,46 +113,96 @@ class ObjectGraph:
         self.handles: list[Node] = []
         self.hooked: list[Node] = []
         self.generators: list[Node] = []
-        self._adapters = loaded_adapters()
+        self._adapters = {id(cls): adapter for cls, adapter in loaded_adapters().items()}
+        self._traits: dict[int, tuple[Adapter | None, bool]] = {}
         self._seen = {id(obj): Node(obj, "", None) for obj in stop_at}
         self._queue: deque[Node] = deque()
         self._deferred: deque[Node] = deque()
+        self._chunks: deque[_Chunk] = deque()
+        self._put_aside: list[tuple[_Chunk, set[type]]] = []
+        self._wanted: tuple[type, ...] = ()  # No chunk with one of these is put aside.
+        self._visited_classes: set[int] = set()
+        self._is_followed: IsFollowed = is_user_module
         self._visits_left = _MAX_VISITS
         self._enqueue(None, [(name, obj, None, None) for name, obj in roots.items()])
-        while (self._queue or self._deferred) and self._visits_left > 0:
-            self._visits_left -= 1
-            # Another thread may be editing a container, and a handle may be closed or of an unknown version.
-            with contextlib.suppress(Exception):
-                self._visit((self._queue or self._deferred).popleft())
+        self._walk()
 
-    def instances(self, cls: type | tuple[type, ...]) -> list[Node]:
+    @property
+    def nodes(self) -> list[Node]:
+        """Those walked so far. Every class within reach has an instance among them."""
+        return list(self._seen.values())
+
+    def instances(self, cls: Any) -> list[Node]:
+        """`cls` is a class or a tuple of classes."""
+        self.take_up(cls)
         return [node for node in self._seen.values() if issubclass(type(node.obj), cls)]
 
     def path_of(self, obj: object) -> str | None:
+        if id(obj) not in self._seen:
+            self.take_up(type(obj))
         node = self._seen.get(id(obj))
         return node.path if node else None
 
-    def _enqueue(self, parent: Node | None, edges: Iterable[Edge], deferred: bool = False) -> None:
-        deferred = deferred or (parent is not None and parent.deferred)
+    def follow_installed_datasets(self) -> None:
+        """Also read the code of the installed packages that the datasets come from, as if it were the user's own.
+
+        That is too slow for every epoch's start, and most of what it finds is no part of a dataset's state.
+        """
+        packages = {package_of(module) for node in self.nodes for module in _modules_of_dataset(node)}
+        packages -= {"resilient_loader", "torch", "numpy", *sys.stdlib_module_names}
+        if all(map(is_user_module, packages)):
+            return
+        self._is_followed = lambda module: is_user_module(module) or package_of(module) in packages
+        self._visits_left = _MAX_VISITS
+        for node in self.nodes:
+            if issubclass(type(node.obj), type | FunctionType) and not node.in_handle:
+                self._queue.append(node)
+        self._walk()
+
+    def take_up(self, cls: Any) -> None:
+        """Walk the chunks that were put aside, and that hold an instance of `cls`."""
+        self._wanted += (cls,)
+        put_aside, self._put_aside = self._put_aside, []
+        for chunk, classes in put_aside:
+            if any(issubclass(found, cls) for found in classes):
+                self._chunks.append(chunk)
+            else:
+                self._put_aside.append((chunk, classes))
+        self._walk()
+
+    def _walk(self) -> None:
+        while (self._queue or self._deferred or self._chunks) and self._visits_left > 0:
+            self._visits_left -= 1
+            try:
+                if self._queue or self._deferred:
+                    self._visit((self._queue or self._deferred).popleft())
+                else:
+                    self._visit_chunk(self._chunks.popleft())
+            except Exception:  # Another thread may be editing a container, and a handle may be of an unknown version.
+                continue
+
+    def _enqueue(self, parent: Node | None, edges: Iterable[Edge], width: int | None = None) -> None:
         for step, obj, holder, key in edges:
-            if type(obj) in SCALARS:
+            if id(type(obj)) in _SCALAR_IDS:
                 continue
             node = self._seen.get(id(obj))
             if node is None:
-                node = self._seen[id(obj)] = Node(obj, step, parent, deferred=deferred)
-                (self._deferred if deferred else self._queue).append(node)
+                node = self._seen[id(obj)] = parent.child(obj, step, width) if parent else Node(obj, step, None)
+                (self._deferred if node.deferred else self._queue).append(node)
             node.holders.append((holder, key))
 
     def _visit(self, node: Node) -> None:
         obj, cls = node.obj, type(node.obj)
-        node.adapter = next((self._adapters[base] for base in cls.__mro__ if base in self._adapters), None)
-        hooked = not issubclass(cls, type | ModuleType) and _has_hook(obj)
+        self._visited_classes.add(id(cls))
+        node.adapter, has_hook = self._traits_of(cls)
+        hooked = not issubclass(cls, (type, ModuleType)) and (has_hook or HOOK in attributes_of(obj))
         if hooked:
             self.hooked.append(node)
         if issubclass(cls, GENERATORS):
             self.generators.append(node)
         if node.adapter or hooked or issubclass(cls, Dataset):
-            self._extend_search(node)
+            self._visits_left += 32
+            self._note_match(node.parent)
         if node.adapter:
             if node.adapter.thread_unsafe and node.is_per_thread:
                 node.adapter = replace(node.adapter, thread_unsafe=None)
@@ -145,31 +210,78 @@ class ObjectGraph:
             parts = node.adapter.parts(obj) if node.adapter.parts else ()
             self._enqueue(node, [("", part, None, None) for part in parts])
             # Only a user's subclass can hold something that the adapter has not listed.
-            if not is_user_module(cls.__module__):
+            if not self._is_followed(cls.__module__):
                 return
-        edges = edges_of(obj)
-        if issubclass(cls, (dict, *COLLECTIONS)):
-            head, node.unread_edges = list(islice(edges, MAX_ITEMS_READ)), edges
-            self._enqueue(node, head, deferred=len(head) > _LARGE_CONTAINER)
+        self._enqueue(node, attribute_edges(obj, self._is_followed))
+        layout = layout_of(cls)
+        if layout.container is None or layout.is_opaque:
+            return
+        if layout.container.__len__(obj) <= LARGE_CONTAINER:
+            self._enqueue(node, item_edges(obj, *items_of(obj, 0, LARGE_CONTAINER)))
         else:
-            self._enqueue(node, edges)
+            # The first items are walked, so that the surveys of the rest find their classes and functions known.
+            self._enqueue(node, item_edges(obj, *items_of(obj, 0, 2)), _width_inside(node))
+            self._add_chunks(node, 2, node.width)
+            node.unread_from = node.width
 
-    def _extend_search(self, node: Node) -> None:
-        """After a match, search further around it.
+    def _traits_of(self, cls: type) -> tuple[Adapter | None, bool]:
+        """A class's adapter, and whether it has the hook."""
+        if id(cls) not in self._traits:
+            adapter = next(filter(None, map(self._adapters.get, map(id, cls.__mro__))), None)
+            self._traits[id(cls)] = adapter, any(HOOK in vars(base) for base in cls.__mro__)
+        return self._traits[id(cls)]
 
-        Two matches among a container's first items suggest a list of shards or datasets, which is worth reading whole.
-        """
-        self._visits_left += 32
-        ancestor = node.parent
-        while ancestor is not None:
+    def _add_chunks(self, node: Node, start: int, stop: int) -> int:
+        keys, items = items_of(node.obj, start, stop)
+        for at in range(0, len(items), _CHUNK):
+            self._chunks.append(_Chunk(node, keys[at : at + _CHUNK], items[at : at + _CHUNK], _width_inside(node)))
+        return len(items)
+
+    def _visit_chunk(self, chunk: _Chunk) -> None:
+        try:
+            classes, size = survey(chunk.items, chunk.width, self._seen, self._is_plain)
+        except Exception:  # The walk loses only the one object that cannot be read.
+            classes, size = None, 0
+        self._visits_left -= size // _SURVEYED_PER_VISIT
+        if classes is None:
+            self._enqueue(chunk.container, item_edges(chunk.container.obj, chunk.keys, chunk.items), chunk.width)
+        elif classes:
+            self._put_aside.append((chunk, classes))
+            if any(issubclass(cls, Dataset) for cls in classes):
+                self._note_match(chunk.container)
+
+    def _is_plain(self, cls: type, has_new_instances: bool) -> bool:
+        """Whether walking more of this class's instances would add nothing but their nodes."""
+        adapter, has_hook = self._traits_of(cls)
+        if not has_new_instances:
+            return adapter is None  # A handle may be replaced, so all of its holders must be known.
+        is_special = adapter is not None or has_hook or issubclass(cls, (*CODE, *GENERATORS, *self._wanted))
+        return not is_special and id(cls) in self._visited_classes
+
+    def _note_match(self, ancestor: Node | None) -> None:
+        """Two matches among a container's first items suggest a list of shards or datasets, which is read whole."""
+        while ancestor is not None and ancestor.matches_below < 2:  # Those above it have two as well.
             ancestor.matches_below += 1
-            if ancestor.matches_below > 1 and ancestor.unread_edges is not None:
-                rest, ancestor.unread_edges = list(islice(ancestor.unread_edges, 10 * _MAX_VISITS)), None
-                self._visits_left += len(rest)
-                self._enqueue(ancestor, rest, deferred=True)
+            if ancestor.matches_below == 2 and ancestor.unread_from is not None:
+                self._visits_left += 2 * self._add_chunks(ancestor, ancestor.unread_from, _MAX_ITEMS)
             ancestor = ancestor.parent
 
 
-def _has_hook(obj: object) -> bool:
-    name = "reinit_resources"
-    return name in attributes_of(obj) or any(name in vars(base) for base in type(obj).__mro__)
+def _width_inside(container: Node) -> int:
+    size: int = layout_of(type(container.obj)).container.__len__(container.obj)
+    return max(2, min(container.width, _MAX_VISITS // size))
+
+
+def _modules_of_dataset(node: Node) -> Iterator[object]:
+    """Those that define it, if it is a dataset or a function that a dataset holds."""
+    if _is_dataset(node):
+        yield from (base.__module__ for base in type(node.obj).__mro__)
+    elif type(node.obj) is FunctionType and node.parent is not None and _is_dataset(node.parent):
+        yield node.obj.__module__
+
+
+def _is_dataset(node: Node) -> bool:
+    cls = type(node.obj)
+    if node.adapter is not None or node.in_handle or layout_of(cls).is_opaque:
+        return False
+    return any("__getitem__" in vars(base) for base in cls.__mro__)

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from resilient_loader.resources import per_worker
-from resilient_loader.resources.isolation import Warn
+from resilient_loader.resources.file_offsets import Warn
 from resilient_loader.resources.manager import call_adapter
 from resilient_loader.resources.object_graph import Node, ObjectGraph
 
@@ -65,6 +65,7 @@ class ThreadSafety:
 
 
 def refuse_thread_unsafe(graph: ObjectGraph, warn: Warn) -> None:
+    graph.follow_installed_datasets()
     for node in graph.handles:
         if not node.in_handle and not node.is_per_thread and call_adapter(node, "thread_unsafe", warn):
             raise _refusal(node)

@@ -1,4 +1,6 @@
 import functools
+import importlib.util
+import io
 import queue
 import random
 import socket
@@ -79,6 +81,48 @@ def test_long_list_of_shards_is_read_whole():
     assert len(paths(Holder(shards=[SimpleNamespace(lock=threading.Lock()) for _ in range(5000)]))) == 5000
 
 
+RARE = {
+    "handle": (threading.Lock, lambda graph: graph.handles),
+    "generator": (random.Random, lambda graph: graph.generators),
+    "hook": (lambda: SimpleNamespace(reinit_resources=int), lambda graph: graph.hooked),
+    "asked for later": (io.BytesIO, lambda graph: graph.instances(io.BytesIO)),
+}
+
+
+def many_shards(count):
+    return [Holder(rows=[("a", row) for row in range(40)], reader=SimpleNamespace(held=[None])) for _ in range(count)]
+
+
+@pytest.mark.parametrize("kind", RARE)
+def test_one_shard_that_differs_from_thousands_is_noticed(kind):
+    make, find = RARE[kind]
+    shards = many_shards(3000)
+    shards[2345].reader.held[0] = make()
+    graph = ObjectGraph({"dataset": ConcatDataset(shards)})
+    assert [node.path for node in find(graph)] == ["dataset.datasets[2345].reader.held[0]"]
+
+
+def test_a_long_list_of_datasets_inside_another_is_read_whole():
+    groups = [ConcatDataset(many_shards(150)) for _ in range(40)]
+    groups[30].datasets[140].lock = threading.Lock()
+    assert paths(ConcatDataset(groups)) == ["dataset.datasets[30].datasets[140].lock"]
+
+
+def test_like_shards_are_walked_only_on_request():
+    shards = many_shards(3000)
+    graph = ObjectGraph({"dataset": ConcatDataset(shards)})
+    assert len(graph.nodes) < 100
+    assert graph.path_of(shards[2999]) == "dataset.datasets[2999]"
+    assert len(graph.instances(Holder)) == 3000
+
+
+def test_a_long_chain_of_datasets_is_walked_to_its_end():
+    chain = Holder(lock=threading.Lock())
+    for _ in range(20_000):
+        chain = Holder(next=chain)
+    assert paths(chain) == ["dataset" + ".next" * 20_000 + ".lock"]
+
+
 def test_long_chain_has_a_path():
     chain = threading.Lock()
     for _ in range(2000):
@@ -107,6 +151,18 @@ def test_no_code_of_the_users_runs():
 
     assert paths(Touchy([threading.Lock()])) == ["dataset[0]"]
     assert not calls
+
+
+def test_proxies_and_lazy_modules_stay_asleep(tmp_path):
+    class Proxy:
+        __dict__ = __class__ = property(lambda _: (tmp_path / "woken").touch())
+
+    (tmp_path / "lazy.py").write_text(f"open({str(tmp_path / 'woken')!r}, 'w').close()")
+    spec = importlib.util.spec_from_file_location("lazy", tmp_path / "lazy.py")
+    module = importlib.util.module_from_spec(spec)
+    importlib.util.LazyLoader(spec.loader).exec_module(module)
+    ObjectGraph({"dataset": Holder(module=module, one=Proxy(), many=[Proxy() for _ in range(99)])})
+    assert not (tmp_path / "woken").exists()
 
 
 def test_replacement_reaches_every_holder():

@@ -28,5 +28,6 @@ ADAPTERS: tuple[Adapter, ...] = tuple(
 
 def loaded_adapters() -> dict[type, Adapter]:
     """The adapters whose libraries the user has imported, by class."""
-    classes = ((getattr(sys.modules.get(adapter.module), adapter.name, None), adapter) for adapter in ADAPTERS)
+    loaded = [adapter for adapter in ADAPTERS if adapter.module in sys.modules]
+    classes = [(getattr(sys.modules[adapter.module], adapter.name, None), adapter) for adapter in loaded]
     return {cls: adapter for cls, adapter in classes if isinstance(cls, type)}
