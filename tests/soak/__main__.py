@@ -22,7 +22,7 @@ def parse_arguments():
     parser = argparse.ArgumentParser(
         "python -m tests.soak", description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter
     )
-    parser.add_argument("--faults", type=int, default=10_000, help="begin no new round once this many have struck")
+    parser.add_argument("--faults", type=int, default=25_000, help="begin no new round once this many have struck")
     parser.add_argument("--seed", type=int, default=random.randrange(10_000), help="random unless given")
     parser.add_argument("--outage", type=float, default=60, help="seconds of the one long outage; 0 for none")
     parser.add_argument("--lanes", type=int, default=6, help="rounds that run side by side")

@@ -15,6 +15,7 @@ from torch.utils.data import IterableDataset, default_collate, get_worker_info
 from resilient_loader import ordered
 from resilient_loader.transport.channel import Channel, frame
 from resilient_loader.transport.messages import TaskResult
+from tests.soak.hazards import HAZARDS
 from tests.support.faults import share
 from tests.support.store import payload
 
@@ -31,7 +32,7 @@ class Traps:
 
     def spring(self, moment, key):
         fault = self.plan.get((moment, key))
-        if fault is None or get_worker_info() is None:
+        if fault is None or (get_worker_info() is None and fault != "TimeoutError"):
             return
         try:
             os.mkdir(os.path.join(self.folder, f"{fault} {moment}#{key}"))
@@ -39,12 +40,15 @@ class Traps:
             return
         if fault == "no descriptors":
             resource.setrlimit(resource.RLIMIT_NOFILE, (3, self.limits[1]))
+        elif fault == "TimeoutError":
+            raise TimeoutError("timed out")
         else:
             os.kill(os.getpid(), signal.Signals[fault])
 
     def sprung(self):
-        """The signals. A shortage of descriptors has struck only if something then failed."""
-        return collections.Counter(name.partition("#")[0] for name in os.listdir(self.folder) if "SIG" in name)
+        """A shortage of descriptors has struck only if something then failed, so it is not counted here."""
+        marks = [name for name in os.listdir(self.folder) if name.startswith(("SIG", "TimeoutError"))]
+        return collections.Counter(name.partition("#")[0] for name in marks)
 
     def end_shortage(self, dataset):
         resource.setrlimit(resource.RLIMIT_NOFILE, self.limits)
@@ -80,18 +84,35 @@ def draw_from_every_generator(index):
     return torch.tensor([torch.rand(()), random.gauss(0, 1), np.random.randn()])
 
 
+class OwnGenerators:
+    def __init__(self):
+        self.generators = random.Random(1), np.random.default_rng(2), torch.Generator().manual_seed(3)
+
+    def __call__(self, index):
+        ours, numpys, torchs = self.generators
+        own = torch.tensor([ours.gauss(0, 1), numpys.normal(), torch.rand((), generator=torchs)])
+        return own + draw_from_every_generator(index)
+
+
 def draw_nothing(index):
     return torch.tensor([float(index)])
+
+
+def stored_object(index):
+    return payload(index % OBJECTS)
 
 
 class Samples:
     """With a `url`, each sample is downloaded through one pool, which already holds a connection when workers fork."""
 
-    def __init__(self, scenario, traps, url=None, ca_file=None):
+    def __init__(self, scenario, traps, url=None, ca_file=None, hazard=None):
         self.length, self.pixels, self.blob = scenario.length, scenario.pixels, scenario.blob
-        self.traps, self.url = traps, url
+        self.traps, self.url, self.hazard = traps, url, hazard
+        self.truth = HAZARDS[scenario.hazard].truth if scenario.hazard else stored_object
+        self.counts_epochs = scenario.own_state
+        augment = OwnGenerators() if scenario.own_state else draw_from_every_generator
         # Out of order, which worker gets a batch is a matter of timing, and so are its draws.
-        self.augment = ordered(draw_from_every_generator) if scenario.torch_args["in_order"] else draw_nothing
+        self.augment = ordered(augment) if scenario.torch_args["in_order"] else draw_nothing
         if url:
             timeout = urllib3.Timeout(connect=5, read=scenario.read_timeout)
             self.pool = urllib3.PoolManager(retries=False, timeout=timeout, ca_certs=ca_file, maxsize=4)
@@ -99,15 +120,22 @@ class Samples:
     def read(self, index):
         os.close(os.open(os.devnull, os.O_RDONLY))  # a sample takes a descriptor, as one read from a file does
         if not self.url:
-            return payload(index % OBJECTS)
+            return self.hazard.read(index) if self.hazard else self.truth(index)
         response = self.pool.request("GET", f"{self.url}{index % OBJECTS}")
         assert response.status == 200
         return response.data
+
+    def close(self):
+        if self.url:
+            self.pool.clear()
+        if self.hazard:
+            self.hazard.close()
 
     def sample(self, index):
         body = self.read(index)
         draws = self.augment(index)
         self.traps.spring("in a sample", index)
+        self.traps.spring("after its draws", index)
         pixels = torch.arange(self.pixels) * draws[0] + index
         return {"index": index, "draws": draws, "pixels": pixels, "body": body * (1 + self.blob // len(body))}
 
@@ -121,8 +149,11 @@ class Map(Samples):
 
 
 class Stream(Samples, IterableDataset):
+    epoch = 0
+
     def __iter__(self):
-        return map(self.sample, share(self.length))
+        self.epoch += self.counts_epochs
+        return map(self.sample, [(index + self.epoch) % self.length for index in share(self.length)])
 
 
 class StatefulStream(Samples, IterableDataset):

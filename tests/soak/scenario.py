@@ -3,6 +3,8 @@
 import random
 from dataclasses import dataclass, field, replace
 
+from tests.soak.hazards import HAZARDS
+
 SIGNALS = ("SIGKILL", "SIGKILL", "SIGKILL", "SIGSTOP")
 
 
@@ -23,6 +25,10 @@ class Scenario:
     traps: dict = field(default_factory=dict, repr=False)  # (moment, key): fault, which a worker deals itself
     blows: tuple = field(default=(), repr=False)  # (pause, fault, a number from 0 to 1), dealt from outside
     outage: float = 0.0
+    hazard: str | None = None
+    late_answers: dict = field(default_factory=dict, repr=False)  # index: the bytes of its answer that come in time
+    own_state: bool = False  # The dataset holds generators of its own, and a stream counts its epochs.
+    preemptions: frozenset = frozenset()  # (epoch, step): a new loader and dataset go on from a checkpoint
 
 
 def draw(seed):
@@ -74,7 +80,40 @@ def draw(seed):
         else _draw_rates(dice, source, length // workers if kind == "stream" else 1),
     )
     thickness = 0.06 if context == "spawn" else dice.choice([0.5, 1, 1.5])  # a new interpreter costs seconds
+    scenario = _vary(dice, scenario) if context == "fork" else scenario
+    if not scenario.torch_args["num_workers"]:
+        return replace(scenario, traps=_draw_traps(dice, scenario, 0))
     return replace(scenario, traps=_draw_traps(dice, scenario, thickness), blows=_draw_blows(dice, scenario, thickness))
+
+
+def _vary(dice, scenario):
+    """Some rounds have no workers, a dataset with a state of its own, a hazard, or checkpoints."""
+    torch_args, our_args = dict(scenario.torch_args), dict(scenario.our_args)
+    hazard = dice.choice(list(HAZARDS)) if scenario.source == "memory" and dice.random() < 0.6 else None
+    if hazard:
+        our_args.update(concurrency=1, on_error="raise")
+    if hazard == "inherited helper":  # Two workers would read each other's answers with no fault at all.
+        torch_args["num_workers"] = 1
+    if dice.random() < 0.15:
+        torch_args.update(num_workers=0, prefetch_factor=None, persistent_workers=False)
+        our_args.update(multiprocessing_context=None)
+    epochs, preemptions = scenario.epochs, frozenset()
+    if hazard and HAZARDS[hazard].outlives_workers:
+        epochs = (None,) * len(epochs)
+    elif torch_args["in_order"] and not any(epochs) and dice.random() < 0.4:
+        steps = scenario.length // torch_args["batch_size"] - torch_args["num_workers"]
+        preemptions = frozenset((dice.randrange(len(epochs)), dice.randint(1, steps)) for _ in range(3))
+    late = dice.sample(range(scenario.length), 4) if hazard and "socket" in hazard else []
+    return replace(
+        scenario,
+        torch_args=torch_args,
+        our_args=our_args,
+        epochs=epochs,
+        hazard=hazard,
+        late_answers={index: dice.choice([0, 3]) for index in late},
+        own_state=dice.random() < 0.4,
+        preemptions=preemptions,
+    )
 
 
 def draw_outage(seed, seconds):
@@ -107,8 +146,13 @@ def _draw_traps(dice, scenario, thickness):
         for key in keys
         if dice.random() < share * thickness
     }
-    for _ in range(dice.choice([0, 0, 2])):
+    for _ in range(0 if scenario.hazard else dice.choice([0, 0, 2])):
         traps["in a sample", dice.randrange(scenario.length)] = "no descriptors"
+    for _ in range(dice.choice([1, 6]) if scenario.hazard else 0):
+        moment = "in mid-write" if "cache" in scenario.hazard else "in mid-question"
+        traps[moment, dice.randrange(scenario.length)] = dice.choice(["TimeoutError", *SIGNALS[2:]])
+    for _ in range(dice.choice([0, 8])):
+        traps["after its draws", dice.randrange(scenario.length)] = "TimeoutError"
     return traps
 
 
@@ -119,7 +163,7 @@ def _draw_blows(dice, scenario, thickness):
         "SIGSTOP worker, later SIGCONT": 3,
         "SIGKILL template": 2,
         "SIGSTOP template": 2,
-        "no descriptors": 1,
+        "no descriptors": not scenario.hazard,  # its server shares the main process
         "outage": 0.5 * (scenario.source != "memory"),
     }
     faults = dice.choices(list(weights), list(weights.values()), k=round(20 * thickness))

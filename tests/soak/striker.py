@@ -10,6 +10,7 @@ import threading
 import psutil
 
 from tests.support.census import session_members
+from tests.support.peers import is_helper_program
 
 
 class Striker(threading.Thread):
@@ -66,6 +67,7 @@ class Striker(threading.Thread):
     def _find(self, templates):
         us = psutil.Process()
         members = [process for process in session_members(us.pid) if process.pid not in self._bystanders]
+        members = [process for process in members if not is_helper_program(process)]
         return [p for p in members if (p.ppid() == us.pid and p.cmdline() == us.cmdline()) == templates]
 
     def _starve(self, victim, luck):

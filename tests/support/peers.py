@@ -16,13 +16,17 @@ def helper_program(**options):
     )
 
 
+def is_helper_program(process):
+    return _HELPER in process.cmdline()
+
+
 class AnswerServer:
     """`late` maps a number to how many bytes of its answer come in time. The rest comes with the next answer."""
 
     def __init__(self, late=(), times=1):
         self._late, self._times = dict(late), dict.fromkeys(late, times)
         self._listener = socket.create_server(("127.0.0.1", 0))
-        self.address, self.connections = self._listener.getsockname(), 0
+        self.address, self.connections, self.late_answers = self._listener.getsockname(), 0, 0
 
     def __enter__(self):
         self._thread = threading.Thread(target=self._accept, daemon=True)
@@ -48,6 +52,7 @@ class AnswerServer:
                 answer, in_time = b"%08d" % (10 * number), 8
                 if self._times.get(number):
                     self._times[number] -= 1
+                    self.late_answers += 1
                     in_time = self._late[number]
                 connection.sendall(owed + answer[:in_time])
                 owed = answer[in_time:]
