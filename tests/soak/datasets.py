@@ -6,6 +6,8 @@ import os
 import random
 import resource
 import signal
+import threading
+import time
 
 import numpy as np
 import torch
@@ -40,6 +42,10 @@ class Traps:
             return
         if fault == "no descriptors":
             resource.setrlimit(resource.RLIMIT_NOFILE, (3, self.limits[1]))
+        elif fault == "deadlock":
+            threading.Event().wait()
+        elif fault == "slow sample":
+            time.sleep(0.5)
         elif fault == "TimeoutError":
             raise TimeoutError("timed out")
         else:
@@ -47,7 +53,7 @@ class Traps:
 
     def sprung(self):
         """A shortage of descriptors has struck only if something then failed, so it is not counted here."""
-        marks = [name for name in os.listdir(self.folder) if name.startswith(("SIG", "TimeoutError"))]
+        marks = [name for name in os.listdir(self.folder) if name.startswith(("SIG", "TimeoutError", "deadlock"))]
         return collections.Counter(name.partition("#")[0] for name in marks)
 
     def end_shortage(self, dataset):

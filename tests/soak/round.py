@@ -17,12 +17,13 @@ import psutil
 import torch
 import urllib3
 
-from resilient_loader import DataLoader, StatefulDataLoader
+from resilient_loader import DataLoader, StatefulDataLoader, options
 from resilient_loader.compat import linux
 from resilient_loader.errors import ReplayError, ResourceError
 from resilient_loader.testing import FaultProxy
 from tests.soak.datasets import KINDS, SHORTAGE, Traps, is_shortage
 from tests.soak.hazards import HAZARDS
+from tests.soak.scenario import AUTO_SECONDS
 from tests.soak.striker import Striker
 from tests.support.census import left_behind, take_census
 from tests.support.faults import seed_all
@@ -30,6 +31,7 @@ from tests.support.peers import AnswerServer
 from tests.support.resuming import through_json
 
 _ANY_TIME = contextlib.nullcontext()
+_REAL_LIMIT = options.AUTO_SECONDS
 
 
 class Outcome(NamedTuple):
@@ -46,6 +48,7 @@ class Epoch(NamedTuple):
 
 def play(scenario, stores):
     """`stores` has the port and the CA file of each source. Raises for a wrong batch or a leak."""
+    options.AUTO_SECONDS = _REAL_LIMIT if scenario.outage else AUTO_SECONDS
     quiet, expected = KINDS[scenario.kind](scenario, Traps()), []
     control = dataclasses.replace(scenario, preemptions=())
     train(lambda: torch.utils.data.DataLoader(quiet, **scenario.torch_args), control, expected)

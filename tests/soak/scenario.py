@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from tests.soak.hazards import HAZARDS
 
+AUTO_SECONDS = 2.0  # stands for the default watchdog's minute
 SIGNALS = ("SIGKILL", "SIGKILL", "SIGKILL", "SIGSTOP")
 
 
@@ -82,12 +83,14 @@ def draw(seed):
     thickness = 0.06 if context == "spawn" else dice.choice([0.5, 1, 1.5])  # a new interpreter costs seconds
     scenario = _vary(dice, scenario) if context == "fork" else scenario
     if not scenario.torch_args["num_workers"]:
-        return replace(scenario, traps=_draw_traps(dice, scenario, 0))
+        # Without a timeout or the default watchdog, nothing ends a stalled download in the main process.
+        timeout = scenario.read_timeout if scenario.our_args["watchdog_timeout"] == "auto" else 0.3
+        return replace(scenario, read_timeout=timeout, traps=_draw_traps(dice, scenario, 0))
     return replace(scenario, traps=_draw_traps(dice, scenario, thickness), blows=_draw_blows(dice, scenario, thickness))
 
 
 def _vary(dice, scenario):
-    """Some rounds have no workers, a dataset with a state of its own, a hazard, or checkpoints."""
+    """Some rounds have no workers, the default watchdog, a dataset with a state of its own, a hazard, or checkpoints."""
     torch_args, our_args = dict(scenario.torch_args), dict(scenario.our_args)
     hazard = dice.choice(list(HAZARDS)) if scenario.source == "memory" and dice.random() < 0.6 else None
     if hazard:
@@ -97,6 +100,8 @@ def _vary(dice, scenario):
     if dice.random() < 0.15:
         torch_args.update(num_workers=0, prefetch_factor=None, persistent_workers=False)
         our_args.update(multiprocessing_context=None)
+    if dice.random() < 0.25:
+        our_args.update(watchdog_timeout="auto")
     epochs, preemptions = scenario.epochs, frozenset()
     if hazard and HAZARDS[hazard].outlives_workers:
         epochs = (None,) * len(epochs)
@@ -153,6 +158,8 @@ def _draw_traps(dice, scenario, thickness):
         traps[moment, dice.randrange(scenario.length)] = dice.choice(["TimeoutError", *SIGNALS[2:]])
     for _ in range(dice.choice([0, 8])):
         traps["after its draws", dice.randrange(scenario.length)] = "TimeoutError"
+    for _ in range(3 * (scenario.our_args["watchdog_timeout"] == "auto")):
+        traps["in a sample", dice.randrange(scenario.length)] = dice.choice(["deadlock", "slow sample"])
     return traps
 
 

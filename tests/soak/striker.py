@@ -9,6 +9,7 @@ import threading
 
 import psutil
 
+from tests.soak.scenario import AUTO_SECONDS
 from tests.support.census import session_members
 from tests.support.peers import is_helper_program
 
@@ -61,7 +62,8 @@ class Striker(threading.Thread):
                 victim.send_signal(signal.Signals[fault.split()[0]])  # psutil checks that the id has not been reused
                 self.struck[fault] += 1
                 if "SIGCONT" in fault:  # perhaps just as the watchdog gives up on it
-                    self._over.wait(1.5 * luck * self._scenario.our_args["watchdog_timeout"])
+                    limit = self._scenario.our_args["watchdog_timeout"]
+                    self._over.wait(1.5 * luck * (AUTO_SECONDS if limit == "auto" else limit))
                     victim.resume()
 
     def _find(self, templates):
