@@ -19,6 +19,7 @@ from resilient_loader.fetch.pipeline import build_fetcher
 from resilient_loader.iterators.base import END, BaseIterator
 from resilient_loader.iterators.context import IteratorContext
 from resilient_loader.iterators.monitor import FetchMonitor
+from resilient_loader.resources.effects import abandoned
 from resilient_loader.resources.manager import ResourceManager
 from resilient_loader.transport.messages import WorkerState
 from resilient_loader.transport.status import IDLE, POSITION, TASK
@@ -57,6 +58,7 @@ class SingleProcessIterator(BaseIterator):
             report=self._monitor.report,
             inspector=self._monitor.inspector,
             collate=loader.collate_fn,
+            left_behind=abandoned.still_there(),
         )
         fetchers.append(self._fetcher)
         try:

@@ -12,6 +12,7 @@ import torch
 from resilient_loader.errors import ReplayError, ResourceError, WorkerError
 from resilient_loader.events import Event, Kind
 from resilient_loader.reporting import log
+from resilient_loader.resources.effects import abandoned
 from resilient_loader.retry.policy import RetryPolicy
 from resilient_loader.supervision import wording
 from resilient_loader.supervision.launchers import Launcher, SpawnLauncher, TemplateGone
@@ -133,7 +134,8 @@ class WorkerSlot:
         is_replacement = self.latest_process is not None
         self.worker, self.latest_process = worker, worker.process
         policy = self._policy
-        init = WorkerInit(self.id, policy.worker_state, is_replacement, (*policy.left_behind,), policy.is_last_chance)
+        effects = *policy.left_behind, *abandoned.still_there()
+        init = WorkerInit(self.id, policy.worker_state, is_replacement, effects, policy.is_last_chance)
         for message in (init, *self._policy.pending):
             worker.channel.post(message)
         if self._options.stall_seconds:
@@ -178,6 +180,9 @@ class WorkerSlot:
     def close(self) -> None:
         """Let go of the process, which the supervisor has stopped."""
         self._enter(SlotState.CLOSED)
+        if (worker := self.worker) and any(thread.position != IDLE for thread in worker.status.thread_states()):
+            abandoned.remember(self._policy.undelivered(worker.status.effects.effects(), worker.status.thread_states()))
+        abandoned.remember(self._policy.left_behind)
         self._release_worker()
 
     def _enter(self, state: SlotState, wait: _Wait | None = None) -> None:

@@ -174,8 +174,9 @@ class WorkerProcess:
         if isinstance(self.process, ForkedProcess):
             self.process.send_signal(signal.SIGKILL)
         else:
-            with contextlib.suppress(psutil.Error):
-                psutil.Process(self.process.pid).kill()  # The processes of joblib's "loky" context have no `kill`.
+            # By its id, because the processes of joblib's "loky" context have no `kill`. Windows has only SIGTERM.
+            with contextlib.suppress(OSError):
+                os.kill(self._known_pid(), getattr(signal, "SIGKILL", signal.SIGTERM))
         for descendant in unmarked:
             with contextlib.suppress(psutil.Error):
                 descendant.kill()

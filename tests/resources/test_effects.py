@@ -9,6 +9,7 @@ import shutil
 import socket
 import subprocess
 import tempfile
+import threading
 import time
 import urllib.request
 import uuid
@@ -20,7 +21,7 @@ from torch.utils.data import IterableDataset
 from resilient_loader import DataLoader, options, per_worker
 from resilient_loader.errors import ReplayError, ResourceError
 from resilient_loader.testing import FaultProxy
-from tests.support.faults import Faults, Indexed, corrupt, kill, reset, segfault
+from tests.support.faults import Faults, Indexed, corrupt, kill, reset, segfault, stall, wait_for
 from tests.support.peers import AnswerServer, helper_program
 from tests.support.store import payload
 
@@ -345,6 +346,28 @@ def test_a_file_that_is_removed_or_written_anew_recovers(workers, tmp_path):
     assert samples(lambda i: WRITERS["open"](path, lambda: faults(16 + i)) or len(path.read_bytes()), workers) == (
         [20_000] * 16
     )
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_file_that_a_shutdown_has_cut_short_is_not_served_by_a_later_loader(workers, tmp_path, caplog):
+    def die_at_the_shutdown():
+        threading.Thread(target=lambda: wait_for((tmp_path / "stopping").exists) and kill()).start()
+        stall()
+
+    def fetch(index):
+        cached(tmp_path, WRITERS["open"], faults)(index)
+        return len((tmp_path / f"{index}.bin").read_bytes())
+
+    faults = Faults(tmp_path, {5: die_at_the_shutdown})
+    batches = iter(DataLoader(Indexed(16, fetch), 4, num_workers=1))
+    wait_for(faults.struck)
+    threading.Timer(0.5, (tmp_path / "stopping").touch).start()
+    del batches
+    assert "5.bin. Delete that file" in caplog.text
+    with pytest.raises(ResourceError, match=r"5\.bin was being written"):
+        samples(fetch, workers)
+    (tmp_path / "5.bin").unlink()
+    assert samples(fetch, workers) == [20_000] * 16
 
 
 def test_a_skipped_sample_does_not_leave_half_a_file_for_the_next_epoch(tmp_path):

@@ -90,7 +90,7 @@ def draw(seed):
 
 
 def _vary(dice, scenario):
-    """Some rounds have no workers, the default watchdog, a dataset with a state of its own, a hazard, or checkpoints."""
+    """Some rounds have no workers, the default watchdog, a dataset's own state, a hazard, or checkpoints."""
     torch_args, our_args = dict(scenario.torch_args), dict(scenario.our_args)
     hazard = dice.choice(list(HAZARDS)) if scenario.source == "memory" and dice.random() < 0.6 else None
     if hazard:

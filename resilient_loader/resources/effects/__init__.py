@@ -4,6 +4,7 @@ safety        the decision, which every retry, skip, kill and restart asks
 tracker       gathers the evidence in the process that fetches
 files         files that the work was writing
 channels      queues and pipes that the dataset held when fetching began
+abandoned     what was left unfinished at a shutdown, for later iterators to check
 requests      HTTP requests: which may be made again, and which the loader has ended
 connections   sockets and helper programs that still owe an answer
 """

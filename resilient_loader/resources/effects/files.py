@@ -61,6 +61,8 @@ class FileWrites:
         self._writes: list[_Write] = []
         self._by_site: dict[str, deque[_Write]] = {}
         self._leftovers: dict[str, _Leftover] = {}
+        self.abandoned: dict[str, Effect] = {}  # by an earlier iterator's workers
+        self.abandoned_and_read: list[Effect] = []
         self._random_names: deque[str] = deque(maxlen=64)
 
     def on_temporary_name(self, path: str | bytes) -> None:
@@ -69,12 +71,14 @@ class FileWrites:
 
     def on_open(self, target: Any, mode: str | None, flags: int, frame: FrameType, stamp: Stamp) -> None:
         creates = flags & os.O_CREAT
-        if not (creates or self._leftovers):
+        if not (creates or self._leftovers or self.abandoned):
             return
         path = os.readlink(f"/proc/self/fd/{target}") if type(target) is int else os.path.abspath(os.fsdecode(target))
         if leftover := self._leftovers.get(path):
             leftover.was_rewritten |= bool(flags & os.O_TRUNC)
             leftover.was_read |= flags & os.O_ACCMODE == os.O_RDONLY
+        if not creates and (abandoned := self.abandoned.get(path)) and signature_of(path) == abandoned.detail:
+            self.abandoned_and_read.append(abandoned)
         # `os.open` has no mode, and gives no object whose closing could be seen.
         if creates and mode is not None and self._can_be_found(path) and (file := cpython.file_being_opened()):
             write = self._add(path, _site(frame) + _MAY_BE_A_LOG * bool(flags & os.O_APPEND), frame, stamp, file)
@@ -109,22 +113,20 @@ class FileWrites:
 
     def suspect(self, effect: Effect) -> None:
         """Watch what the next attempt does with a file that the last one has left unfinished."""
-        self._leftovers[effect.name] = _Leftover(_signature(effect.name))
+        self._leftovers[effect.name] = _Leftover(signature_of(effect.name))
         for write in list(self._writes):
             write.reported |= write.path == effect.name
 
     def is_harmless(self, effect: Effect, *, redone: bool) -> bool:
         """Whether no sample can have come, or can come, from the unfinished file. Ends the watch on it."""
-        leftover, now = self._leftovers.pop(effect.name, None), _signature(effect.name)
+        leftover, now = self._leftovers.pop(effect.name, None), signature_of(effect.name)
         self._forget_closed(effect.name)
         if leftover is None or now is None or now != leftover.signature or leftover.was_rewritten:
             return True
         if leftover.was_read:
             return False
         is_empty = os.path.getsize(effect.name) == 0
-        if effect.detail.endswith(_MAY_BE_A_LOG) or (
-            is_empty and (not redone or "lock" in os.path.basename(effect.name))
-        ):
+        if may_be_a_log(effect) or (is_empty and (not redone or "lock" in os.path.basename(effect.name))):
             return True
         # C code may have read it unseen, unless that line's other files are renamed later, or stay open as logs do.
         others = [write for write in self._by_site.get(effect.detail, ()) if write.path != effect.name]
@@ -227,9 +229,14 @@ def _explicit_raiser(error: BaseException) -> int | None:
     return id(last.tb_frame) if last.tb_frame.f_code.co_code[last.tb_lasti] == _RAISE else None
 
 
-def _signature(path: str) -> tuple[int, int, int] | None:
+def may_be_a_log(effect: Effect) -> bool:
+    return effect.detail.endswith(_MAY_BE_A_LOG)
+
+
+def signature_of(path: str) -> str | None:
+    """It changes when the file is written to or replaced. None if there is no such file."""
     try:
         info = os.stat(path)
     except OSError:
         return None
-    return (info.st_ino, info.st_size, info.st_mtime_ns) if stat.S_ISREG(info.st_mode) else None
+    return f"{info.st_ino} {info.st_size} {info.st_mtime_ns}" if stat.S_ISREG(info.st_mode) else None

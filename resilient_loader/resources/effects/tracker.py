@@ -12,6 +12,7 @@ from typing import Any
 from resilient_loader.compat import linux
 from resilient_loader.errors import ReplayError, ResourceError
 from resilient_loader.resources.effects import connections
+from resilient_loader.resources.effects.abandoned import EARLIER_ITERATOR
 from resilient_loader.resources.effects.channels import ChannelUse, follow_channels
 from resilient_loader.resources.effects.files import FileWrites, Stamp
 from resilient_loader.resources.effects.requests import RequestLog
@@ -117,6 +118,9 @@ class EffectTracker:
         self.files.end_task(task, keep_open_files=self._is_stream)
         self.channels.end_task(task)
         self.requests.raise_if_hidden(task)
+        if read := self.files.abandoned_and_read:
+            self.files.abandoned_and_read = []
+            raise self._refusal(read[0], None)
         if self._inherited:
             due = [file for file in self._inherited if file.task <= task]
             self._inherited = [file for file in self._inherited if file.task > task]
@@ -127,9 +131,11 @@ class EffectTracker:
 
     def _watch(self, effects: Sequence[Effect], error: BaseException | None) -> list[Effect]:
         """A pipe is checked now, since the next read would take its leftovers. The files are returned, for later."""
-        files = [effect for effect in effects if effect.kind is EffectKind.UNFINISHED_FILE]
+        files = [effect for effect in effects if effect.kind is EffectKind.UNFINISHED_FILE and effect.task >= 0]
         for effect in effects:
-            if effect in files:
+            if effect.kind is EffectKind.UNFINISHED_FILE and effect.task == EARLIER_ITERATOR:
+                self.files.abandoned[effect.name] = effect
+            elif effect in files:
                 self.files.suspect(effect)
             elif not self.channels.has_no_leftovers(effect):
                 raise Fatal(self._refusal(effect, error))
