@@ -4,6 +4,8 @@ import re
 
 _WORD = re.compile(r"\S+")
 _HOST_AND_PORT = re.compile(r"(?:[\w-]+\.[\w.-]+|localhost|\[[\w:.]+\]):\d+")
+# What follows the colon is no port. Python's own errors cut a long text off, and the "@" with it.
+_CUT_OFF_PASSWORD = re.compile(r"[\w.%+-]*:(?!\d{1,5}\b|[:,.;'\")]*$)")
 _PARAMETER = re.compile(r"[?&][\w%.\[\]-]+=")
 # A quote in a query ends it only where it could close a string.
 _CLOSING_QUOTE = re.compile(r"""['"](?=[,:;)\]}>]|\.?$)""")
@@ -11,7 +13,7 @@ _CLOSING_QUOTE = re.compile(r"""['"](?=[,:;)\]}>]|\.?$)""")
 
 def scrub(text: str) -> str:
     """Strip credentials and query strings from URLs."""
-    return "\n".join(map(_scrub_line, text.split("\n"))) if "?" in text or "@" in text else text
+    return "\n".join(map(_scrub_line, text.split("\n"))) if any(mark in text for mark in "?@/") else text
 
 
 def _scrub_line(line: str) -> str:
@@ -39,7 +41,7 @@ def _without_credentials(rest: str) -> str:
     has_password = ":" in authority.partition("@")[0] and not _HOST_AND_PORT.fullmatch(authority)
     end = len(rest) if has_password else len(authority)
     if (at := rest.find("@", 0, end)) < 0:
-        return rest
+        return "..." if _CUT_OFF_PASSWORD.match(rest) else rest
     # An "@" in the query must not be taken for the end of the credentials, or the rest of the query would be left.
     query = _PARAMETER.search(rest, at, end)
     return rest[rest.rfind("@", 0, query.start() if query else end) + 1 :]

@@ -13,6 +13,8 @@ SCRUBBED = {
     "postgresql://me:SECRET@SECRET@host:5432/db": "postgresql://host:5432/db",
     "ftp://me:SECRET?SECRET#SECRET@host/a": "ftp://host/a",
     f"https://me:{'SECRET' * 200}@host/a": "https://host/a",
+    "invalid literal: 'https://me:SECRETSECRET": "invalid literal: 'https://...",
+    "http://db:5432/a?SECRET": "http://db:5432/a",
     "https://host/my file.jpg?token=SECRET": "https://host/my file.jpg",
     "https://host/o'clock?token=SECRET": "https://host/o'clock",
     "https://host/a?mail=me@SECRET&token=SECRET": "https://host/a",
