@@ -1,4 +1,4 @@
-"""Save and restore the global generators of torch, `random` and `numpy.random`.
+"""Save and restore the global generators of torch, `random` and `numpy.random`, and in a worker those of the GPUs.
 
 A retry needs the state from just before its sample, so `save` runs for every sample and must be cheap.
 """
@@ -12,7 +12,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch.utils.data import get_worker_info
 
+from resilient_loader.compat import cuda
 from resilient_loader.compat.rng_memory import (
     NUMPY_WORDS,
     PYTHON_WORDS,
@@ -31,11 +33,16 @@ _GLOBAL_NUMPY = np.random.get_state.__self__  # type: ignore[attr-defined]
 
 
 class GlobalRngState(NamedTuple):
-    """The three global generators' states, comparable with `==`. `restore` leaves a part that is None alone."""
+    """The global generators' states, comparable with `==`. `restore` leaves a part that is None alone."""
 
     torch: bytes | None
     python: TwisterState | None
     numpy: TwisterState | dict[str, Any] | None  # It is a dict after `np.random.set_bit_generator`.
+    # None in the main process. There the model draws from these, perhaps while another thread fetches.
+    gpus: cuda.RngStates | None = None
+
+    def has_same_draws(self, other: GlobalRngState) -> bool:
+        return self == other or (self[:3] == other[:3] and cuda.draws_in(self.gpus) == cuda.draws_in(other.gpus))
 
     def where_moved(self, later: GlobalRngState) -> GlobalRngState:
         """This state, with None for each generator that is the same in `later`."""
@@ -44,7 +51,10 @@ class GlobalRngState(NamedTuple):
 
 def save() -> GlobalRngState:
     state = _get_torch_state()
-    return GlobalRngState(TorchStateBytes.from_address(state.data_ptr()).raw, read_python_state(), read_numpy_state())
+    gpus = cuda.rng_states() if get_worker_info() else None
+    return GlobalRngState(
+        TorchStateBytes.from_address(state.data_ptr()).raw, read_python_state(), read_numpy_state(), gpus
+    )
 
 
 def restore(state: GlobalRngState) -> None:
@@ -54,6 +64,8 @@ def restore(state: GlobalRngState) -> None:
         write_state(_GLOBAL_PYTHON, state.python)
     if state.numpy is not None:
         write_state(_GLOBAL_NUMPY, state.numpy)
+    if state.gpus is not None and get_worker_info():
+        cuda.set_rng_states(state.gpus)
 
 
 def rewind(state: GlobalRngState) -> None:

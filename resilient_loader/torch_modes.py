@@ -6,6 +6,10 @@ from dataclasses import dataclass
 
 import torch
 
+from resilient_loader.compat.torch_internals import default_device
+
+_AUTOCAST_DEVICES = ("cpu", "cuda")
+
 _entered: list[object] = []  # an inference mode ends when its context manager is finalized, so each is kept
 
 
@@ -14,10 +18,10 @@ class TorchModes:
     """torch's settings, as they were when the epoch began."""
 
     dtype: torch.dtype
+    device: torch.device
     grad: bool
     inference: bool
-    autocast: bool
-    autocast_dtype: torch.dtype
+    autocast: tuple[tuple[str, bool, torch.dtype], ...]  # for each type of device, whether it is on, and its dtype
     deterministic: bool
     warn_only: bool
 
@@ -25,10 +29,12 @@ class TorchModes:
     def capture(cls) -> TorchModes:
         return cls(
             torch.get_default_dtype(),
+            default_device(),
             torch.is_grad_enabled(),
             torch.is_inference_mode_enabled(),
-            torch.is_autocast_enabled("cpu"),
-            torch.get_autocast_dtype("cpu"),
+            tuple(
+                (kind, torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind)) for kind in _AUTOCAST_DEVICES
+            ),
             torch.are_deterministic_algorithms_enabled(),
             torch.is_deterministic_algorithms_warn_only_enabled(),
         )
@@ -43,7 +49,10 @@ class TorchModes:
             mode.__enter__()
         if (self.deterministic, self.warn_only) != (now.deterministic, now.warn_only):
             torch.use_deterministic_algorithms(self.deterministic, warn_only=self.warn_only)
+        if self.device != now.device:
+            torch.set_default_device(self.device)
         torch.set_default_dtype(self.dtype)
         torch.set_grad_enabled(self.grad)
-        torch.set_autocast_enabled("cpu", self.autocast)
-        torch.set_autocast_dtype("cpu", self.autocast_dtype)
+        for kind, enabled, dtype in self.autocast:
+            torch.set_autocast_enabled(kind, enabled)
+            torch.set_autocast_dtype(kind, dtype)

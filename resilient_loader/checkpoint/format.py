@@ -23,16 +23,23 @@ Body = dict[str, Any]
 
 
 def _to_format_2(body: Body) -> Body:
-    """Format 2 adds the dataset's own generators and counters, and more to check a stream and the state by."""
+    """Format 2 adds the GPUs' generators, the dataset's own state, and more to check a stream and a state by."""
 
     def extended(record: Body | None, **keys: Any) -> Body | None:
         return None if record is None else {**record, **keys}
 
-    def worker(state: Body) -> Body:
+    def with_gpus(record: Body | None) -> Body | None:
+        return record and extended(record, rng=extended(record["rng"], gpus=None))
+
+    def worker(state: Body) -> Body | None:
         held: Body = {"samples": [], "buffers": [], "sets": []}
-        snapshots = {key: extended(state[key], attributes=None, held=held) for key in ("origin", "anchor", "latest")}
-        progress = extended(state["progress"], digest_version=1)
-        return {**state, **snapshots, "older": None, "progress": progress, "attributes": None}
+        snapshots = {
+            key: extended(with_gpus(state[key]), attributes=None, held=held) for key in ("origin", "anchor", "latest")
+        }
+        if (progress := state["progress"]) is not None:
+            detours = [[*place, extended(rng, gpus=None)] for *place, rng in progress["detours"]]
+            progress = extended(progress, detours=detours, digest_version=1)
+        return extended(with_gpus(state), **snapshots, older=None, progress=progress, attributes=None)
 
     position = body["position"]
     if position is not None:

@@ -17,7 +17,7 @@ from resilient_loader.resources.object_graph import ObjectGraph
 
 RngStates = dict[str, Any]  # some of a registry's generator states and epochs, by name
 
-GLOBAL = ("torch", "random", "numpy.random")  # in the order of `GlobalRngState`
+GLOBAL = ("torch", "random", "numpy.random")  # the first fields of `GlobalRngState`
 _SPARES = dict(zip(GLOBAL, (torch.Generator, random.Random, np.random.RandomState), strict=True))
 
 
@@ -55,7 +55,7 @@ class RngRegistry:
         rng_states = {
             name: rng_state for name, rng_state in rng_states.items() if name in now and now[name] != rng_state
         }
-        random_state.restore(GlobalRngState._make(map(rng_states.get, GLOBAL)))
+        random_state.restore(GlobalRngState(*map(rng_states.get, GLOBAL)))
         for name in rng_states.keys() & self._generators.keys():
             random_state.set_state_of(self._generators[name], rng_states[name])
         for name in rng_states.keys() & self._with_epoch.keys():
@@ -82,7 +82,7 @@ class RngRegistry:
 
 
 def global_states(state: GlobalRngState) -> RngStates:
-    return dict(zip(GLOBAL, state, strict=True))
+    return dict(zip(GLOBAL, state, strict=False))
 
 
 def epochs_in(rng_states: RngStates) -> RngStates:

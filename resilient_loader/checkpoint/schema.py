@@ -114,7 +114,10 @@ _SAMPLER_STATE = _optional(
 )
 _ATTRIBUTES = _optional(Codec(lambda saved: _dump_rng(pickle.loads(saved)), lambda data: dump_state(_load_rng(data))))
 
-_GLOBAL_RNGS = _record(GlobalRngState, {"torch": ("torch", _RNG), "python": ("python", _RNG), "numpy": ("numpy", _RNG)})
+_GLOBAL_RNGS = _record(
+    GlobalRngState,
+    {"torch": ("torch", _RNG), "python": ("python", _RNG), "numpy": ("numpy", _RNG), "gpus": ("gpus", _RNG)},
+)
 _RNG_JUMP = Codec(
     lambda jump: [*jump[:2], _GLOBAL_RNGS.dump(jump[2])],
     lambda data: (_COUNT.load(data[0]), _COUNT.load(data[1]), _GLOBAL_RNGS.load(data[2])),

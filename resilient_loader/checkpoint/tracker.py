@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from resilient_loader import random_state
 from resilient_loader.checkpoint.records import Checkpoint, EpochPosition
-from resilient_loader.checkpoint.rng_registry import GLOBAL, RngStates, epochs_in
+from resilient_loader.checkpoint.rng_registry import RngStates, epochs_in, global_states
 from resilient_loader.checkpoint.sampler_replay import SamplerPosition, SamplerReplay
 from resilient_loader.iterators.context import EpochStart
 from resilient_loader.reporting import log
@@ -219,7 +219,7 @@ class EpochTracker:
         return {
             name: rng_state
             for state in states
-            for name, rng_state in zip(GLOBAL, state, strict=True)
+            for name, rng_state in global_states(state).items()
             if rng_state is not None
         }
 

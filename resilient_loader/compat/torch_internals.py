@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.utils._device import DeviceContext
 from torch.utils.data import DataLoader, IterDataPipe, MapDataPipe, _utils, dataloader, graph_settings
 
 _PIPES = (IterDataPipe, MapDataPipe)
@@ -119,10 +120,13 @@ class _WithSampler:
 
 
 class Pinner:
-    """Pins batches for the device that was current when the epoch began."""
+    """Pins batches for the device that was current when the workers started."""
 
     def __init__(self, device: str | None) -> None:
         self._device = device
+
+    def note_current_device(self) -> None:
+        """This starts CUDA. As in torch, it must come after the fork, or the workers could not start their own."""
         self._index = torch.accelerator.current_device_index()
 
     def adopt_thread(self) -> None:
@@ -132,6 +136,12 @@ class Pinner:
 
     def __call__(self, batch: Any) -> Any:
         return _utils.pin_memory.pin_memory(batch, self._device)
+
+
+def default_device() -> torch.device:
+    """This thread's. `torch.get_default_device` would start CUDA to turn "cuda" into "cuda:0"."""
+    modes = torch.overrides._get_current_function_mode_stack()
+    return next((mode.device for mode in reversed(modes) if isinstance(mode, DeviceContext)), torch.device("cpu"))
 
 
 def uses_iterator_factory() -> bool:

@@ -28,7 +28,7 @@ class Snapshot(NamedTuple):
     attributes: AttributeValues
 
     def has_same_draws(self, other: Snapshot) -> bool:
-        return self.rng == other.rng and self.attributes.states == other.attributes.states
+        return self.rng.has_same_draws(other.rng) and self.attributes.states == other.attributes.states
 
 
 def take_snapshot(attributes: AttributeState) -> Snapshot:

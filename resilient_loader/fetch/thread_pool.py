@@ -7,6 +7,7 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 
+from resilient_loader.compat.cuda import CurrentStream
 from resilient_loader.torch_modes import TorchModes
 from resilient_loader.transport.status import set_thread_row
 
@@ -28,14 +29,14 @@ def thread_of(status_row: memoryview) -> int | None:
 
 
 class FetchThreadPool:
-    """One thread for each status row, with the torch modes of the thread that made the pool.
+    """One thread for each status row, with the torch modes and the GPU of the thread that made the pool.
 
     They are daemons, unlike those of `ThreadPoolExecutor`: one that hangs must not keep the process from ending.
     """
 
     def __init__(self, status_rows: Sequence[memoryview], initializer: Callable[[], None]) -> None:
         self._queue: queue.SimpleQueue[Work | None] = queue.SimpleQueue()
-        self._modes, self._initializer = TorchModes.capture(), initializer
+        self._modes, self._stream, self._initializer = TorchModes.capture(), CurrentStream(), initializer
         self._threads = [_FetchThread(self._serve, row) for row in status_rows]
         for thread in self._threads:
             thread.start()
@@ -54,6 +55,7 @@ class FetchThreadPool:
     def _serve(self, status_row: memoryview) -> None:
         set_thread_row(status_row)
         self._modes.apply()
+        self._stream.adopt_thread()
         self._initializer()
         while (work := self._queue.get()) is not None:
             work(status_row)

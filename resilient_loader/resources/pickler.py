@@ -97,6 +97,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             np.random.RandomState: self._reduce_generator,
             torch.Generator: self._reduce_generator,
             torch.UntypedStorage: self._reduce_storage,
+            torch.Tensor: self._reduce_tensor,
+            torch.nn.Parameter: self._reduce_tensor,
             type(functools.cache(int)): self._reduce_cached_function,
             weakref.ref: lambda reference: (_rebuild_weak_reference, (weakref.ref, reference())),
             weakref.ProxyType: lambda proxy: (_rebuild_weak_reference, (weakref.proxy, proxy.__repr__.__self__)),
@@ -189,6 +191,12 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             if self._needs_cloudpickle and generator is getattr(module, name):
                 return getattr, (module, name)
         return None
+
+    def _reduce_tensor(self, tensor: torch.Tensor) -> Reduction | None:
+        if not tensor.is_cuda:
+            return None
+        self._keep_alive.append(references := torch_storage.GpuReferences())
+        return references.take_from(self._mp_reducers[type(tensor)](tensor))  # type: ignore[no-any-return]
 
     def _reduce_storage(self, storage: Any) -> Reduction:
         if self._main_by_value and not storage.is_shared() and not storage.resizable():

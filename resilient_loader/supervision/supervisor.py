@@ -81,6 +81,8 @@ class Supervisor:
             for slot in self.slots:
                 slot.launch()
             self._flush_channels()
+            if self._pinner:
+                self._pinner.note_current_device()
             self._thread.start()
         except BaseException:
             self.stop()

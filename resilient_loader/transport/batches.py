@@ -145,6 +145,9 @@ class _BatchPickler(pickle.Pickler):
 
     def reducer_override(self, obj: Any) -> Any:
         cls = type(obj)
+        if (cls is torch.Tensor or cls is torch.nn.Parameter) and obj.is_cuda and obj.is_leaf:
+            # torch sends a handle to the sender's memory, which is lost if that worker is replaced or killed.
+            return _move_to_gpu, (obj.detach().cpu(), obj.get_device(), cls, obj.requires_grad)
         if cls is torch.Tensor and not obj.requires_grad:
             return self._reduce_tensor(obj)
         if issubclass(cls, torch.Tensor):
@@ -204,6 +207,13 @@ def _rebuild_tensor(
     storage: torch.UntypedStorage, dtype: torch.dtype, offset: int, shape: tuple[int, ...], stride: tuple[int, ...]
 ) -> torch.Tensor:
     return torch.empty(0, dtype=dtype, device="cpu").set_(storage, offset, shape, stride)
+
+
+def _move_to_gpu(tensor: torch.Tensor, device: int, cls: type, requires_grad: bool) -> torch.Tensor:
+    tensor = tensor.cuda(device)
+    return (
+        torch.nn.Parameter(tensor, requires_grad) if cls is torch.nn.Parameter else tensor.requires_grad_(requires_grad)
+    )
 
 
 def _rebuild_array(

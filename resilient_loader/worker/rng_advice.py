@@ -61,7 +61,7 @@ def _copy(generator: Any) -> Any:
 
 def _upcoming(generator: Any, count: int) -> bytes:
     if isinstance(generator, torch.Generator):
-        return torch.randint(1 << 16, (count,), generator=generator, dtype=torch.int32).numpy().tobytes()
+        return torch.randint(1 << 16, (count,), generator=generator, dtype=torch.int32, device="cpu").numpy().tobytes()
     if isinstance(generator, np.random.Generator):
         return generator.bit_generator.random_raw(count).tobytes()
     return bytes(generator.bytes(4 * count) if hasattr(generator, "bytes") else generator.randbytes(4 * count))

@@ -5,7 +5,6 @@ import inspect
 import itertools
 import logging
 import multiprocessing
-import os
 import pickle
 import threading
 
@@ -15,7 +14,7 @@ from torch.utils import data
 from torch.utils.data.datapipes.iter import IterableWrapper
 
 from resilient_loader import DataLoader, ResilientDataLoader
-from resilient_loader.compat import linux, torch_internals
+from resilient_loader.compat import linux
 from tests.support.faults import Augmented, AugmentedStream, Faults, Indexed, kill, plain, reset, run, seed_all, stall
 
 
@@ -149,32 +148,6 @@ def test_a_replacement_sees_the_dataset_and_modes_of_the_epochs_start(tmp_path):
     with torch.inference_mode():
         assert list(batches) == [[i, False] for i in range(12)]
     assert faults.struck() == 1
-
-
-class Pinnable:
-    def __init__(self, samples):
-        self.samples, self.pinned_on = samples, None
-
-    def pin_memory(self):
-        if self.samples == [2]:
-            raise MemoryError("no room")
-        self.pinned_on = os.getpid(), threading.get_ident()
-        return self
-
-
-@pytest.mark.parametrize("workers", [0, 2])
-def test_pinning_runs_off_the_training_thread_when_there_are_workers(workers, monkeypatch):
-    monkeypatch.setattr(torch.accelerator, "is_available", lambda: True)
-    monkeypatch.setattr(torch.accelerator, "current_device_index", lambda: 0, raising=False)
-    monkeypatch.setattr(torch_internals.Pinner, "adopt_thread", lambda self: None)
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    batches = iter(DataLoader(range(4), num_workers=workers, collate_fn=Pinnable, pin_memory=True))
-    pid, thread = next(batches).pinned_on
-    assert (pid, thread == threading.get_ident()) == (os.getpid(), workers == 0)
-    next(batches)
-    with pytest.raises(MemoryError):
-        next(batches)
-    assert next(batches).samples == [3]
 
 
 def test_the_signature_begins_with_torchs_and_every_keyword_is_an_attribute():

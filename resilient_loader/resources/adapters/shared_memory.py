@@ -161,7 +161,7 @@ def _maps_shared_file(memory: mmap.mmap) -> bool:
 
 def _view(cls: Any, owner: Any, layout: tuple[Any, ...], writable: bool) -> object:
     if isinstance(owner, torch.Tensor):
-        owner = torch.empty(0, dtype=torch.uint8).set_(owner.untyped_storage()).numpy()
+        owner = torch.empty(0, dtype=torch.uint8, device="cpu").set_(owner.untyped_storage()).numpy()
     shape, dtype, offset, strides = layout
     array = np.ndarray.__new__(cls, shape, dtype, owner, offset, strides)
     array.flags.writeable &= writable
