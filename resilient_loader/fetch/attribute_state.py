@@ -271,6 +271,10 @@ class AttributeState:
             self._list_generators()
 
 
+def leaves_out_counters(saved: bytes | None) -> bool:
+    return saved is not None and bool(pickle.loads(saved)["left_out"])
+
+
 def _mark_of(value: Any) -> str | None:
     """What another process would have in a variable after the same seeding step, or None if there is no telling."""
     if type(value) is tuple:

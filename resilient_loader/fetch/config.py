@@ -27,6 +27,7 @@ class FetchConfig:
     for_checkpoints: bool  # a dataset's own state must then be exact after every batch
     snapshot_every: int = 1
     for_comparison: bool = False  # Its workers only show whether a launcher gives the right samples.
+    has_delivered: bool = False  # the loader has given samples before this iterator
 
     @property
     def in_worker(self) -> bool:

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import Any
 
 from resilient_loader import random_state
+from resilient_loader.fetch.attempts import AttemptLog
 from resilient_loader.fetch.batch import BatchRequest, FetchedBatch
 from resilient_loader.fetch.config import FetchConfig
 from resilient_loader.fetch.dataset_state import DatasetState
@@ -41,6 +41,7 @@ def build_fetcher(
     interrupted: bool = False,
     left_behind: Sequence[Effect] = (),
     is_last_chance: bool = False,
+    attempts: AttemptLog | None = None,
 ) -> Fetcher:
     """A fetcher that goes on from `state`.
 
@@ -54,11 +55,12 @@ def build_fetcher(
         interrupted: The fetcher that left `state` was killed, and may have read on.
         left_behind: What that fetcher left unfinished, which this one must check before it delivers.
         is_last_chance: Several fetchers have died at one place with this state, and no other will follow.
+        attempts: In a worker, the attempts that its predecessors have used up. Its own are added.
     """
     dataset, status_row = dataset_state.dataset, status.status_rows[0]
     effects = EffectTracker(resources, status, config.num_workers, is_stream=config.is_stream, inherited=left_behind)
     inspector.follow(effects.requests)
-    retrier = Retrier(replace(config.options, retry_on=resources.user_objects["retry_on"]), resources, effects, report)
+    retrier = Retrier(config, resources, effects, report, state, attempts or AttemptLog((), is_stream=config.is_stream))
     initialize(retrier)
     graph = resources.first_graph
     may_be_stale = config.in_worker and (resources.user_objects["worker_init_fn"] or resources.hooks(graph))
@@ -75,7 +77,7 @@ def build_fetcher(
     if config.is_stream:
         source = StreamSource(dataset_state, config.batch_size, config.drop_last, checked_collate, retrier, status_row)
         return _Tracked(
-            StreamFetcher(source, config, serialize, state, interrupted=interrupted), dataset_state, effects
+            StreamFetcher(source, config, serialize, state, interrupted=interrupted), dataset_state, retrier
         )
 
     samples = SampleFetcher(single_samples(dataset, config), config, retrier)
@@ -86,7 +88,7 @@ def build_fetcher(
     fetcher = cls(
         dataset_state, config, samples, executor, lambda batch: serialize(checked_collate(batch)), retrier, status_row
     )
-    tracked = _Tracked(fetcher, dataset_state, effects)
+    tracked = _Tracked(fetcher, dataset_state, retrier)
     if config.in_worker and not config.for_checkpoints:
         return SparingFetcher(tracked, dataset_state, state, batched=config.batched)
     return tracked
@@ -95,8 +97,9 @@ def build_fetcher(
 class _Tracked:
     """A `Fetcher` whose effects are followed while it runs the user's code, and are checked after each batch."""
 
-    def __init__(self, fetcher: Fetcher, dataset_state: DatasetState, effects: EffectTracker) -> None:
-        self._fetcher, self._dataset_state, self._effects = fetcher, dataset_state, effects
+    def __init__(self, fetcher: Fetcher, dataset_state: DatasetState, retrier: Retrier) -> None:
+        self._fetcher, self._dataset_state = fetcher, dataset_state
+        self._retrier, self._effects = retrier, retrier.effects
 
     def begin_epoch(self, epoch: int) -> None:
         outer = self._effects.enter()
@@ -106,9 +109,12 @@ class _Tracked:
             self._effects.leave(outer)
 
     def fetch(self, request: BatchRequest) -> FetchedBatch | None:
+        self._retrier.attempts.forget_before(request.number)
         outer = self._effects.enter()
         try:
-            return self._fetcher.fetch(request)
+            fetched = self._fetcher.fetch(request)
+            self._retrier.has_fetched = True
+            return fetched
         finally:
             self._effects.leave(outer)
             self._effects.end_task(request.number)
@@ -118,7 +124,8 @@ class _Tracked:
 
     def state(self) -> WorkerState:
         state, error = self._fetcher.state(), self._dataset_state.error
-        return state if error is None else state._replace(state_dict_error=error)
+        self._retrier.latest_state = state = state if error is None else state._replace(state_dict_error=error)
+        return state
 
     def close(self) -> None:
         self._fetcher.close()

@@ -6,24 +6,26 @@ import contextlib
 import threading
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
 from resilient_loader import random_state
 from resilient_loader.errors import ReplayError, annotate, describe
+from resilient_loader.fetch.attempts import AttemptLog, ClientEvidence, carries_over
 from resilient_loader.fetch.batch import WorkLabel
+from resilient_loader.fetch.config import FetchConfig
 from resilient_loader.fetch.hook_lock import HookLock
-from resilient_loader.options import Options
 from resilient_loader.resources.adapters import reopening
+from resilient_loader.resources.credentials import holds_credentials
 from resilient_loader.resources.effects.safety import Recovery
-from resilient_loader.resources.effects.tracker import EffectTracker
+from resilient_loader.resources.effects.tracker import EffectTracker, NeedsNewWorker
 from resilient_loader.resources.manager import ResourceManager
 from resilient_loader.resources.thread_safety import ThreadSafety
 from resilient_loader.retry.policy import Failure, Fatal, GaveUp, RetryPolicy
 from resilient_loader.retry.transient import ended_its_connection, forget_failures
 from resilient_loader.transport.effects import Effect
 from resilient_loader.transport.exceptions import pack_error
-from resilient_loader.transport.messages import Advice, SampleFailure
+from resilient_loader.transport.messages import Advice, SampleFailure, WorkerState
 from resilient_loader.transport.status import BEATS, watchdog_paused
 
 T = TypeVar("T")
@@ -37,13 +39,21 @@ class Retrier:
 
     def __init__(
         self,
-        options: Options,
+        config: FetchConfig,
         resources: ResourceManager,
         effects: EffectTracker,
         report: Callable[[SampleFailure | Advice], None],
+        state: WorkerState,
+        attempts: AttemptLog,
     ) -> None:
-        self.options, self.resources, self.effects, self.report = options, resources, effects, report
-        self.policy = RetryPolicy(options, lambda: effects.requests.was_ended(effects.stamp()))
+        self.options = options = replace(config.options, retry_on=resources.user_objects["retry_on"])
+        self.resources, self.effects, self.report, self.attempts = resources, effects, report, attempts
+        self.latest_state = state  # what a replacement would start from
+        self.has_fetched = config.has_delivered or (config.in_worker and state.rng is not None)
+        self._config, self._has_given_up = config, False
+        self.policy = RetryPolicy(
+            options, lambda: effects.requests.was_ended(effects.stamp()), self._has_had_credentials
+        )
         self.hook_lock = HookLock()
         self.thread_safety = ThreadSafety(resources.user_objects, options.concurrency, resources.warn)
         self.closed = False
@@ -66,18 +76,24 @@ class Retrier:
         Args:
             began: When the failed try began, if other threads fetch too.
             progress: The count of attempts starts anew whenever this grows.
-            hooks: False if `attempt` runs the hooks itself.
+            hooks: False for a worker's start-up, whose `attempt` runs the hooks itself.
         """
         work = _RetriedWork(self, label, status_row, began, hooks)
+        earlier = self.attempts.take_inherited(self.effects.stamp())
         try:
-            result = self.policy.recover(error, attempt, work, progress)
+            result = self.policy.recover(error, attempt, work, progress, earlier)
         except Failure as failure:
             if isinstance(failure, GaveUp) or isinstance(failure.error, ReplayError):
                 work.raise_if_connection_was_cut(error)
             if isinstance(failure, GaveUp):
+                if not failure.exhausted:
+                    work.leave_if_client_died(failure.error)
+                self._has_given_up = True
+                if earlier or work.failures:
+                    self.attempts.give_up(self.effects.stamp(), failure.error)
                 # A permanent error in a retry may come from reading what the first attempt left.
                 self.effects.check(work.unfinished_files, error, redone=not failure.exhausted)
-                if self.options.on_error != "raise":
+                if self.options.on_error != "raise" or earlier:
                     self.effects.check(self.effects.ask(Recovery.SKIP, failure.error), failure.error, redone=False)
             raise
         self.effects.check(work.unfinished_files, error)
@@ -86,6 +102,14 @@ class Retrier:
     def may_repeat(self, error: Exception) -> bool:
         """Whether work that has raised `error` may run again at once, with no renewal and no check afterwards."""
         return self.policy.is_retryable(error) and not self.effects.ask(Recovery.RETRY, error)
+
+    def may_be_replaced(self, error: BaseException) -> bool:
+        """Whether a new worker could take over after `error`, and would give the same batches."""
+        if not (self._config.in_worker and self.options.max_restarts):
+            return False
+        graph = self.resources.graph()
+        is_carried = carries_over(self.latest_state, graph, is_stream=self._config.is_stream)
+        return is_carried and self.effects.allows_restart(error, graph)
 
     def run_hooks(self, hooks: list[Hook]) -> None:
         try:
@@ -122,6 +146,12 @@ class Retrier:
             self._run_hooks_exclusively(self.resources.hooks(graph), status_row)
             self._renewed_at = time.monotonic()
 
+    def _has_had_credentials(self) -> bool:
+        """A job that has read a sample has had whatever credentials it needs."""
+        _, position = self.effects.stamp()
+        follows_a_sample = position > 0 and self._config.num_threads == 1 and not self._has_given_up
+        return self.has_fetched or follows_a_sample or holds_credentials(self.resources.user_objects)
+
     def _run_hooks_exclusively(self, hooks: list[Hook], status_row: memoryview) -> None:
         if hooks:
             with self.hook_lock.exclusive(status_row):
@@ -139,15 +169,22 @@ class _RetriedWork:
     began: float | None
     hooks: bool
     unfinished_files: list[Effect] = field(default_factory=list)
+    failures: int = 0  # of this work so far, in all workers
+    evidence: ClientEvidence = field(default_factory=ClientEvidence)
 
     def announce(self, error: BaseException, attempt: int, delay: float) -> None:
         if attempt > 1:
             self.raise_if_connection_was_cut(error)
+        self.failures = attempt
+        self.retrier.attempts.note(self.retrier.effects.stamp(), attempt)
+        self.evidence.add(error, self.retrier.effects.connects)
         label, limit = self.label(), self.retrier.options.max_attempts
         message = f"{label.name} failed (attempt {attempt} of {limit}), trying again in {delay:.2f} s: "
         self.retrier.report(SampleFailure(message + describe(error), label.packed_index(), pack_error(error)))
 
     def renew(self, error: BaseException, attempt: int) -> None:
+        if self.evidence.calls_for_new_worker(is_last_attempt=attempt == self.retrier.options.max_attempts):
+            self._leave_if_possible(error, "retries in that process keep failing")
         forget_failures(error)
         if self.began is None:
             self.retrier.renew(error, self.hooks, self.status_row)
@@ -166,6 +203,17 @@ class _RetriedWork:
         if self.retrier.closed:
             raise GaveUp(RuntimeError("the iterator was closed"), exhausted=False)
         self.status_row[BEATS] += 1
+
+    def leave_if_client_died(self, error: BaseException) -> None:
+        """After an error that is not retried. A client that a fault has left dead may raise anything."""
+        is_retry = 0 < self.failures < self.retrier.options.max_attempts - 1 and not self.retrier.closed
+        if is_retry and self.evidence.is_from_a_dead_client(error, self.retrier.effects.connects):
+            self.retrier.attempts.note(self.retrier.effects.stamp(), self.failures + 1)
+            self._leave_if_possible(error, "a fault may have left one of its clients dead")
+
+    def _leave_if_possible(self, error: BaseException, reason: str) -> None:
+        if self.hooks and not self.unfinished_files and self.retrier.may_be_replaced(error):
+            raise NeedsNewWorker(error, reason, self.retrier.effects.stamp(), gave_up=False)
 
     def raise_if_connection_was_cut(self, error: BaseException) -> None:
         """No retry helps against a connection that isolation has cut and that does not reconnect."""

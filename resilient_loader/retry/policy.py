@@ -11,7 +11,7 @@ import tenacity
 
 from resilient_loader.errors import annotate
 from resilient_loader.options import Options
-from resilient_loader.retry.transient import is_expired_token, is_transient, retry_after
+from resilient_loader.retry.transient import is_expired_token, is_transient, lacks_credentials, retry_after
 
 T = TypeVar("T")
 
@@ -54,9 +54,15 @@ class Work(Protocol):
 
 
 class RetryPolicy:
-    def __init__(self, options: Options, was_interrupted: Callable[[], bool] = lambda: False) -> None:
+    def __init__(
+        self,
+        options: Options,
+        was_interrupted: Callable[[], bool] = lambda: False,
+        has_had_credentials: Callable[[], bool] = lambda: False,
+    ) -> None:
         """`was_interrupted` says whether the loader has ended this thread's request. Any error is then retried."""
         self._options, self._was_interrupted = options, was_interrupted
+        self._has_had_credentials = has_had_credentials
         wanted = options.retry_on
         if callable(wanted) and not isinstance(wanted, type):
             self._also: Callable[[BaseException], object] = wanted
@@ -67,28 +73,34 @@ class RetryPolicy:
     def is_retryable(self, error: BaseException) -> bool:
         if isinstance(error, Failure) or not isinstance(error, Exception):
             return False
+        if is_transient(error) or (lacks_credentials(error) and self._has_had_credentials()):
+            return True
         try:
-            return self._was_interrupted() or is_transient(error) or bool(self._also(error))
+            return self._was_interrupted() or bool(self._also(error))
         except Exception as broken:
             annotate(broken, "Raised by the retry_on predicate.")
             raise Fatal(broken) from None
 
-    def recover(self, first: Exception, attempt: Callable[[], T], work: Work, progress: Callable[[], int]) -> T:
+    def recover(
+        self, first: Exception, attempt: Callable[[], T], work: Work, progress: Callable[[], int], earlier: int = 0
+    ) -> T:
         """Call `attempt` until it succeeds. Its first try, made outside because tenacity costs 20 µs, raised `first`.
 
-        The attempts start anew whenever `progress` grows.
+        The attempts count on from the `earlier` ones of other workers, and start anew whenever `progress` grows.
         """
         if isinstance(first, Failure):
             raise first
         if not self.is_retryable(first):  # here, so that tenacity's frames stay out of its traceback
             raise GaveUp(first, exhausted=False) from None
         latest: BaseException = first
-        tries, reached, tokens_expired = 0, progress(), 0
+        tries, reached, tokens_expired = earlier, progress(), 0
+        is_first = True
 
         def next_try() -> T:
-            nonlocal tries
+            nonlocal tries, is_first
             tries += 1
-            if tries == 1:
+            if is_first:
+                is_first = False
                 raise first
             work.renew(latest, tries)
             return attempt()

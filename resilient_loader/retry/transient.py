@@ -12,11 +12,12 @@ from collections.abc import Iterator
 from datetime import datetime, timezone
 from email.utils import parsedate_to_datetime
 from http.client import IncompleteRead
+from socket import gaierror
 from ssl import SSLError
 
 from resilient_loader.retry.causes import causes, get_path
 from resilient_loader.retry.clients import rules_for
-from resilient_loader.retry.clients.base import Client, Verdict
+from resilient_loader.retry.clients.base import Client, Verdict, status_of
 
 _HEADER_PATHS = (("headers",), ("response", "headers"), ("response", "ResponseMetadata", "HTTPHeaders"))
 _GROUP = getattr(builtins, "ExceptionGroup", ())  # new in Python 3.11
@@ -47,8 +48,15 @@ def ended_its_connection(error: BaseException) -> bool:
     return any(isinstance(link, ConnectionError | IncompleteRead | SSLError) for link in causes(error))
 
 
-def reconnects_unseen(error: BaseException) -> bool:
-    """Whether `error` is from a client that connects anew by itself, where Python's audit events do not show it."""
+def failed_to_connect(error: BaseException) -> bool:
+    """Whether `error` came from making a new connection, and not from using one."""
+    return any(isinstance(link, ConnectionRefusedError | gaierror) for link in causes(error))
+
+
+def shows_a_live_client(error: BaseException) -> bool:
+    """Whether `error` is a server's answer, or is from a client that is known to connect anew by itself."""
+    if any(map(status_of, causes(error))):
+        return True
     return any(client.reconnects_unseen and verdict is Verdict.TRANSIENT for client, verdict in _judge(error))
 
 

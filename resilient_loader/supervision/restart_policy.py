@@ -17,7 +17,7 @@ from typing import NamedTuple
 
 from resilient_loader.resources.effects.safety import Recovery, Safety, judge
 from resilient_loader.transport.effects import Effect, EffectKind
-from resilient_loader.transport.messages import Task, TaskResult, WorkerState
+from resilient_loader.transport.messages import Attempts, RestartRequest, Task, TaskResult, WorkerState
 from resilient_loader.transport.status import BOOT, IDLE, SETUP, WHOLE_BATCH, ThreadState
 
 _FIRST_BACKOFF, _MAX_BACKOFF = 0.25, 10.0  # seconds
@@ -73,7 +73,7 @@ class RestartPolicy:
         self._threaded, self._give_up_seconds, self.facts = threaded, give_up_seconds, facts or PoolFacts()
         self._restart_counts: Counter[WorkUnit] = Counter()
         self._stalls: dict[WorkUnit, list[float]] = {}  # the seconds of each
-        self._attempt_counts: Counter[WorkUnit] = Counter()  # of the workers that asked to be replaced
+        self.attempts: tuple[Attempts, ...] = ()  # of the workers that asked to be replaced
         self.left_behind: list[Effect] = []  # by dead workers, for the next to check
         self.has_delivered = False
         self._epoch = 0
@@ -96,7 +96,9 @@ class RestartPolicy:
             self.worker_state = self.worker_state._replace(**result.changes)
         if self.left_behind:
             self.left_behind = [effect for effect in self.left_behind if effect.task > task.number]
-        for counts in (self._restart_counts, self._stalls, self._attempt_counts):
+        if self.attempts:
+            self.attempts = tuple(work for work in self.attempts if work.task > task.number)
+        for counts in (self._restart_counts, self._stalls):
             for unit in [unit for unit in counts if unit.task <= task.number]:
                 del counts[unit]
 
@@ -156,11 +158,13 @@ class RestartPolicy:
             if replays or self.task(effect.task)
         ]
 
-    def judge_restart_request(self, unit: WorkUnit, *, gave_up: bool, max_attempts: int) -> tuple[int, Verdict]:
-        """A worker that leaves in order to retry uses up an attempt, and no restart. Returns their count too."""
-        self._attempt_counts[unit] += 1
-        attempts = self._attempt_counts[unit]
-        return attempts, Verdict.RETRY if attempts < max_attempts and not gave_up else self._give_up_on(unit)
+    def judge_restart_request(self, unit: WorkUnit, request: RestartRequest) -> Verdict:
+        """A worker that leaves in order to retry uses up no restart. Its replacement goes on counting attempts."""
+        self.attempts = tuple(work for work in request.attempts if work.error is None)
+        for work in request.attempts:
+            if work.error is not None:
+                self.mark_failed(WorkUnit(work.task, work.position), work.error)
+        return self._give_up_on(unit) if request.gave_up else Verdict.RETRY
 
     def needs_fresh_interpreter(self, thread_state: ThreadState, *, stopped: bool, stuck_at_start: bool) -> bool:
         """Whether a stall points to something that every fork inherits. Ask before `judge_failure` counts it."""

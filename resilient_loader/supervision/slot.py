@@ -13,7 +13,6 @@ from resilient_loader.errors import ReplayError, ResourceError, WorkerError
 from resilient_loader.events import Event, Kind
 from resilient_loader.reporting import log
 from resilient_loader.resources.effects import abandoned
-from resilient_loader.retry.policy import RetryPolicy
 from resilient_loader.supervision import wording
 from resilient_loader.supervision.launchers import Launcher, SpawnLauncher, TemplateGone
 from resilient_loader.supervision.outputs import LauncherProblem, LauncherRequest, ReceivedResult
@@ -135,7 +134,9 @@ class WorkerSlot:
         self.worker, self.latest_process = worker, worker.process
         policy = self._policy
         effects = *policy.left_behind, *abandoned.still_there()
-        init = WorkerInit(self.id, policy.worker_state, is_replacement, effects, policy.is_last_chance)
+        init = WorkerInit(
+            self.id, policy.worker_state, is_replacement, effects, policy.is_last_chance, attempts=policy.attempts
+        )
         for message in (init, *self._policy.pending):
             worker.channel.post(message)
         if self._options.stall_seconds:
@@ -232,15 +233,12 @@ class WorkerSlot:
 
     def _handle_restart_request(self, request: RestartRequest, worker: WorkerProcess) -> None:
         unit, error = self._policy.unit_at(ThreadState(request.task, request.position, 0)), unpack_error(request.error)
-        limit = self._options.max_attempts
-        attempts, verdict = self._policy.judge_restart_request(unit, gave_up=request.gave_up, max_attempts=limit)
+        verdict = self._policy.judge_restart_request(unit, request)
         incident = self._describe(wording.asked_to_leave(request.reason), unit)
         self._record("restart", f"{incident.summary}.", incident.sample, error)
 
         def act() -> None:
-            if verdict is Verdict.RETRY:
-                self._back_off(RetryPolicy(self._options).delay(error, attempts) if attempts > 1 else 0)
-            else:
+            if verdict is not Verdict.RETRY:
                 self._fail(unit, verdict, request.error)
 
         self._await_exit(SlotState.RETIRING, worker, _RETIRE_SECONDS, then=lambda: self._kill(then=act))

@@ -61,6 +61,15 @@ class WorkerState(NamedTuple):
         return {name: new for name, new, old in zip(self._fields, self, earlier, strict=True) if new != old}
 
 
+class Attempts(NamedTuple):
+    """How often one piece of work has failed, in all the workers that have had it."""
+
+    task: int
+    position: int
+    failures: int
+    error: bytes | None = None  # if it was given up
+
+
 class Payload(NamedTuple):
     """A pickle, and the shared buffers that it refers to.
 
@@ -84,6 +93,7 @@ class WorkerInit(NamedTuple):
     effects: tuple[Effect, ...] = ()  # what earlier workers left behind, which this one must check
     is_last_chance: bool = False  # several have died at one place, which is given up if this one does too
     is_backup: bool = False
+    attempts: tuple[Attempts, ...] = ()  # those of the workers that asked to be replaced
 
 
 class Task(NamedTuple):
@@ -133,13 +143,14 @@ class Advice(NamedTuple):
 
 
 class RestartRequest(NamedTuple):
-    """After an error, it is not safe to go on in this process. The worker is leaving."""
+    """After an error, it is unsafe or useless to go on in this process. The worker has backed off, and is leaving."""
 
     reason: str
     error: bytes
     task: int
     position: int
     gave_up: bool  # or else the work is to be tried again
+    attempts: tuple[Attempts, ...]
 
 
 class UnpicklingFailed(NamedTuple):

@@ -10,6 +10,7 @@ from typing import Any
 from resilient_loader import random_state
 from resilient_loader.compat import torch_internals
 from resilient_loader.errors import annotate, describe
+from resilient_loader.fetch.attempts import AttemptLog
 from resilient_loader.fetch.batch import BatchRequest, WorkLabel, list_indices
 from resilient_loader.fetch.config import FetchConfig, UserObjects
 from resilient_loader.fetch.dataset_state import DatasetState
@@ -51,6 +52,7 @@ class Worker:
         self._left_behind, self._is_last_chance = init.effects, init.is_last_chance
         self._is_backup = init.is_backup
         self.inspector = WaitInspector(status, is_stream=config.is_stream, in_worker=True)
+        self._attempts = AttemptLog(init.attempts, is_stream=config.is_stream)
         self._began_with_replay = init.state.progress is not None and init.state.latest is None
         self._resources = ResourceManager(user_objects, lambda *advice: channel.send(Advice(*advice)), in_worker=True)
         self._dataset_state = DatasetState(self._dataset)
@@ -67,7 +69,8 @@ class Worker:
         try:
             self._serve(inheritance)
         except NeedsNewWorker as need:
-            self._channel.send(RestartRequest(need.reason, self._pack_error(need.error), *need.stamp, need.gave_up))
+            error, attempts = self._pack_error(need.error), self._attempts.to_carry()
+            self._channel.send(RestartRequest(need.reason, error, *need.stamp, need.gave_up, attempts))
 
     def _serve(self, inheritance: Inheritance | None) -> None:
         self._status_row[POSITION] = SETUP
@@ -108,6 +111,7 @@ class Worker:
             interrupted=self._is_replacement,
             left_behind=self._left_behind,
             is_last_chance=self._is_last_chance,
+            attempts=self._attempts,
         )
 
     def _initialize(self, graph: ObjectGraph, retrier: Retrier) -> None:

@@ -17,14 +17,15 @@ from resilient_loader.resources.effects.channels import ChannelUse, follow_chann
 from resilient_loader.resources.effects.files import FileWrites, Stamp
 from resilient_loader.resources.effects.requests import RequestLog
 from resilient_loader.resources.effects.safety import Recovery, Safety, explain, hazard, judge
-from resilient_loader.resources.manager import ResourceManager
+from resilient_loader.resources.manager import ResourceManager, waits_on_processes
+from resilient_loader.resources.object_graph import ObjectGraph
 from resilient_loader.retry.policy import Fatal
 from resilient_loader.transport.effects import Effect, EffectKind
 from resilient_loader.transport.status import POSITION, SENT_A_GET, TASK, StatusPage, thread_row
 
 
 class NeedsNewWorker(BaseException):
-    """Only a new process makes it safe to go on after `error`. Not an Exception, so that no handler keeps it back."""
+    """Only a new process can go on after `error`. Not an Exception, so that no handler keeps it back."""
 
     def __init__(self, error: BaseException, reason: str, stamp: Stamp, *, gave_up: bool) -> None:
         self.error, self.reason, self.stamp, self.gave_up = error, reason, stamp, gave_up
@@ -55,6 +56,8 @@ class EffectTracker:
     ) -> None:
         self._resources, self._first_row = resources, status.status_rows[0]
         self._in_worker, self._is_stream = num_workers > 0, is_stream
+        self._table = status.effects
+        self.connects = 0  # how often Python code has begun to connect to a server
         self._header = status.header
         self.requests = RequestLog()
         self.files = FileWrites(status.effects, self.requests.on_side_effect)
@@ -107,6 +110,16 @@ class EffectTracker:
             if not self._resources.cut_connections.cut(owing[effect], explain(effect)) and held:
                 raise Fatal(self._refusal(effect, error))
         return self._watch(judge(recovery, effects).effects, error)
+
+    def allows_restart(self, error: BaseException, graph: ObjectGraph) -> bool:
+        """Whether this worker may leave after `error`, with nothing for its replacement to check or to refuse."""
+        if not self._in_worker or self._inherited or self.channels.channels or waits_on_processes(graph.handles):
+            return False
+        files = self.files.unfinished(error, lambda obj: graph.path_of(obj) is not None, transient=True)
+        return judge(Recovery.RESTART, [*files, *self._table.effects()]).safety is Safety.SAFE
+
+    def on_connect(self) -> None:
+        self.connects += 1
 
     def check(self, files: Sequence[Effect], error: BaseException | None, *, redone: bool = True) -> None:
         """After the work was done again, or given up. Raises `Fatal` if a file that it left unfinished may do harm."""
@@ -164,6 +177,8 @@ _HANDLERS: dict[str, Callable[..., None]] = {
         args, cwd, frame, tracker.stamp()
     ),
     "http.client.send": lambda tracker, frame, connection, data: tracker.on_http_send(data),
+    "socket.connect": lambda tracker, *_: tracker.on_connect(),
+    "socket.getaddrinfo": lambda tracker, *_: tracker.on_connect(),
     "tempfile.mkstemp": lambda tracker, frame, path: tracker.files.on_temporary_name(path),
     "tempfile.mkdtemp": lambda tracker, frame, path: tracker.files.on_temporary_name(path),
 }

@@ -1,0 +1,104 @@
+"""When retries should go on in a new worker, and the count of attempts that goes along.
+
+A client that the dataset has built for itself may stay dead after a fault, and no adapter knows how to renew it. A new
+worker builds it again. But that worker also fetches the batch again and has lost its caches, so an outage is waited out
+where it is. A live client connects anew or gets an answer, and a dead one does neither.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterable
+
+from resilient_loader.fetch.attribute_state import leaves_out_counters
+from resilient_loader.resources.effects.files import Stamp
+from resilient_loader.resources.object_graph import ObjectGraph
+from resilient_loader.retry.transient import failed_to_connect, shows_a_live_client
+from resilient_loader.transport.exceptions import pack_error
+from resilient_loader.transport.messages import Attempts, WorkerState
+from resilient_loader.transport.status import WHOLE_BATCH
+
+_LIFELESS_RETRIES = 3  # in a row; on the defaults, the new worker comes after 0.75 s
+_UNCLEAR_RETRIES = 6  # in a row, after 6 s: what connects may be another client than the one that fails
+
+
+class ClientEvidence:
+    """What the failures of one piece of work in this process say about its client. No I/O.
+
+    `connects` is the number of connections that the process has begun so far.
+    """
+
+    def __init__(self) -> None:
+        self._latest: BaseException | None = None
+        self._connects = self._retries = self._lifeless = self._unclear = 0
+
+    def add(self, error: BaseException, connects: int) -> None:
+        if self._latest is not None:
+            self._retries += 1
+            self._lifeless = self._lifeless + 1 if self._is_lifeless(error, connects) else 0
+            self._unclear = 0 if shows_a_live_client(error) or failed_to_connect(error) else self._unclear + 1
+        self._latest, self._connects = error, connects
+
+    def calls_for_new_worker(self, *, is_last_attempt: bool) -> bool:
+        """The last attempt is a new worker's in any case: a client may repeat an old answer from its cache."""
+        seems_dead = self._lifeless >= _LIFELESS_RETRIES or self._unclear >= _UNCLEAR_RETRIES
+        return seems_dead or (is_last_attempt and self._retries > 0)
+
+    def is_from_a_dead_client(self, error: BaseException, connects: int) -> bool:
+        """For an error that would end the retries."""
+        was_live = self._latest is None or shows_a_live_client(self._latest)
+        return not was_live and self._is_lifeless(error, connects)
+
+    def _is_lifeless(self, error: BaseException, connects: int) -> bool:
+        is_remembered = error is self._latest
+        return is_remembered or (connects == self._connects and not shows_a_live_client(error))
+
+
+def carries_over(state: WorkerState, graph: ObjectGraph, *, is_stream: bool) -> bool:
+    """Whether a worker that starts from `state` would lack nothing that is known to decide the samples."""
+    if state.state_dict_error is not None:
+        return False
+    if is_stream:  # Its replay is checked.
+        return state.latest is not None or not (state.progress and state.progress.counts_epochs)
+    if state.saved is not None or state.rng is None:
+        return True
+    others = (node for node in graph.instances(object) if node.adapter is None and not node.in_handle)
+    holds_an_iterator = any("__next__" in vars(base) for node in others for base in type(node.obj).__mro__)
+    return not (holds_an_iterator or leaves_out_counters(state.attributes))
+
+
+class AttemptLog:
+    """The failures of the work in hand, so that `max_attempts` holds across workers. All threads share one."""
+
+    def __init__(self, inherited: Iterable[Attempts], *, is_stream: bool) -> None:
+        self._is_stream = is_stream
+        self._entries = {(work.task, work.position): work for work in inherited}
+        self._inherited = dict(self._entries)
+
+    def take_inherited(self, stamp: Stamp) -> int:
+        """How often earlier workers have failed at this work."""
+        work = self._inherited.pop(self._key(stamp), None)
+        return work.failures if work else 0
+
+    def note(self, stamp: Stamp, failures: int) -> None:
+        key = self._key(stamp)
+        self._entries[key] = Attempts(*key, failures)
+
+    def give_up(self, stamp: Stamp, error: BaseException) -> None:
+        """A replacement must not try this sample again, which could leave its client dead too."""
+        task, position = self._key(stamp)
+        if position >= 0:
+            with contextlib.suppress(Exception):  # If the error cannot be sent, the count still holds.
+                self._entries[task, position] = Attempts(task, position, 0, pack_error(error))
+
+    def forget_before(self, task: int) -> None:
+        if self._entries:
+            for key in [key for key in list(self._entries) if key[0] < task]:
+                del self._entries[key]
+
+    def to_carry(self) -> tuple[Attempts, ...]:
+        return tuple(self._entries.copy().values())
+
+    def _key(self, stamp: Stamp) -> Stamp:
+        """A stream counts by the batch, because a replay may fail at an earlier sample."""
+        return (stamp[0], WHOLE_BATCH) if self._is_stream else stamp
