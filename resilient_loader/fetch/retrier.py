@@ -175,6 +175,9 @@ class _RetriedWork:
     def announce(self, error: BaseException, attempt: int, delay: float) -> None:
         if attempt > 1:
             self.raise_if_connection_was_cut(error)
+        elif not isinstance(error, OSError) and (note := self.retrier.resources.cut_connection_note(error)):
+            # The retry may hang, or fail in a way that no longer shows the cause.
+            self.retrier.report(Advice("cut connection", f"{describe(error)}. {note}"))
         self.failures = attempt
         self.retrier.attempts.note(self.retrier.effects.stamp(), attempt)
         self.evidence.add(error, self.retrier.effects.connects)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import errno
 import io
+import os
 import signal
 import socket
 import ssl
@@ -14,11 +15,13 @@ from typing import Any
 
 from resilient_loader.compat import linux
 from resilient_loader.errors import ResourceError, describe
+from resilient_loader.resources.edges import attributes_of
 from resilient_loader.resources.isolation import Isolation, connection_of, replace_with_dead_socket
 from resilient_loader.resources.object_graph import Node, ObjectGraph
 from resilient_loader.retry.causes import causes
 
 _HTTP_PACKAGES = ("http", "urllib", "urllib3")  # these connect anew for the next request
+_UNCONNECTED = (errno.EPIPE, errno.ENOTCONN)  # what writing to a cut connection gives, and reading from it
 _CAUSE = "was opened in the main process. Workers that shared it would read each other's answers, so it was cut"
 _REMEDY = (
     "Wrap it in resilient_loader.per_worker(lambda: connect(...)), so that each worker has its own; "
@@ -58,6 +61,19 @@ class CutConnections:
                 return ResourceError(self._reasons.get(culprit, inherited))
         return None
 
+    def note_for(self, error: BaseException, inherited: ObjectGraph) -> str | None:
+        """A note for an error of a client's own, if a cut connection seems to be behind it.
+
+        The evidence is weaker than `explain` needs, so the error stays what it is. `inherited` is the graph that this
+        worker was forked with.
+        """
+        for link in causes(error) if self._descriptors and not self._reasons else ():
+            frames = [frame for frame, _ in traceback.walk_tb(link.__traceback__)]
+            client = _inherited_client(frames, inherited)
+            if (frames and self._met_a_cut_socket(link, frames[-1])) or (client and _quotes_a_cut_socket(link)):
+                return f"This error may be because the connection of {client or 'a client'} {_CAUSE}. {_REMEDY}."
+        return None
+
     def hidden_error_warning(self, roots: Mapping[str, Any]) -> str | None:
         """After a batch that succeeded, a warning if the dataset wrote to a cut connection and still holds it."""
         if not self._written_to:
@@ -70,10 +86,18 @@ class CutConnections:
                 return f"{node.path} {_CAUSE}. The dataset seems to use it and hide the error. {_REMEDY}"
         return None
 
+    def _met_a_cut_socket(self, error: BaseException, frame: FrameType) -> bool:
+        """A client may swallow its socket's error and raise another, as paramiko raises EOFError."""
+        handled = getattr(error.__context__, "errno", None)
+        if not (self._written_to or isinstance(error, EOFError) or handled in _UNCONNECTED):
+            return False
+        at_hand = [*frame.f_locals.values(), *attributes_of(frame.f_locals.get("self")).values()]
+        return any(issubclass(type(it), socket.socket) and it.fileno() in self._descriptors for it in at_hand)
+
     def _connection_at_fault(self, error: BaseException, frames: list[FrameType]) -> str | None:
         # A FUSE mount that has lost its daemon gives ENOTCONN too, but with a file's name.
         on_a_socket = isinstance(error, OSError) and error.filename is None
-        unconnected = on_a_socket and getattr(error, "errno", None) in (errno.EPIPE, errno.ENOTCONN)
+        unconnected = on_a_socket and getattr(error, "errno", None) in _UNCONNECTED
         from_driver = _package(type(error).__module__) in self._drivers
         if not (unconnected or from_driver or isinstance(error, ssl.SSLError)):
             return None
@@ -87,6 +111,20 @@ class CutConnections:
         ends = [node.obj for node in nearby.instances((socket.socket, io.FileIO))]
         nearby_fds = {-1 if getattr(end, "closed", False) else end.fileno() for end in ends}
         return "a connection" if nearby_fds <= self._descriptors else None
+
+
+def _inherited_client(frames: list[FrameType], inherited: ObjectGraph) -> str | None:
+    """The path of the outermost object in the package that raised, if it was inherited and no adapter renews it."""
+    packages = [_package(frame.f_globals.get("__name__")) for frame in frames]
+    clients = [frame.f_locals.get("self") for frame, name in zip(frames, packages, strict=True) if name == packages[-1]]
+    renewed = {id(node.obj) for node in inherited.handles}
+    paths = (inherited.path_of(client) for client in clients if id(client) not in renewed)
+    return next(filter(None, paths), None)
+
+
+def _quotes_a_cut_socket(error: BaseException) -> bool:
+    """Python cannot see the socket of a client such as gRPC, but its error repeats the system's message."""
+    return not isinstance(error, OSError) and any(os.strerror(code) in describe(error) for code in _UNCONNECTED)
 
 
 def _package(module: object) -> str:

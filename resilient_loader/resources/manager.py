@@ -60,6 +60,9 @@ class ResourceManager:
         }
         return ObjectGraph({**self.user_objects, **clients})
 
+    def cut_connection_note(self, error: BaseException) -> str | None:
+        return self.cut_connections.note_for(error, self.first_graph) if self._in_worker else None
+
     def hooks(self, graph: ObjectGraph) -> list[Callable[[], object]]:
         """The user's hooks, in the order to run them: inner datasets, then their wrappers, and `reinit_fn` last."""
         hooks = [node.obj.reinit_resources for node in reversed(graph.hooked)]

@@ -9,7 +9,7 @@ from typing import Any
 
 from resilient_loader import random_state
 from resilient_loader.compat import torch_internals
-from resilient_loader.errors import annotate, describe
+from resilient_loader.errors import ResourceError, annotate, describe
 from resilient_loader.fetch.attempts import AttemptLog
 from resilient_loader.fetch.batch import BatchRequest, WorkLabel, list_indices
 from resilient_loader.fetch.config import FetchConfig, UserObjects
@@ -228,6 +228,8 @@ class Worker:
 
     def _pack_error(self, error: BaseException) -> bytes:
         where = f"in DataLoader worker process {self._id}"
+        if not isinstance(error, ResourceError) and (note := self._resources.cut_connection_note(error)):
+            annotate(error, note)
         try:
             return pack_error(error, where)
         except Exception as trouble:

@@ -1,6 +1,6 @@
 """Storage clients finish the epoch through passing faults, and raise the others at once.
 
-No client runs in this process. Some cannot be forked once they have run, and GDAL would keep the GIL from the server.
+Most run only in workers. Some cannot be forked once they have run, and GDAL would keep the GIL from the server.
 """
 
 import functools
@@ -122,3 +122,12 @@ def test_a_401_that_s3fs_calls_eio_is_no_outage(server):
     loader = DataLoader(dataset, 6, num_workers=1, on_error="skip", max_attempts=2)
     assert [batch.tolist() for batch in loader] == [[SIZE]]
     assert (loader.stats.retries, {event.error.errno for event in loader.stats.failures}) == (0, {5})
+
+
+@pytest.mark.parametrize("concurrency", [1, 4])
+@pytest.mark.parametrize("client", [clients.gcs, clients.azure, clients.minio])
+def test_a_client_that_the_main_process_has_used_serves_workers_and_threads(client, concurrency, server):
+    get, names = client(server.url()), [name(index, "503" if index % 5 == 1 else "none", 1) for index in range(32)]
+    get(names[0])
+    loader = DataLoader(Indexed(32, lambda index: get(names[index])), None, num_workers=2, concurrency=concurrency)
+    assert list(loader) == [payload(index, SIZE) for index in range(32)]
