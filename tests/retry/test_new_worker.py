@@ -129,16 +129,19 @@ def test_a_missing_object_after_a_fault_is_raised_by_the_same_worker(store):
 
 def test_a_dead_client_behind_a_live_one_is_replaced_too(store, tmp_path):
     client = Fragile(Faults(tmp_path, {2: reset}))
-    dataset = Indexed(4, lambda index: urllib.request.urlopen(store.object_url("0")).close() or client(index))
+    dataset = Indexed(4, lambda index: urllib.request.urlopen(store.object_url(str(index))).close() or client(index))
     loader = DataLoader(dataset, None, num_workers=1, backoff=0)
     assert (list(loader), loader.stats.retries, loader.stats.restarts) == ([0, 1, 2, 3], 7, 1)
 
 
-@pytest.mark.parametrize("obstacle", ["queue", "iterator", "state_dict", "max_restarts"])
-def test_retries_stay_in_the_worker_if_a_new_one_could_do_harm(obstacle, tmp_path):
+@pytest.mark.parametrize("obstacle", ["queue", "iterator", "state_dict", "polling", "max_restarts"])
+def test_retries_stay_in_the_worker_if_a_new_one_could_do_harm(obstacle, store, tmp_path):
     faults, numbers, queue = Faults(tmp_path, {2: reset}, times=14), iter(range(4)), multiprocessing.SimpleQueue()
     for number in range(4):
         queue.put(number)
+
+    def poll():
+        urllib.request.urlopen(store.object_url("0")).close()
 
     class Unsaved(Indexed):
         def state_dict(self):
@@ -151,6 +154,7 @@ def test_retries_stay_in_the_worker_if_a_new_one_could_do_harm(obstacle, tmp_pat
         "queue": Indexed(4, lambda index: faults(index) or (queue.get(), os.getpid())),
         "iterator": Indexed(4, lambda index: faults(index) or (next(numbers), os.getpid())),
         "state_dict": Unsaved(4, lambda index: faults(index) or (index, os.getpid())),
+        "polling": Indexed(4, lambda index: faults(index) or poll() or (index, os.getpid())),
         "max_restarts": Indexed(4, lambda index: faults(index) or (index, os.getpid())),
     }[obstacle]
     loader = DataLoader(dataset, None, num_workers=1, backoff=0, max_restarts=3 * (obstacle != "max_restarts"))

@@ -115,6 +115,8 @@ class EffectTracker:
         """Whether this worker may leave after `error`, with nothing for its replacement to check or to refuse."""
         if not self._in_worker or self._inherited or self.channels.channels or waits_on_processes(graph.handles):
             return False
+        if self.requests.is_polling:  # The batch's earlier samples may have taken items from a server.
+            return False
         files = self.files.unfinished(error, lambda obj: graph.path_of(obj) is not None, transient=True)
         return judge(Recovery.RESTART, [*files, *self._table.effects()]).safety is Safety.SAFE
 
