@@ -3,12 +3,12 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
-Kind = Literal["retry", "stall", "restart", "lost"]
+Kind = Literal["retry", "stall", "restart", "lost", "inexact"]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Event:
-    """One retry, stall, worker restart or lost sample."""
+    """One retry, stall, worker restart, lost sample, or inexact recovery of a stream."""
 
     kind: Kind
     message: str

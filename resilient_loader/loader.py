@@ -13,7 +13,7 @@ from resilient_loader.integrations import accelerate, patching
 from resilient_loader.iterators.base import BaseIterator
 from resilient_loader.iterators.context import IteratorContext, history_of
 from resilient_loader.iterators.factory import check_concurrency, make_iterator
-from resilient_loader.options import OnError, Options, RetryOn, WatchdogTimeout, describe_options
+from resilient_loader.options import OnError, Options, RetryOn, StreamRecovery, WatchdogTimeout, describe_options
 
 T_co = TypeVar("T_co", covariant=True)
 
@@ -69,6 +69,7 @@ class ResilientDataLoader(torch.utils.data.DataLoader[T_co]):
         max_worker_memory: float | None = None,
         on_error: OnError = "raise",
         max_failure_rate: float = 0.01,
+        stream_recovery: StreamRecovery = "exact",
         concurrency: int = 1,
         on_event: Callable[[Event], object] | None = None,
     ) -> None:
@@ -103,6 +104,7 @@ class ResilientDataLoader(torch.utils.data.DataLoader[T_co]):
         self.max_worker_memory = max_worker_memory
         self.on_error = on_error
         self.max_failure_rate = max_failure_rate
+        self.stream_recovery = stream_recovery
         self.concurrency = concurrency
         self.on_event = on_event
         patching.check_iterator_factory()

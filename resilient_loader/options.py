@@ -12,6 +12,7 @@ from typing import Any, Literal, NamedTuple, get_args
 
 from resilient_loader.events import Event
 
+StreamRecovery = Literal["exact", "approximate", "restart"]
 OnError = Literal["raise", "replace", "skip"]
 RetryOn = type[BaseException] | Collection[type[BaseException]] | Callable[[BaseException], bool]
 WatchdogTimeout = float | Literal["auto"] | None
@@ -70,6 +71,10 @@ def _check_timeout(name: str, value: Any) -> None:
         _require(not isinstance(value, str), ValueError, name, wanted, value)
         _require(_is_number(value), TypeError, name, wanted, value)
         _require(0 < float(value) < math.inf, ValueError, name, wanted, value)
+
+
+def _check_stream_recovery(name: str, value: object) -> None:
+    _require(value in get_args(StreamRecovery), ValueError, name, '"exact", "approximate" or "restart"', value)
 
 
 def _check_on_error(name: str, value: object) -> None:
@@ -153,6 +158,13 @@ class Options:
         partial(check_number, least=0, most=1),
         "Raise all the same once an epoch has lost over 10 samples, and more than this share beyond reasonable doubt.",
     )
+    stream_recovery: StreamRecovery = _option(
+        "exact",
+        _check_stream_recovery,
+        'How a stream goes on after a fault or a checkpoint: "exact" gives the same samples or raises, "approximate" '
+        'trusts its latest state, and "restart" begins it anew.',
+        metavar="HOW",
+    )
     concurrency: int = _option(
         1,
         partial(check_number, least=1, whole=True),
@@ -175,7 +187,8 @@ class Options:
 
     @classmethod
     def of(cls, loader: object) -> Options:
-        return cls(**{name: getattr(loader, name) for name in OPTIONS})
+        """A loader that an earlier release has pickled lacks the newer options."""
+        return cls(**{name: getattr(loader, name) for name in OPTIONS if hasattr(loader, name)})
 
 
 OPTIONS: dict[str, OptionSpec] = {option.name: option.metadata["spec"] for option in fields(Options)}

@@ -35,6 +35,11 @@ class FetchConfig:
         return self.num_workers > 0
 
     @property
+    def may_lose_items(self) -> bool:
+        """Whether the user has accepted that a recovery loses or repeats samples."""
+        return self.is_stream and self.options.stream_recovery != "exact"
+
+    @property
     def num_threads(self) -> int:
         """The threads that run user code: the one that collates, and those of `concurrency`."""
         return 1 + (self.options.concurrency if self.options.concurrency > 1 else 0)

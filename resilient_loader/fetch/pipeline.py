@@ -12,6 +12,7 @@ from resilient_loader.fetch.config import FetchConfig
 from resilient_loader.fetch.dataset_state import DatasetState
 from resilient_loader.fetch.executors import Executor, SerialExecutor, ThreadExecutor
 from resilient_loader.fetch.fetcher import Fetcher
+from resilient_loader.fetch.inexact_stream import InexactStreamFetcher
 from resilient_loader.fetch.map_style import BulkFetcher, MapFetcher
 from resilient_loader.fetch.retrier import Retrier
 from resilient_loader.fetch.sample import SampleFetcher, has_bulk_read, single_samples
@@ -58,7 +59,14 @@ def build_fetcher(
         attempts: In a worker, the attempts that its predecessors have used up. Its own are added.
     """
     dataset, status_row = dataset_state.dataset, status.status_rows[0]
-    effects = EffectTracker(resources, status, config.num_workers, is_stream=config.is_stream, inherited=left_behind)
+    effects = EffectTracker(
+        resources,
+        status,
+        config.num_workers,
+        is_stream=config.is_stream,
+        may_lose_items=config.may_lose_items,
+        inherited=left_behind,
+    )
     inspector.follow(effects.requests)
     retrier = Retrier(config, resources, effects, report, state, attempts or AttemptLog((), is_stream=config.is_stream))
     initialize(retrier)
@@ -76,6 +84,8 @@ def build_fetcher(
 
     if config.is_stream:
         source = StreamSource(dataset_state, config.batch_size, config.drop_last, checked_collate, retrier, status_row)
+        if config.options.stream_recovery != "exact":
+            return _Tracked(InexactStreamFetcher(source, config, serialize, state), dataset_state, retrier)
         return _Tracked(
             StreamFetcher(source, config, serialize, state, interrupted=interrupted), dataset_state, retrier
         )

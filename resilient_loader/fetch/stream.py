@@ -18,7 +18,7 @@ from resilient_loader.checksum import BY_VERSION, VERSION, checksum_of
 from resilient_loader.errors import ReplayError, annotate, describe
 from resilient_loader.fetch.batch import BatchRequest, FetchedBatch, WorkLabel
 from resilient_loader.fetch.config import FetchConfig
-from resilient_loader.fetch.dataset_state import state_checksum
+from resilient_loader.fetch.dataset_state import is_stateful, state_checksum
 from resilient_loader.fetch.rng_jumps import RngJumps
 from resilient_loader.fetch.rollback import DatasetRollback, MutationDetector
 from resilient_loader.fetch.snapshots import Snapshots, Strategy
@@ -35,7 +35,7 @@ _LONG_REPLAY = 1000  # samples
 _SLOW_REPLAY = 5.0  # seconds
 _COUNTS_EPOCHS = "may count its epochs, and has given nothing in this one to check a restart by"
 _FROM_A_QUEUE = "holds a queue, and what it took from that is gone"
-_REMEDY = "Give the dataset state_dict() and load_state_dict(), or make its order and content follow from the seed"
+_INEXACT = 'If samples may be lost or repeated, pass stream_recovery="approximate", or "restart" for an endless stream'
 
 
 class StreamFetcher:
@@ -115,8 +115,7 @@ class StreamFetcher:
         except Exception:
             self._progress = self._progress._replace(ended=True)
             raise
-        if self._dataset_state.state_after_load is not None:
-            reader.after_first_sample = lambda: self._check_load_does_not_linger(reader)
+        reader.refuse_a_lingering_load()
         self._rng_after_batch = random_state.save()
         self._pause()
 
@@ -252,7 +251,7 @@ class StreamFetcher:
         while reader.batches < goal.batches:
             if (count >= _LONG_REPLAY and not loaded.batches) or time.monotonic() - began > _SLOW_REPLAY:
                 cost = f"a stream is being replayed to find its place: about {count} samples are read again and dropped"
-                remedy = "state_dict() and load_state_dict() that cover all of its state would avoid that"
+                remedy = f"{self._ask_for_a_state()}. {_INEXACT}"
                 self._retrier.report(Advice("replay", f"{cost}, which takes as long as they first did. {remedy}"))
                 count, began = 0, float("inf")
             self._rng_jumps.apply(reader)
@@ -340,12 +339,6 @@ class StreamFetcher:
             self._with_retries(lambda: self._attributes.take_over(attributes))
         self._takes_over = False
 
-    def _check_load_does_not_linger(self, reader: StreamReader) -> None:
-        """Some streams start every later epoch from the last state that was loaded."""
-        state_after_load, self._dataset_state.state_after_load = self._dataset_state.state_after_load, None
-        if reader.save() == state_after_load:
-            raise ReplayMismatch
-
     def _record(self, outcome: Outcome) -> None:
         reader, progress, now = self._reader, self._progress, random_state.save()
         assert reader is not None
@@ -378,8 +371,14 @@ class StreamFetcher:
         mutations = MutationDetector(ObjectGraph({"dataset": self._dataset_state.dataset}))
         return mutations if mutations.is_complete else None
 
+    def _ask_for_a_state(self) -> str:
+        if is_stateful(self._dataset_state.dataset) or self._snapshots.latest:
+            return "Have the dataset's saved state cover its buffers too"
+        return "Give the dataset state_dict() and load_state_dict()"
+
     def _replay_error(self, reason: str, cause: BaseException | None = None) -> Fatal:
         after = f" after {describe(self._error)}" if self._error else ""
-        error = ReplayError(f"the stream cannot go on where it was{after}, because it {reason}. {_REMEDY}")
+        remedy = f"{self._ask_for_a_state()}, or make its order and content follow from the seed. {_INEXACT}"
+        error = ReplayError(f"the stream cannot go on where it was{after}, because it {reason}. {remedy}")
         error.__cause__ = cause or self._error
         return Fatal(error)

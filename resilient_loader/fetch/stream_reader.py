@@ -90,15 +90,28 @@ class StreamReader:
     def _note_state_after_load(self) -> None:
         self._source.dataset_state.state_after_load = self.save() if self.samples > 1 else None
 
+    def refuse_a_lingering_load(self) -> None:
+        """Some streams start every later epoch from the last state that was loaded. That raises `ReplayMismatch`."""
+        dataset_state = self._source.dataset_state
+
+        def check() -> None:
+            state_after_load, dataset_state.state_after_load = dataset_state.state_after_load, None
+            if self.save() == state_after_load:
+                raise ReplayMismatch
+
+        if dataset_state.state_after_load is not None:
+            self.after_first_sample = check
+
     def save(self) -> bytes | None:
         return self._source.dataset_state.save(self.iterator)
 
-    def snapshot(self, rng: GlobalRngState) -> StreamSnapshot | None:
+    def snapshot(self, rng: GlobalRngState, *, with_held: bool = True) -> StreamSnapshot | None:
         """None if the stream has no state to save."""
         if (saved := self.save()) is None:
             return None
         attributes = self._source.dataset_state.attributes.save()
-        return StreamSnapshot(self.batches, self.samples, self.checksum, rng, saved, attributes, self.held.checksums())
+        snapshot = StreamSnapshot(self.batches, self.samples, self.checksum, rng, saved, attributes)
+        return snapshot._replace(held=self.held.checksums()) if with_held else snapshot
 
     def has_lost_samples(self, loaded: StreamSnapshot, here: StreamSnapshot) -> bool:
         """Whether the state of `loaded` has left out samples that the first iterator still held `here`."""

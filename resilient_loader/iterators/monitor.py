@@ -113,8 +113,8 @@ class FetchMonitor:
         if isinstance(message, Advice):
             self._reporter.advise(*message)
             return
-        index, error = unpack(message.sample), unpack_error(message.error)
-        self._record(Event(kind="retry", message=message.message, index=index, error=error))
+        index, error = unpack(message.sample), unpack_error(message.error) if message.error else None
+        self._record(Event(kind=message.kind, message=message.message, index=index, error=error))
         if threading.get_ident() == self.caller:
             with random_state.preserved():
                 self.pass_on_events()

@@ -202,7 +202,7 @@ class LauncherSelector:
             return comparison
         if comparison.finding is Finding.ALL_STALL and not request.at_start:
             return comparison
-        if comparison.finding is Finding.UNREPEATABLE and config.is_stream:
+        if comparison.finding is Finding.UNREPEATABLE and config.is_stream and not config.may_lose_items:
             raise ReplayError(
                 "forked workers keep stalling, and the stream begins differently each time that it is read. A fresh "
                 f"interpreter cannot be checked on it, and the attempt may have used samples up. {_REMEDY}"

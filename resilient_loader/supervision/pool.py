@@ -49,7 +49,9 @@ class WorkerPool:
     def start(self, states: Sequence[WorkerState], pinner: Pinner | None) -> None:
         graph = self._launchers.object_graph()
         launcher = self._launchers.first_launcher(graph)
-        facts = PoolFacts(self._launchers.forks, waits_on_processes(graph.handles), self._stateful)
+        facts = PoolFacts(
+            self._launchers.forks, waits_on_processes(graph.handles), self._stateful, self._config.may_lose_items
+        )
         self._supervisor = Supervisor(
             self._config, launcher, self._reporter, states, pinner, facts=facts, after_stop=self._close_launchers
         )

@@ -15,7 +15,7 @@ from collections import Counter, deque
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from resilient_loader.resources.effects.safety import Recovery, Safety, judge
+from resilient_loader.resources.effects.safety import Judgement, Recovery, Safety, judge
 from resilient_loader.transport.effects import Effect, EffectKind
 from resilient_loader.transport.messages import Attempts, RestartRequest, Task, TaskResult, WorkerState
 from resilient_loader.transport.status import BOOT, IDLE, SETUP, WHOLE_BATCH, ThreadState
@@ -48,6 +48,7 @@ class PoolFacts:
     forks: bool = False  # The workers start as forks, so a fresh interpreter is an alternative.
     shares_locks: bool = False  # The dataset holds multiprocessing locks or queues.
     stateful: bool = False  # The dataset has `state_dict`.
+    may_lose_items: bool = False  # as `stream_recovery` may allow
     lost_a_worker: bool = False
     objection: str | None = None  # to a fresh interpreter, if one has been considered
     start_seconds: float | None = None  # the longest that a first worker has taken to deliver its first batch
@@ -118,8 +119,9 @@ class RestartPolicy:
 
     @property
     def is_repeatable(self) -> bool:
-        """False for a stream that has no state to go on from."""
-        return not self._is_stream or self.facts.stateful or self.worker_state.latest is not None
+        """False for a stream that must go on exactly, and has no state to go on from."""
+        has_a_state = self.facts.stateful or self.worker_state.latest is not None
+        return not self._is_stream or has_a_state or self.facts.may_lose_items
 
     def restarts_for(self, unit: WorkUnit) -> int:
         """A stream counts by the batch, because a replay that runs out of memory ends at another sample each time."""
@@ -138,12 +140,15 @@ class RestartPolicy:
 
     def obstacle_to_restart(self, effects: list[Effect], threads: list[ThreadState]) -> Effect | None:
         """The effect, among those of a worker whose threads are at `threads`, that a replacement cannot get past."""
-        safety, decisive = judge(Recovery.RESTART, self.undelivered(effects, threads))
+        safety, decisive = self._judge_restart(effects, threads)
         return decisive[0] if safety is Safety.UNSAFE else None
 
     def inherit(self, effects: list[Effect], threads: list[ThreadState]) -> None:
         """Keep the effects of a dead worker that its replacement must check."""
-        self.left_behind += judge(Recovery.RESTART, self.undelivered(effects, threads)).effects
+        self.left_behind += self._judge_restart(effects, threads).effects
+
+    def _judge_restart(self, effects: list[Effect], threads: list[ThreadState]) -> Judgement:
+        return judge(Recovery.RESTART, self.undelivered(effects, threads), may_lose_items=self.facts.may_lose_items)
 
     def undelivered(self, effects: list[Effect], threads: list[ThreadState]) -> list[Effect]:
         """The effects of work that will be done again. A stream may be read again from its start."""

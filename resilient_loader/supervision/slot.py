@@ -221,8 +221,8 @@ class WorkerSlot:
         elif isinstance(message, NewBuffer):
             worker.buffers.add(message, worker.channel.descriptors.popleft())
         elif isinstance(message, SampleFailure):
-            index, error = unpack(message.sample), unpack_error(message.error)
-            self._record("retry", f"worker {self.id}: {message.message}", index, error)
+            index, error = unpack(message.sample), unpack_error(message.error) if message.error else None
+            self._record(message.kind, f"worker {self.id}: {message.message}", index, error)
         elif isinstance(message, Advice):
             self._context.reporter.advise(*message)
         elif isinstance(message, RestartRequest):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
+from resilient_loader.events import Kind
 from resilient_loader.random_state import GlobalRngState
 from resilient_loader.transport.effects import Effect
 
@@ -126,13 +127,14 @@ class NewBuffer(NamedTuple):
 
 
 class SampleFailure(NamedTuple):
-    """A retry is about to happen, or a sample was lost."""
+    """A retry is about to happen, a sample was lost, or a stream has gone on inexactly."""
 
     message: str
     sample: Payload  # its index
-    error: bytes
+    error: bytes  # empty if there is none
     position: int = 0
     exhausted: bool = False  # it ran out of attempts or restarts
+    kind: Kind = "retry"
 
 
 class Advice(NamedTuple):

@@ -56,10 +56,11 @@ class Judgement(NamedTuple):
     effects: list[Effect]  # those that call for it
 
 
-def judge(recovery: Recovery, effects: Iterable[Effect]) -> Judgement:
+def judge(recovery: Recovery, effects: Iterable[Effect], *, may_lose_items: bool = False) -> Judgement:
     """What the most demanding of the effects calls for."""
     column = list(Recovery).index(recovery)
-    rated = [(_RULES[effect.kind][column], effect) for effect in effects]
+    counted = (effect for effect in effects if not (may_lose_items and effect.kind is EffectKind.ITEM_TAKEN))
+    rated = [(_RULES[effect.kind][column], effect) for effect in counted]
     worst = max((safety for safety, _ in rated), default=Safety.SAFE)
     return Judgement(worst, [effect for safety, effect in rated if safety is worst and safety is not Safety.SAFE])
 

@@ -52,12 +52,14 @@ class EffectTracker:
         num_workers: int,
         *,
         is_stream: bool,
+        may_lose_items: bool = False,
         inherited: Sequence[Effect] = (),
     ) -> None:
         self._resources, self._first_row = resources, status.status_rows[0]
         self._in_worker, self._is_stream = num_workers > 0, is_stream
         self._table = status.effects
         self.connects = 0  # how often Python code has begun to connect to a server
+        self._judge = functools.partial(judge, may_lose_items=may_lose_items)
         self._header = status.header
         self.requests = RequestLog()
         self.files = FileWrites(status.effects, self.requests.on_side_effect)
@@ -100,7 +102,7 @@ class EffectTracker:
         if self.files.has_started_programs or connections.may_owe_answers(error):
             for node in connections.owing_answers(self._resources.graph(error), error):
                 owing[Effect(EffectKind.OWN_QUESTION, *self.stamp(), graph().path_of(node.obj) or node.path)] = node
-        safety, decisive = judge(recovery, [*effects, *owing])
+        safety, decisive = self._judge(recovery, [*effects, *owing])
         if safety is Safety.UNSAFE:
             raise Fatal(self._refusal(decisive[0], error))
         for effect in decisive if safety is Safety.NEEDS_NEW_CONNECTION else ():
@@ -109,7 +111,7 @@ class EffectTracker:
                 raise NeedsNewWorker(error, hazard(effect), self.stamp(), gave_up=recovery is Recovery.SKIP)
             if not self._resources.cut_connections.cut(owing[effect], explain(effect)) and held:
                 raise Fatal(self._refusal(effect, error))
-        return self._watch(judge(recovery, effects).effects, error)
+        return self._watch(self._judge(recovery, effects).effects, error)
 
     def allows_restart(self, error: BaseException, graph: ObjectGraph) -> bool:
         """Whether this worker may leave after `error`, with nothing for its replacement to check or to refuse."""
