@@ -31,18 +31,20 @@ class ClientEvidence:
     def __init__(self) -> None:
         self._latest: BaseException | None = None
         self._connects = self._retries = self._lifeless = self._unclear = 0
+        self._is_outage = False
 
     def add(self, error: BaseException, connects: int) -> None:
         if self._latest is not None:
             self._retries += 1
             self._lifeless = self._lifeless + 1 if self._is_lifeless(error, connects) else 0
             self._unclear = 0 if shows_a_live_client(error) or failed_to_connect(error) else self._unclear + 1
+            self._is_outage = not self._unclear and connects != self._connects
         self._latest, self._connects = error, connects
 
     def calls_for_new_worker(self, *, is_last_attempt: bool) -> bool:
-        """The last attempt is a new worker's in any case: a client may repeat an old answer from its cache."""
+        """Even an answer may come from a cache, so only one on a new connection keeps the last attempt here."""
         seems_dead = self._lifeless >= _LIFELESS_RETRIES or self._unclear >= _UNCLEAR_RETRIES
-        return seems_dead or (is_last_attempt and self._retries > 0)
+        return seems_dead or (is_last_attempt and self._retries > 0 and not self._is_outage)
 
     def is_from_a_dead_client(self, error: BaseException, connects: int) -> bool:
         """For an error that would end the retries."""

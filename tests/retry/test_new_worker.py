@@ -103,8 +103,8 @@ def test_a_skipped_sample_that_kills_the_client_takes_no_other_along(tmp_path):
 
 
 def test_an_outage_is_waited_out_in_the_same_worker(store, tmp_path):
-    store.fail(0, 503, times=10)
-    refusals, closed = Faults(tmp_path, {1: reset}, times=10), free_ports(1)[0]
+    store.fail(0, 503, times=14)
+    refusals, closed = Faults(tmp_path, {1: reset}, times=14), free_ports(1)[0]
 
     def fetch(index):
         try:
@@ -116,7 +116,7 @@ def test_an_outage_is_waited_out_in_the_same_worker(store, tmp_path):
 
     loader = DataLoader(Indexed(2, fetch), None, num_workers=1, backoff=0)
     assert list(loader) == [payload(0), payload(1)]
-    assert (loader.stats.retries, loader.stats.restarts) == (20, 0)
+    assert (loader.stats.retries, loader.stats.restarts) == (28, 0)
 
 
 def test_a_missing_object_after_a_fault_is_raised_by_the_same_worker(store):
