@@ -147,7 +147,7 @@ class FileWrites:
         write = _Write(path, site, stamp, id(frame), self._table.reserve(path, site), weakref.ref(writer))
         self._table.set(write.entry, EffectKind.UNFINISHED_FILE, *stamp)
         self._writes.append(write)
-        if not any(other.closed and not os.path.lexists(other.path) for other in self._by_site.get(site, ())):
+        if not any(other.closed and not os.path.lexists(other.path) for other in list(self._by_site.get(site, ()))):
             self._on_side_effect(stamp)  # A file that is renamed once it is whole can be begun any number of times.
         self._by_site.setdefault(site, deque(maxlen=2)).append(write)
         return write
