@@ -129,7 +129,7 @@ class FileWrites:
         if may_be_a_log(effect) or (is_empty and (not redone or "lock" in os.path.basename(effect.name))):
             return True
         # C code may have read it unseen, unless that line's other files are renamed later, or stay open as logs do.
-        others = [write for write in self._by_site.get(effect.detail, ()) if write.path != effect.name]
+        others = [write for write in list(self._by_site.get(effect.detail, ())) if write.path != effect.name]
         return any(not write.closed or not os.path.lexists(write.path) for write in others) or not (others or redone)
 
     def end_task(self, task: int, *, keep_open_files: bool) -> None:
