@@ -241,6 +241,7 @@ class StreamFetcher:
         if not reader.tried:
             random_state.restore(self._rng_at_fetch)
             if self._takes_over and self._inherited is not None and reader.batches:
+                self._dataset_state.attributes.snapshot()  # A later replay must undo what this one has changed.
                 self._dataset_state.attributes.load(self._inherited)
         return reader
 

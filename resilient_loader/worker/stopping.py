@@ -11,6 +11,7 @@ import time
 from typing import Any
 
 from resilient_loader.fetch.retrier import Retrier
+from resilient_loader.fetch.rng_turns import SampleCancelled
 from resilient_loader.resources.object_graph import ObjectGraph
 from resilient_loader.transport.messages import TaskResult
 from resilient_loader.transport.status import IDLE, POSITION
@@ -44,7 +45,7 @@ class StoppableWorker(Worker):
         signal.signal(signal.SIGINT, self._handle_interrupt)
         try:
             super().run(*args)
-        except KeyboardInterrupt:
+        except (KeyboardInterrupt, SampleCancelled):
             if not self._stopping:
                 raise
         finally:

@@ -137,6 +137,11 @@ def test_long_outage_keeps_the_bits(kind, attempts, at, tmp_path):
     check_passes(kind, "no workers", Faults(tmp_path, {at: reset}, attempts), batch_size=4)
 
 
+@pytest.mark.parametrize("kind", [CountsAtTheStart, DeepGenerator])
+def test_a_replacement_keeps_the_bits_through_an_error_of_its_own(kind, tmp_path):
+    check_passes(kind, "persistent", Faults(tmp_path, {6: kill, 13: reset}), batch_size=4)
+
+
 def test_stream_whose_own_generator_causes_the_errors_finishes():
     class Chaotic(Base):
         def samples(self):

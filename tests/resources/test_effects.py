@@ -370,6 +370,14 @@ def test_a_file_that_a_shutdown_has_cut_short_is_not_served_by_a_later_loader(wo
     assert samples(fetch, workers) == [20_000] * 16
 
 
+@pytest.mark.parametrize("at", [0, 2])
+def test_a_temporary_file_is_harmless_also_if_a_later_worker_died_after_finishing_the_download(at, tmp_path):
+    faults = Faults(tmp_path, {at: kill, "collate": kill})
+    fetch = cached(tmp_path, renamed(lambda path: f"{path}.{os.getpid()}"), faults)
+    loader = DataLoader(Indexed(4, fetch), 4, num_workers=1, collate_fn=lambda batch: faults("collate") or batch)
+    assert list(loader) == [[20_000] * 4]
+
+
 def test_a_skipped_sample_does_not_leave_half_a_file_for_the_next_epoch(tmp_path):
     with pytest.raises(ResourceError, match=r"5\.bin was being written"):
         samples(cached(tmp_path, WRITERS["open"], Faults(tmp_path, {5: corrupt})), 1, on_error="skip")

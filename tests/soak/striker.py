@@ -69,7 +69,8 @@ class Striker(threading.Thread):
     def _find(self, templates):
         us = psutil.Process()
         members = [process for process in session_members(us.pid) if process.pid not in self._bystanders]
-        members = [process for process in members if not is_helper_program(process)]
+        workers = {process.pid for process in members if process.ppid() != us.pid}
+        members = [p for p in members if p.ppid() not in workers and not is_helper_program(p)]
         return [p for p in members if (p.ppid() == us.pid and p.cmdline() == us.cmdline()) == templates]
 
     def _starve(self, victim, luck):

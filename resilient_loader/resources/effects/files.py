@@ -6,6 +6,7 @@ import contextlib
 import dis
 import io
 import os
+import re
 import shlex
 import stat
 import subprocess
@@ -144,10 +145,14 @@ class FileWrites:
 
     def _add(self, path: str, site: str, frame: FrameType, stamp: Stamp, writer: object) -> _Write:
         self._forget_closed(path)
-        write = _Write(path, site, stamp, id(frame), self._table.reserve(path, site), weakref.ref(writer))
+        is_renamed = any(it.closed and not os.path.lexists(it.path) for it in list(self._by_site.get(site, ())))
+        # A replacement may find the finished file, write nothing, and so never learn that this name is a passing one.
+        is_passing = is_renamed or str(os.getpid()) in re.findall(r"(?<=[._-])\d+", os.path.basename(path))
+        entry = self._table.reserve(path, site + _MAY_BE_A_LOG * is_passing)
+        write = _Write(path, site, stamp, id(frame), entry, weakref.ref(writer))
         self._table.set(write.entry, EffectKind.UNFINISHED_FILE, *stamp)
         self._writes.append(write)
-        if not any(other.closed and not os.path.lexists(other.path) for other in list(self._by_site.get(site, ()))):
+        if not is_renamed:
             self._on_side_effect(stamp)  # A file that is renamed once it is whole can be begun any number of times.
         self._by_site.setdefault(site, deque(maxlen=2)).append(write)
         return write
