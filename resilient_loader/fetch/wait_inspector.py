@@ -10,11 +10,13 @@ from types import FrameType
 
 from resilient_loader.compat import tcp
 from resilient_loader.fetch.thread_pool import thread_of
+from resilient_loader.fetch.wakers import classify_wait
 from resilient_loader.resources.effects.requests import RequestLog, package_of
 from resilient_loader.resources.pending_requests import PendingRequest, coroutine_frames, requests_in, stack_of
 from resilient_loader.transport.status import AWAITED, IDLE, ORDER, Awaited, Order, StatusPage, ThreadState
 
 SILENCE_SECONDS = 1.0
+_FIRST_SEARCH = 4  # calls of `inspect` for which a thread has stood still
 
 # These wait for another process by sleeping in a loop.
 _LOCK_MODULES = ("filelock", "fasteners", "portalocker", "torch.utils.file_baton")
@@ -29,6 +31,7 @@ class WaitInspector:
     def __init__(self, status: StatusPage, *, is_stream: bool, in_worker: bool) -> None:
         self._status, self._is_stream, self._in_worker = status, is_stream, in_worker
         self._before = status.thread_states()
+        self._lock_waits: dict[ThreadState, tuple[int, Awaited]] = {}  # with how often each has been looked at
         self._log: weakref.ref[RequestLog] | None = None
 
     def follow(self, log: RequestLog) -> None:
@@ -40,12 +43,15 @@ class WaitInspector:
         still = [old == new and new.position != IDLE for old, new in zip(before, self._before, strict=True)]
         log = self._log and self._log()
         tops = sys._current_frames() if log and any(still) else {}
+        self._lock_waits = {state: wait for state, wait in self._lock_waits.items() if state in self._before}
         for status_row, thread_state, is_still in zip(self._status.status_rows, self._before, still, strict=True):
             awaited, order = Awaited.UNKNOWN, Order(status_row[ORDER])
             if log and is_still:
                 stack = stack_of(tops.get(thread_of(status_row) or first_thread or 0))
                 requests = list(filter(_is_silent, self._requests(stack, tops)))
                 awaited = self._classify(stack, requests, thread_state, log)
+                if awaited is Awaited.UNKNOWN and self._in_worker and stack:
+                    awaited = self._classify_lock_wait(stack, tops, thread_state)
                 if order and awaited.is_response and ThreadState.of(status_row) == thread_state:
                     log.on_ended(thread_state[:2], give_up=order is Order.GIVE_UP)
                     for request in requests:
@@ -66,6 +72,17 @@ class WaitInspector:
         others = [frame for thread, top in tops.items() if thread not in fetching for frame in stack_of(top)]
         return requests_in([*others, *coroutine_frames(others)])
 
+    def _classify_lock_wait(
+        self, stack: list[FrameType], tops: dict[int, FrameType], thread_state: ThreadState
+    ) -> Awaited:
+        """The search takes time, so it is repeated ever less often."""
+        looks, awaited = self._lock_waits.get(thread_state, (1, Awaited.UNKNOWN))
+        if looks >= _FIRST_SEARCH and looks.bit_count() == 1:
+            others = (stack_of(top) for top in tops.values() if top is not stack[0])
+            awaited = classify_wait(stack, filter(_may_wake, others))
+        self._lock_waits[thread_state] = looks + 1, awaited
+        return awaited
+
     def _classify(
         self, stack: list[FrameType], silent: Sequence[PendingRequest], thread_state: ThreadState, log: RequestLog
     ) -> Awaited:
@@ -78,6 +95,12 @@ class WaitInspector:
         if log.is_polling or any(not each.is_repeatable or (each.is_endless and self._is_stream) for each in silent):
             return Awaited.PROGRAM
         return Awaited.RESPONSE_AFTER_SIDE_EFFECT if log.had_side_effect(thread_state[:2]) else Awaited.RESPONSE
+
+
+def _may_wake(stack: Sequence[FrameType]) -> bool:
+    """The loader's own threads reach the whole dataset, but use it only while they run a sample."""
+    packages = [package for package in map(package_of, stack) if package not in sys.stdlib_module_names]
+    return packages[:1] != ["resilient_loader"]
 
 
 def _is_silent(request: PendingRequest) -> bool:

@@ -31,9 +31,9 @@ _HEADER_CELLS = 12
     READER_THREAD,
     TCP_BYTES,  # These two are brought up to date while a thread stands still.
     AWAITS_ANSWER,
-    SENT_A_GET,
-    HALTED_TASK,  # where a backup has halted: the task's number plus one, and the position
-    HALTED_POSITION,
+    IS_POLLING,  # Its samples ask an HTTP server for the same thing, as from a queue.
+    REACHED_TASK,  # where a backup has last sent a request or collated: the task's number plus one, and the position
+    REACHED_POSITION,
 ) = range(_HEADER_CELLS)
 # A row's cells: the task's number, the position in it, a count of heartbeats, the kernel's id for its thread unless
 # that is the main one, an `Awaited`, and the watchdog's `Order`.
@@ -68,6 +68,8 @@ class Awaited(enum.IntEnum):
     RESPONSE_AFTER_SIDE_EFFECT = 2  # likewise, but its sample has also written or posted something
     SUBPROCESS = 3
     PROGRAM = 4  # any other request, or a file lock
+    HANDOVER = 5  # a queue, an event or a future that another thread has too
+    PRIVATE_LOCK = 6  # one of those, or a mutex, that no other thread can reach
 
     @property
     def is_response(self) -> bool:

@@ -2,25 +2,25 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
 import re
 import socket
 import ssl
 import sys
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NoReturn
 
-from resilient_loader.compat import linux
+from resilient_loader.compat import linux, read_only, tcp
 from resilient_loader.resources.effects.requests import package_of
 from resilient_loader.resources.effects.tracker import EffectTracker
+from resilient_loader.resources.isolation import replace_with_dead_socket
 from resilient_loader.resources.pending_requests import stack_of
-from resilient_loader.transport.status import HALTED_POSITION, HALTED_TASK, StatusPage
+from resilient_loader.transport.status import REACHED_POSITION, REACHED_TASK, StatusPage
 
-_CHANGES = {
-    *("os.remove", "os.rename", "os.rmdir", "os.link", "os.symlink", "os.truncate"),
-    *("subprocess.Popen", "os.system", "os.exec", "os.posix_spawn", "os.fork", "os.kill", "os.killpg"),
-    *("fcntl.flock", "fcntl.lockf", "socket.sendto"),
-}
+# The kernel stops the rest.
+_CHANGES = {"os.fork", "os.kill", "os.killpg", "subprocess.Popen", "fcntl.flock", "fcntl.lockf", "socket.sendto"}
 _HTTP_CLIENTS = {"http", "urllib3", "httpcore", "httpcore2", "aiohttp", "aiohappyeyeballs"}
 _SENDERS = {socket.socket: ("send", "sendall"), ssl.SSLSocket: ("send", "sendall", "write"), ssl.SSLObject: ("write",)}
 # A request that only reads, a tunnel through a proxy, or a TLS record, whose plain text has been looked at already.
@@ -30,45 +30,66 @@ _HARMLESS = re.compile(rb"(GET|HEAD) |CONNECT |[\x14-\x17]\x03|$")
 def guard(status: StatusPage, effects: EffectTracker) -> None:
     """Call this before any of the user's code runs."""
 
-    def halt() -> NoReturn:
-        """Say where, if that is past the answer to a request, which is all that the backup may have had to show."""
-        task, position = effects.stamp()
-        if effects.requests.latest_get == (task, position):
-            status.header[HALTED_POSITION], status.header[HALTED_TASK] = position, task + 1
-        os._exit(0)
-
-    def audit(event: str, args: tuple[Any, ...]) -> None:
-        if event in ("socket.connect", "socket.bind"):  # urllib3 binds to find out whether there is IPv6.
-            halts = _HTTP_CLIENTS.isdisjoint(map(package_of, stack_of(sys._getframe())))
-        else:
-            halts = event in _CHANGES or (event == "open" and _writes(args[0], args[2]))
-        if halts:
-            halt()
-
     def checked(send: Callable[..., Any]) -> Callable[..., Any]:
         def checked_send(connection: Any, data: Any, *args: Any) -> Any:
             if getattr(connection, "family", None) != socket.AF_UNIX:  # Those are this process's own pairs.
                 if not (match := _HARMLESS.match(data)):
-                    halt()
+                    _halt()
                 if match[1]:
-                    effects.requests.latest_get = effects.stamp()
+                    show_progress(status, *effects.stamp())
             return send(connection, data, *args)
 
         return checked_send
 
-    if effects.channels.channels:
-        halt()
+    if effects.channels.channels or not linux.AVAILABLE:
+        _halt()
     sys.dont_write_bytecode = True
     with open(os.devnull, "wb") as null:
         for fd in [1, 2, *(fd for fd, _ in linux.open_descriptors() if linux.is_write_only(fd))]:
             os.dup2(null.fileno(), fd)
+    replace_with_dead_socket(list(tcp.connections()))
     for cls, names in _SENDERS.items():
         for name in names:
             setattr(cls, name, checked(getattr(cls, name)))
-    sys.addaudithook(audit)
+    _let_http_clients_connect()
+    if not read_only.enter(ctypes.addressof(ctypes.c_char.from_buffer(status.header))):
+        _halt()
+    sys.addaudithook(_audit)
 
 
-def _writes(path: Any, flags: int) -> bool:
-    if type(path) is int or path == os.devnull or (flags & os.O_EXCL and os.path.lexists(path)):
-        return False
-    return bool(flags & (os.O_CREAT | os.O_TRUNC | os.O_WRONLY))
+def show_progress(status: StatusPage, task: int, position: int) -> None:
+    """This is written beforehand, because a backup that the kernel halts has no last word."""
+    status.header[REACHED_POSITION], status.header[REACHED_TASK] = position, task + 1
+
+
+def _let_http_clients_connect() -> None:
+    """The kernel cannot tell which client connects. So these do it on a thread from before the kernel was asked."""
+    exempt = ThreadPoolExecutor(1)
+    exempt.submit(int).result()
+
+    def delegated(call: Callable[..., Any], *, only_for_http: bool) -> Callable[..., Any]:
+        def delegate(*args: Any, **kwargs: Any) -> Any:
+            if only_for_http and _HTTP_CLIENTS.isdisjoint(map(package_of, stack_of(sys._getframe()))):
+                _halt()
+            return exempt.submit(call, *args, **kwargs).result()
+
+        return delegate
+
+    for holder, name in [(socket.socket, "connect"), (socket.socket, "connect_ex"), (socket, "getaddrinfo")]:
+        setattr(holder, name, delegated(getattr(holder, name), only_for_http=holder is socket.socket))
+
+
+def _audit(event: str, args: tuple[Any, ...]) -> None:
+    if event == "socket.bind":  # urllib3 binds to find out whether there is IPv6.
+        halts = _HTTP_CLIENTS.isdisjoint(map(package_of, stack_of(sys._getframe())))
+    elif event == "open":  # The kernel answers these with an error, which the dataset might go on from.
+        path, _, flags = args
+        halts = type(path) is not int and flags & os.O_CREAT and not (flags & os.O_EXCL and os.path.lexists(path))
+    else:
+        halts = event in _CHANGES or (event == "os.mkdir" and not os.path.lexists(args[0]))
+    if halts:
+        _halt()
+
+
+def _halt() -> NoReturn:
+    os._exit(0)

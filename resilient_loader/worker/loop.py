@@ -30,7 +30,16 @@ from resilient_loader.transport.buffers import BufferPool
 from resilient_loader.transport.channel import Channel
 from resilient_loader.transport.exceptions import pack_error
 from resilient_loader.transport.messages import Advice, ReleaseBuffers, RestartRequest, Task, TaskResult, WorkerInit
-from resilient_loader.transport.status import FINISHED_A_TASK, IDLE, POSITION, READER_THREAD, SETUP, TASK, StatusPage
+from resilient_loader.transport.status import (
+    COLLATE,
+    FINISHED_A_TASK,
+    IDLE,
+    POSITION,
+    READER_THREAD,
+    SETUP,
+    TASK,
+    StatusPage,
+)
 from resilient_loader.worker import backup_guard
 from resilient_loader.worker.memory_limit import MemoryLimit
 from resilient_loader.worker.rng_advice import RepeatedDrawDetector
@@ -199,6 +208,8 @@ class Worker:
             fetcher.begin_epoch(task.epoch)
 
     def _collate(self, samples: Any) -> Any:
+        if self._is_backup:
+            backup_guard.show_progress(self._status, self._status_row[TASK], COLLATE)
         with self._collation:
             return self._user_objects["collate_fn"](samples)
 

@@ -7,7 +7,7 @@ import os
 import threading
 from multiprocessing.connection import wait
 
-from resilient_loader.compat import linux, tcp
+from resilient_loader.compat import linux, tcp, torch_internals
 from resilient_loader.fetch.wait_inspector import SILENCE_SECONDS
 from resilient_loader.transport.endpoints import WorkerEndpoints
 from resilient_loader.transport.status import AWAITS_ANSWER, MONITOR_THREAD, TCP_BYTES, StatusPage
@@ -31,7 +31,8 @@ def monitor(endpoints: WorkerEndpoints, status: StatusPage, workers: list[Stoppa
 
 
 def _show_connections(status: StatusPage) -> None:
-    facts = list(map(tcp.facts_of, tcp.connections()))
+    store = torch_internals.store_port()  # The main process talks on that connection, which a fork shares.
+    facts = [tcp.facts_of(fd) for fd in tcp.connections() if linux.peer_of(fd)[1][1] != store]
     status.header[TCP_BYTES] = sum(each.bytes_moved for each in facts if each)
     status.header[AWAITS_ANSWER] = any(
         each is None or (each.spoke_last and each.seconds_quiet >= SILENCE_SECONDS) for each in facts

@@ -2,42 +2,66 @@
 
 from __future__ import annotations
 
+import functools
 import re
+import sys
+from collections import deque
+from collections.abc import Callable
 from types import FrameType
+from typing import Any
 
+from resilient_loader.errors import ResourceError
 from resilient_loader.resources.effects.files import Stamp
 
 REPEATABLE_METHODS = ("GET", "HEAD")
+SEND_EVENT = "resilient_loader.http_send"
 
 _REQUEST_LINE = re.compile(rb"([A-Z]+) (\S+) HTTP/")
-_RANGE = re.compile(rb"\r\n(?:x-ms-)?range:[^\r]*", re.IGNORECASE)
+# A range, or a header of S3, Azure or Google Cloud Storage.
+_OF_A_STORED_OBJECT = re.compile(rb"\r\n(range:|x-amz-|amz-sdk-|x-ms-|x-goog-)", re.IGNORECASE)
 _HEAD_BYTES = 8192
 _REMEMBERED = 1024  # samples, which is more than are ever in flight
+_RECENT = 8  # samples
 
 
 class RequestLog:
-    """Hears of what `http.client` sends, which is also what urllib3, requests and boto3 send."""
+    """Hears of what `http.client` sends, as for urllib3, requests and boto3, and of what httpx and aiohttp do."""
 
     def __init__(self) -> None:
-        self.is_polling = False  # Different samples ask for the same thing, as from a queue.
-        self.latest_get: Stamp | None = None
-        self._latest_target: object = None
+        self._targets: dict[Stamp, set[bytes]] = {}  # of the latest samples that have sent a GET
+        self._repeats: deque[bool] = deque(maxlen=_RECENT)
+        self._ended_targets: set[bytes] = set()  # of the latest sample whose request was ended
+        self._may_have_lost_an_item = False
         self._side_effects: dict[Stamp, None] = {}
         self._ended: set[Stamp] = set()
         self._given_up: Stamp | None = None
 
+    @property
+    def is_polling(self) -> bool:
+        """Whether consecutive samples have lately asked for the same thing, as from a queue."""
+        return True in self._repeats
+
     def on_send(self, data: object, stamp: Stamp) -> None:
         line = _REQUEST_LINE.match(data) if type(data) is bytes else None
-        if line is None or line[1] == b"CONNECT":
+        if line is None or line[1] in (b"CONNECT", b"HEAD"):
             return
-        if line[1].decode() not in REPEATABLE_METHODS:
+        if line[1] != b"GET":
             self.on_side_effect(stamp)
-            return
-        assert isinstance(data, bytes)
-        target = line[0], _RANGE.findall(data, 0, _HEAD_BYTES)
-        if stamp != self.latest_get:
-            self.is_polling = target == self._latest_target
-        self.latest_get, self._latest_target = stamp, target
+        elif not _OF_A_STORED_OBJECT.search(line.string, 0, _HEAD_BYTES):
+            self._on_get(line[2], stamp)
+
+    def _on_get(self, target: bytes, stamp: Stamp) -> None:
+        recent = dict(self._targets)  # Other threads may be here too.
+        if stamp not in recent:
+            self._repeats.append(False)
+        own = recent.pop(stamp, set())
+        previous = dict(list(recent.items())[-1:])
+        if any(target in targets for targets in previous.values()):
+            self._repeats.append(True)
+            self._may_have_lost_an_item |= target in self._ended_targets
+        if len(own) < _REMEMBERED:
+            own.add(target)
+        self._targets = {**previous, stamp: own}
 
     def on_side_effect(self, stamp: Stamp) -> None:
         self._side_effects[stamp] = None
@@ -49,6 +73,7 @@ class RequestLog:
 
     def on_ended(self, stamp: Stamp, *, give_up: bool) -> None:
         self._ended.add(stamp)
+        self._ended_targets = self._targets.get(stamp, set())
         self._given_up = stamp if give_up else self._given_up
 
     def was_ended(self, stamp: Stamp) -> bool:
@@ -65,9 +90,35 @@ class RequestLog:
 
     def raise_if_hidden(self, task: int) -> None:
         """If the dataset or its client has caught the error of an ended request, the batch may hold a stand-in."""
+        if self._may_have_lost_an_item:
+            self._may_have_lost_an_item, self._ended_targets = False, set()
+            raise ResourceError(
+                "an HTTP request got no answer and was ended, and the next sample has asked for the same thing, as "
+                "from a queue. An item may have been lost. If such a wait is healthy, pass watchdog_timeout=None"
+            )
         if self._ended and (hidden := [stamp for stamp in list(self._ended) if stamp[0] <= task]):
             self._ended.difference_update(hidden)
             raise TimeoutError("an HTTP request got no answer and was ended, and the dataset went on without an error")
+
+
+def follow_clients() -> None:
+    """httpx and aiohttp have no audit event for what they send. Give them one, if they have been imported."""
+    h11_connection = getattr(sys.modules.get("h11"), "Connection", None)
+    for holder, name in [(h11_connection, "send"), (sys.modules.get("aiohttp.http_writer"), "_serialize_headers")]:
+        serialize = getattr(holder, name, None)
+        if serialize is not None and not hasattr(serialize, "audit_event"):
+            setattr(holder, name, _audited(serialize))
+
+
+def _audited(serialize: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(serialize)
+    def audited(*args: Any, **kwargs: Any) -> Any:
+        data = serialize(*args, **kwargs)
+        sys.audit(SEND_EVENT, data)
+        return data
+
+    vars(audited)["audit_event"] = SEND_EVENT
+    return audited
 
 
 def package_of(frame: FrameType) -> str:

@@ -15,13 +15,13 @@ from resilient_loader.resources.effects import connections
 from resilient_loader.resources.effects.abandoned import EARLIER_ITERATOR
 from resilient_loader.resources.effects.channels import ChannelUse, follow_channels
 from resilient_loader.resources.effects.files import FileWrites, Stamp
-from resilient_loader.resources.effects.requests import RequestLog
+from resilient_loader.resources.effects.requests import SEND_EVENT, RequestLog, follow_clients
 from resilient_loader.resources.effects.safety import Recovery, Safety, explain, hazard, judge
 from resilient_loader.resources.manager import ResourceManager, waits_on_processes
 from resilient_loader.resources.object_graph import ObjectGraph
 from resilient_loader.retry.policy import Fatal
 from resilient_loader.transport.effects import Effect, EffectKind
-from resilient_loader.transport.status import POSITION, SENT_A_GET, TASK, StatusPage, thread_row
+from resilient_loader.transport.status import IS_POLLING, POSITION, TASK, StatusPage, thread_row
 
 
 class NeedsNewWorker(BaseException):
@@ -67,6 +67,7 @@ class EffectTracker:
         self.channels.channels = follow_channels(resources.first_graph, _current_channel_use)
         self._inherited = self._watch(inherited, None)
         _add_audit_hook()
+        follow_clients()
         if self._in_worker:
             _Current.tracker = _current.tracker = self
 
@@ -84,7 +85,7 @@ class EffectTracker:
 
     def on_http_send(self, data: object) -> None:
         self.requests.on_send(data, self.stamp())
-        self._header[SENT_A_GET] = self.requests.latest_get is not None
+        self._header[IS_POLLING] = self.requests.is_polling
 
     def ask(self, recovery: Recovery, error: BaseException) -> list[Effect]:
         """Before this thread goes on after `error`, and after any renewal of clients. Returns the files to `check`.
@@ -124,6 +125,7 @@ class EffectTracker:
 
     def on_connect(self) -> None:
         self.connects += 1
+        follow_clients()  # The dataset may have imported its client only now.
 
     def check(self, files: Sequence[Effect], error: BaseException | None, *, redone: bool = True) -> None:
         """After the work was done again, or given up. Raises `Fatal` if a file that it left unfinished may do harm."""
@@ -181,6 +183,7 @@ _HANDLERS: dict[str, Callable[..., None]] = {
         args, cwd, frame, tracker.stamp()
     ),
     "http.client.send": lambda tracker, frame, connection, data: tracker.on_http_send(data),
+    SEND_EVENT: lambda tracker, frame, data: tracker.on_http_send(data),
     "socket.connect": lambda tracker, *_: tracker.on_connect(),
     "socket.getaddrinfo": lambda tracker, *_: tracker.on_connect(),
     "tempfile.mkstemp": lambda tracker, frame, path: tracker.files.on_temporary_name(path),

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from resilient_loader.supervision.worker_process import WorkerProcess
 from resilient_loader.transport.batches import pack, unpack
 from resilient_loader.transport.messages import Task, TaskResult, WorkerInit
-from resilient_loader.transport.status import HALTED_POSITION, HALTED_TASK, ThreadState
+from resilient_loader.transport.status import COLLATE, REACHED_POSITION, REACHED_TASK, ThreadState
 
 
 class Backup:
@@ -35,5 +35,9 @@ class Backup:
             while (messages := channel.poll()) is not None:
                 results = [message for message in messages if isinstance(message, TaskResult)]
                 self._has_finished |= any(result.number == self._goal.task and result.batch for result in results)
-        halted_in_goal = (header[HALTED_TASK] - 1, header[HALTED_POSITION]) == self._goal[:2]
-        return self._has_finished or (by_a_response and halted_in_goal)
+        if header[REACHED_TASK] - 1 != self._goal.task:
+            return self._has_finished
+        # It halts before a side effect, and may not allocate the shared memory that a large batch is sent in.
+        if header[REACHED_POSITION] == self._goal.position:
+            return self._has_finished or (by_a_response and not self.process.process.is_alive())
+        return self._has_finished or header[REACHED_POSITION] == COLLATE

@@ -61,20 +61,23 @@ def diagnose(
         or (talked and own.wait is not Wait.LOCK)  # It may be asking a server for the next item.
     ):
         return Condition.WORKING
+    if awaited is Awaited.PRIVATE_LOCK and own.wait is was.wait is Wait.LOCK:
+        return Condition.BLOCKED
     on_child = now.has_children and (own.wait is Wait.PIPE or awaited is Awaited.SUBPROCESS)
     if not on_child and (
         awaited is Awaited.PROGRAM
         or now.awaits_answer
         or own.wait in (Wait.PEER, Wait.PIPE, Wait.POLL)
-        or _another_listens(before, now, is_stream=is_stream)
+        or (awaited is Awaited.HANDOVER and talked)
+        or _another_listens(before, now, count_polls=is_stream or awaited is Awaited.HANDOVER)
     ):
         return Condition.AWAITS_PROGRAM
     return Condition.BLOCKED if own.wait is was.wait is Wait.LOCK else Condition.IDLE
 
 
-def _another_listens(before: Activity, now: Activity, *, is_stream: bool) -> bool:
-    """A thread may be receiving the samples for this one. In a stream that is likely enough to count a poll too."""
-    listening = (Wait.PEER, Wait.PIPE, Wait.POLL) if is_stream else (Wait.PEER, Wait.PIPE)
+def _another_listens(before: Activity, now: Activity, *, count_polls: bool) -> bool:
+    """A thread may be receiving the samples for this one. An idle event loop polls too, so a poll proves less."""
+    listening = (Wait.PEER, Wait.PIPE, Wait.POLL) if count_polls else (Wait.PEER, Wait.PIPE)
     return any(
         facts.wait in listening and thread in before.threads and before.threads[thread].wait in listening
         for thread, facts in now.threads.items()

@@ -17,7 +17,7 @@ from resilient_loader.supervision.stalls.watchdog import LONGEST_TICK, Alarm, Wa
 from resilient_loader.supervision.worker_process import WorkerProcess
 from resilient_loader.transport.effects import Effect
 from resilient_loader.transport.messages import WorkerInit
-from resilient_loader.transport.status import FINISHED_A_TASK, SENT_A_GET, TCP_BYTES
+from resilient_loader.transport.status import FINISHED_A_TASK, IS_POLLING
 
 
 class HealthCheck:
@@ -99,10 +99,8 @@ class HealthCheck:
 
     def _start_backup(self, suspect: Alarm) -> None:
         status, policy = self._worker.status, self._policy
-        # The backup halts before it talks to a server, but only if the client is written in Python.
-        talks_unseen = bool(status.header[TCP_BYTES]) and not status.header[SENT_A_GET]
         effects = policy.undelivered(status.effects.effects(), status.thread_states())
-        if not allows_backup(suspect, policy.facts, effects, talks_unseen=talks_unseen):
+        if not allows_backup(policy.facts, effects, is_polling=bool(status.header[IS_POLLING])):
             self.close()
             return
         init = self._init._replace(state=policy.worker_state, is_replacement=True, effects=(), is_last_chance=False)

@@ -61,7 +61,6 @@ def judge_alarm(
     return StallVerdict.KILL if alarm.stalled else StallVerdict.WAIT
 
 
-def allows_backup(suspect: Alarm, facts: PoolFacts, effects: Sequence[Effect], *, talks_unseen: bool) -> bool:
-    """A backup is killed wherever it is, and must not meet anything that the worker has half done."""
-    may_take_items = talks_unseen and suspect.condition is not Condition.AWAITS_RESPONSE
-    return not (facts.shares_locks or may_take_items or judge(Recovery.RESTART, effects).safety is not Safety.SAFE)
+def allows_backup(facts: PoolFacts, effects: Sequence[Effect], *, is_polling: bool) -> bool:
+    """A backup is killed wherever it is. It must not meet anything that the worker has half done, or take an item."""
+    return not (facts.shares_locks or is_polling or judge(Recovery.RESTART, effects).safety is not Safety.SAFE)

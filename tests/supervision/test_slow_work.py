@@ -1,0 +1,159 @@
+"""What the watchdog tries on slow work takes no item from a queue, and repeats no side effect, even in C code.
+
+The clock is scaled as in `test_hangs`.
+"""
+
+import asyncio
+import contextlib
+import ctypes
+import itertools
+import queue
+import select
+import socket
+import sqlite3
+import threading
+import time
+
+import aiohttp
+import httpx
+import pytest
+import requests
+import torch
+
+from resilient_loader import DataLoader, options
+from resilient_loader.errors import ResourceError
+from tests.support.faults import Indexed, run_script
+from tests.support.slow_server import NEVER, SlowServer
+from tests.support.store import payload
+
+
+@pytest.fixture
+def limit(monkeypatch):
+    monkeypatch.setattr(options, "AUTO_SECONDS", 2.0)
+    return 2.0
+
+
+async def get_by_aiohttp(url):
+    async with aiohttp.ClientSession() as session, session.get(f"{url}/next") as response:
+        return await response.read()
+
+
+TAKERS = {
+    "httpx": lambda url, index: httpx.get(f"{url}/next", timeout=None, verify=False).content,
+    "aiohttp": lambda url, index: asyncio.run(get_by_aiohttp(url)),
+    "and another request": lambda url, index: (requests.get(f"{url}/next"), requests.get(f"{url}/9{index}"))[0].content,
+}
+
+
+@pytest.mark.parametrize("client", TAKERS)
+def test_no_item_of_a_queue_behind_a_get_is_lost(client, caplog):
+    with SlowServer({5: [4]}) as server:
+        loader = DataLoader(Indexed(8, lambda index: TAKERS[client](server.url, index)), None, num_workers=1)
+        assert list(loader) == list(map(payload, range(8)))
+    assert not caplog.text
+
+
+def test_no_backup_takes_an_item_while_one_is_being_worked_on(limit):
+    def take(index):
+        item, until = requests.get(f"{server.url}/next").content, time.monotonic() + 2 * limit * (index == 2)
+        while time.monotonic() < until:
+            pass
+        return item
+
+    with SlowServer() as server:
+        assert list(DataLoader(Indexed(4, take), None, num_workers=1)) == list(map(payload, range(4)))
+
+
+def test_an_ended_request_that_turns_out_to_be_a_queues_is_an_error(limit):
+    with SlowServer({0: [NEVER]}) as server, pytest.raises(ResourceError, match="may have been lost"):
+        list(DataLoader(Indexed(4, lambda index: requests.get(f"{server.url}/next").content), 2))
+
+
+def test_a_range_that_every_sample_reads_is_no_queue():
+    def read(index):
+        return requests.get(f"{server.url}/0", headers={"Range": "bytes=0-"}).content
+
+    with SlowServer({0: [0, 0, NEVER]}) as server:
+        assert list(DataLoader(Indexed(4, read), None, num_workers=1, timeout=40)) == [payload(0)] * 4
+
+
+@pytest.mark.parametrize("effect", ["shared tensor", "sqlite", "file", "connection"])
+def test_a_backup_repeats_nothing_that_c_code_does(effect, tmp_path):
+    libc, counter, listener = ctypes.CDLL(None), torch.zeros(()).share_memory_(), socket.create_server(("127.0.0.1", 0))
+    address = bytes(ctypes.c_ushort(socket.AF_INET)) + listener.getsockname()[1].to_bytes(2, "big") + b"\x7f\0\0\1"
+    listener.setblocking(False)
+
+    def execute(statement):
+        with contextlib.closing(sqlite3.connect(tmp_path / "log", isolation_level=None)) as database:
+            return database.execute(statement).fetchall()
+
+    def count_connections():
+        return sum(listener.accept()[0].close() or 1 for _ in iter(lambda: select.select([listener], [], [], 0)[0], []))
+
+    act, count = {
+        "shared tensor": (lambda: counter.add_(1), counter.item),
+        "sqlite": (lambda: execute("INSERT INTO log VALUES (1)"), lambda: len(execute("SELECT * FROM log"))),
+        "file": (lambda: torch.save(1, tmp_path / f"{time.time_ns()}.pt"), lambda: len([*tmp_path.glob("*.pt")])),
+        "connection": (
+            lambda: libc.connect(libc.socket(socket.AF_INET, 1, 0), address + bytes(8), 16),
+            count_connections,
+        ),
+    }[effect]
+    execute("CREATE TABLE log (number)")
+    with listener, SlowServer({2: itertools.repeat(4)}) as server:
+        dataset = Indexed(4, lambda index: [act(), requests.get(f"{server.url}/{index}").content][1])
+        assert list(DataLoader(dataset, 4, num_workers=1, collate_fn=list)) == [list(map(payload, range(4)))]
+        assert count() == 4
+
+
+def test_a_backup_proves_a_hang_among_large_samples_that_are_cached_by_c_code(tmp_path):
+    def fetch(index):
+        body = requests.get(f"{server.url}/{index}").content
+        index == 2 and torch.save(body, tmp_path / "cache")
+        return torch.full((100_000,), index)
+
+    with SlowServer({2: [NEVER], 6: [NEVER]}) as server:
+        batches = list(DataLoader(Indexed(8, fetch), 4, num_workers=1, timeout=40))
+    assert torch.cat(batches)[:, 0].tolist() == list(range(8))
+
+
+@pytest.mark.parametrize("kind", [queue.Queue, queue.SimpleQueue])
+def test_a_wait_for_what_a_polling_thread_receives_is_never_ended(kind, limit):
+    ours, theirs = socket.socketpair()
+    items, started = kind(), []
+
+    def receive():
+        while True:
+            if select.select([theirs], [], [], 0.5)[0]:
+                items.put(theirs.recv(1))
+
+    def take(index):
+        started[:] = started or [threading.Thread(target=receive, daemon=True).start()]
+        return items.get()
+
+    with ours, theirs:
+        ours.send(b"a")
+        threading.Timer(4 * limit, ours.send, [b"bcd"]).start()
+        assert list(DataLoader(Indexed(2, take), 2, num_workers=1, collate_fn=list)) == [[b"a", b"b"]]
+
+
+IN_A_PROCESS_GROUP = """
+    import os, pathlib, torch.distributed
+    from resilient_loader import DataLoader, options
+    from tests.support.faults import Faults, Indexed
+    from tests.support.services import free_ports
+
+    def spin():
+        while True:
+            pass
+
+    options.AUTO_SECONDS = 2.0
+    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(free_ports(1)[0]), GLOO_SOCKET_IFNAME="lo")
+    torch.distributed.init_process_group("gloo", rank=0, world_size=1)
+    faults = Faults(".", {2: spin})
+    print(list(DataLoader(Indexed(4, lambda index: faults(index) or index), None, num_workers=1, timeout=40)))
+"""
+
+
+def test_the_connection_of_a_process_group_is_not_taken_for_the_datasets(tmp_path):
+    assert run_script(tmp_path, IN_A_PROCESS_GROUP)[0] == "[0, 1, 2, 3]\n"
