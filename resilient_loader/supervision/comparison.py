@@ -91,38 +91,62 @@ def _read(
     return [answer if isinstance(answer, BaseException) else checksum_of(answer) for answer in answers]
 
 
-def compare_with_main_process(
-    user_objects: UserObjects, config: FetchConfig, indices: list[Any], deadline: float | None
-) -> Comparison:
-    """With no indices, only the globals are compared."""
-    probe = Probe.of(user_objects, config, indices, _seconds(config))
-    if not (probe.indices or probe.global_names):
-        return Comparison(Finding.NO_REFERENCE)
-    config = replace(config, batched=False, is_stream=False, options=replace(config.options, concurrency=1))
-    launcher = InterpreterLauncher(config, probe.as_user_objects(), TorchModes.capture(), Environment.capture())
-    generators = random_state.save()
-    with contextlib.closing(launcher), _one_worker(config, launcher, WorkerState(rng=generators)) as worker:
-        for number, question in enumerate(["survey", "rehearse"]):
-            worker.submit(0, Task(number, 0, None, pack((question, ()))))
+class MainProcessComparison:
+    """Its interpreter may start while forks are tried, which saves seconds. It reads nothing until `finish`."""
+
+    def __init__(self, user_objects: UserObjects, config: FetchConfig, indices: list[Any]) -> None:
+        self._user_objects, self._config, self._indices = user_objects, config, indices
+        self._probe: Probe | None = None
+        self._worker: Supervisor | None = None
+        self._resources = contextlib.ExitStack()
+
+    def start(self) -> None:
+        if self._probe is not None:
+            return
+        config = self._config
+        self._probe = probe = Probe.of(self._user_objects, config, self._indices, _seconds(config))
+        if probe.indices or probe.global_names:
+            config = replace(config, batched=False, is_stream=False, options=replace(config.options, concurrency=1))
+            launcher = InterpreterLauncher(config, probe.as_user_objects(), TorchModes.capture(), Environment.capture())
+            self._resources.callback(launcher.close)
+            self._generators = random_state.save()
+            state = WorkerState(rng=self._generators)
+            self._worker = self._resources.enter_context(_one_worker(config, launcher, state))
+
+    def close(self) -> None:
+        self._resources.close()
+
+    def finish(self, deadline: float | None, *, may_read: bool) -> Comparison:
+        """Without `may_read`, only the globals are compared."""
+        self.start()
+        probe, worker = self._probe, self._worker
+        if probe is None or worker is None:
+            return Comparison(Finding.NO_REFERENCE)
+        worker.submit(0, Task(0, 0, None, pack(("survey", ()))))
         survey = _answer(worker, deadline)
         if isinstance(survey, BaseException):
             return Comparison(Finding.DIFFERENT, f"it cannot be checked ({describe(survey)})")
         lacking = [".".join(name) for name, checksum in probe.survey().items() if survey[name] != checksum]
-        rehearsal = _answer(worker, deadline)
-    # If the generators have moved meanwhile, another thread draws from them, and its draws must not be undone.
-    if isinstance(rehearsal, Reading) and not (rehearsal.draws and random_state.save() != generators):
+        if may_read:
+            worker.submit(0, Task(1, 0, None, pack(("rehearse", ()))))
+            if comparison := self._repeat(probe, _answer(worker, deadline), deadline):
+                return comparison
+        if lacking:
+            return Comparison(Finding.DIFFERENT, f"it lacks the value that {lacking[0]} has in the main process")
+        return Comparison(Finding.NO_REFERENCE)
+
+    def _repeat(self, probe: Probe, rehearsal: object, deadline: float | None) -> Comparison | None:
+        # If the generators have moved meanwhile, another thread draws from them, and its draws must not be undone.
+        if not isinstance(rehearsal, Reading) or (rehearsal.draws and random_state.save() != self._generators):
+            return None
         seconds = min(probe.seconds, deadline - time.monotonic()) if deadline else probe.seconds
         # An error in the main process says nothing: the dataset may need its `worker_init_fn`, or the main thread.
-        pairs = zip(indices, probe.repeat(rehearsal, seconds), rehearsal.outcomes, strict=False)
+        pairs = zip(probe.indices, probe.repeat(rehearsal, seconds), rehearsal.outcomes, strict=False)
         compared = [(index, ours == theirs) for index, ours, theirs in pairs if isinstance(ours, int)]
         if differing := [index for index, is_same in compared if not is_same]:
             label = _name(probe.config, differing[:1])
             return Comparison(Finding.DIFFERENT, f"it gives other data than the main process for {label}")
-        if compared:
-            return Comparison(Finding.SAME)
-    if lacking:
-        return Comparison(Finding.DIFFERENT, f"it lacks the value that {lacking[0]} has in the main process")
-    return Comparison(Finding.NO_REFERENCE)
+        return Comparison(Finding.SAME) if compared else None
 
 
 def _name(config: FetchConfig, indices: list[Any]) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import multiprocessing
 import sys
 from dataclasses import dataclass
@@ -18,8 +19,8 @@ from resilient_loader.resources.object_graph import ObjectGraph
 from resilient_loader.supervision.comparison import (
     Comparison,
     Finding,
+    MainProcessComparison,
     compare_with_forks,
-    compare_with_main_process,
     gives_a_sample,
 )
 from resilient_loader.supervision.launchers import InterpreterLauncher, Launcher, SpawnLauncher, TemplateLauncher
@@ -196,19 +197,22 @@ class LauncherSelector:
             return Comparison(Finding.SAME)  # The replacement checks its stream against what was delivered.
         shares_a_source = waits_on_processes(self.object_graph().handles)
         indices = [] if config.is_stream and shares_a_source else self._indices_to_compare(request)
-        comparison = self._compare_with_forks(fresh, current, indices, deadline, at_start=request.at_start)
-        if comparison.finding in (Finding.SAME, Finding.DIFFERENT):
-            self._forks_work = comparison.finding is Finding.SAME and not request.at_start
-            return comparison
-        if comparison.finding is Finding.ALL_STALL and not request.at_start:
-            return comparison
-        if comparison.finding is Finding.UNREPEATABLE and config.is_stream and not config.may_lose_items:
-            raise ReplayError(
-                "forked workers keep stalling, and the stream begins differently each time that it is read. A fresh "
-                f"interpreter cannot be checked on it, and the attempt may have used samples up. {_REMEDY}"
-            )
-        may_read = comparison.finding is Finding.NO_REFERENCE and not shares_a_source
-        return compare_with_main_process(self._user_objects, config, indices if may_read else [], deadline)
+        with contextlib.closing(MainProcessComparison(self._user_objects, config, indices)) as with_main_process:
+            if request.at_start and self.delivered_item is None:  # Then it is likely that no fork will give a sample.
+                with_main_process.start()
+            comparison = self._compare_with_forks(fresh, current, indices, deadline, at_start=request.at_start)
+            if comparison.finding in (Finding.SAME, Finding.DIFFERENT):
+                self._forks_work = comparison.finding is Finding.SAME and not request.at_start
+                return comparison
+            if comparison.finding is Finding.ALL_STALL and not request.at_start:
+                return comparison
+            if comparison.finding is Finding.UNREPEATABLE and config.is_stream and not config.may_lose_items:
+                raise ReplayError(
+                    "forked workers keep stalling, and the stream begins differently each time that it is read. A "
+                    f"fresh interpreter cannot be checked on it, and the attempt may have used samples up. {_REMEDY}"
+                )
+            may_read = comparison.finding is Finding.NO_REFERENCE and not shares_a_source
+            return with_main_process.finish(deadline, may_read=may_read)
 
     def _indices_to_compare(self, request: LauncherRequest) -> list[Any]:
         """A lost setting may change only some samples, so many are compared."""

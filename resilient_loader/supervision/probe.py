@@ -16,7 +16,7 @@ import traceback
 from collections import deque
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
-from types import FrameType
+from types import FrameType, ModuleType
 from typing import Any, NamedTuple
 
 import torch
@@ -163,7 +163,9 @@ class _Snapshot:
     def _changes(self) -> Iterator[tuple[str, Callable[[], None]]]:
         for path, live, copy in self._mappings:
             for key in live.keys() | copy.keys():
-                if live.get(key, ABSENT) is not (old := copy.get(key, ABSENT)):
+                # An import cannot be undone: Python would not set the package's attribute a second time.
+                new, old = live.get(key, ABSENT), copy.get(key, ABSENT)
+                if new is not old and not issubclass(type(new), ModuleType):
                     yield f"{path}[{key!r}]", functools.partial(assign, live, key, old)
         for path, sequence, items in self._sequences:
             if len(sequence) != len(items) or any(map(operator.is_not, list(sequence), items)):
