@@ -10,6 +10,8 @@ from resilient_loader.checkpoint import format, main_process
 from resilient_loader.checkpoint.records import Checkpoint, LoaderSpec
 from resilient_loader.checkpoint.rng_registry import GLOBAL, RngStates, epochs_in
 from resilient_loader.checkpoint.sampler_replay import SamplerReplay
+from resilient_loader.checkpoint.takeover import torchdata
+from resilient_loader.checkpoint.takeover.tracker import Takeover, take_over
 from resilient_loader.checkpoint.tracker import EpochTracker
 from resilient_loader.checkpoint.validation import STREAM, check_compatible, rank_of, spec_of
 from resilient_loader.compat import torch_internals
@@ -42,6 +44,7 @@ class StatefulDataLoader(ResilientDataLoader[T_co]):
     _tracker: EpochTracker | None = None  # It follows the latest iterator.
     _spec: LoaderSpec | None = None  # Kept for an epoch if the dataset is a stream, whose `__len__` may read it all.
     _loaded: Checkpoint | None = None  # The state that the next `iter()` will resume from.
+    _takeover: Takeover | None = None  # The same for a state that no loader of ours has saved on this rank.
     _rngs_at_load: Mapping[str, Any] = {}  # The generators that a resume may restore, as the load found them.
     _attributes_at_load = AttributeSnapshot([])
     _has_loaded_attributes = False  # The dataset has its generators and counters from `_loaded` already.
@@ -62,6 +65,8 @@ class StatefulDataLoader(ResilientDataLoader[T_co]):
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch that the latest iterator handed out."""
+        if self._takeover is not None:
+            return dict(self._takeover.source)
         checkpoint = self._loaded or self._checkpoint()
         raise_if_incomplete(checkpoint.position.workers if checkpoint.position else ())
         return format.encode(checkpoint)
@@ -70,10 +75,13 @@ class StatefulDataLoader(ResilientDataLoader[T_co]):
         """Make the next `iter()` go on from a saved position. Raises ValueError if the state does not fit."""
         if isinstance(state_dict, Mapping) and not state_dict:
             return
+        if torchdata.is_torchdatas(state_dict):
+            self._set_takeover(torchdata.read(state_dict, self))
+            return
         sampler_replay = self._sampler_replay()
         checkpoint = format.decode(state_dict, rank_of(sampler_replay))
         check_compatible(checkpoint, self, sampler_replay)
-        torch_internals.forget_persistent_iterator(self)
+        self._set_takeover(None)
         _may_restore_globals.add(self)
         self._loaded, now = checkpoint, sampler_replay.rngs.read()
         # Rank 0's global generators are not restored from a shared state: ranks that drew alike would then differ.
@@ -86,12 +94,21 @@ class StatefulDataLoader(ResilientDataLoader[T_co]):
             [*sampler_replay.layers, self.dataset] if checkpoint.between_epochs else []
         )
 
+    def _set_takeover(self, takeover: Takeover | None) -> None:
+        """This also drops a state that was loaded before."""
+        torch_internals.forget_persistent_iterator(self)
+        self._takeover, self._loaded, self._attributes_at_load = takeover, None, AttributeSnapshot([])
+
     def __iter__(self) -> Any:
         self._spec = None
         return lightning.iterate(self, super().__iter__)
 
     def _get_iterator(self) -> BaseIterator:
         resume, sampler_replay = self._loaded, self._sampler_replay()
+        if self._takeover is not None:
+            self._tracker, iterator = take_over(self._takeover, self, sampler_replay, self._iterator_context())
+            self._takeover = None
+            return iterator
         if resume is not None and self._has_loaded_attributes:
             resume = main_process.without_attributes(resume)
         same_rank = resume is not None and resume.rank == rank_of(sampler_replay)

@@ -64,8 +64,7 @@ def decode(state: Mapping[str, Any], rank: int) -> Checkpoint:
     version = state.get("format")
     if type(version) is not int or version < 1:
         raise ValueError(
-            f"this is not a state of resilient_loader's: it has no format version, only the keys {list(state)[:8]}. "
-            "States that torchdata's class saved cannot be loaded"
+            f"this is not a state of resilient_loader's: it has no format version, only the keys {list(state)[:8]}"
         )
     if version > FORMAT:
         raise ValueError(

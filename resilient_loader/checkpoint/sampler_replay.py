@@ -12,8 +12,10 @@ import pickle
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from torch.utils.data import BatchSampler
+import torch
+from torch.utils.data import BatchSampler, RandomSampler
 
+from resilient_loader import random_state
 from resilient_loader.checkpoint.rng_registry import RngRegistry, RngStates, changed, epochs_in
 from resilient_loader.checksum import BY_VERSION, VERSION, checksum_of
 from resilient_loader.fetch.dataset_state import dump_state, is_stateful, state_checksum
@@ -136,11 +138,11 @@ class SamplerReplay:
         is_current = position.saved is not None and position.taken == self.trace.asked
         return position._replace(saved=self._save(self._iterators)) if is_current else position
 
-    def open(self) -> Iterator[tuple[SamplerPosition, Any]]:
-        """`iter(sampler)`, recorded, with the position after each item."""
+    def open(self, start: bytes | None = None) -> Iterator[tuple[SamplerPosition, Any]]:
+        """`iter(sampler)`, recorded, with the position after each item. `start` is a state to load first."""
         self._error = None
-        saved, before = self._save_if_possible(), self.rngs.read()
-        iterator, self._rngs_after_use = self._iter(None), {}
+        saved, before = start or self._save_if_possible(), self.rngs.read()
+        iterator, self._rngs_after_use = self._iter(start), {}
         self.trace = SamplerTrace(saved, epochs_in(before) | self._record_rng_use(before), checksum_version=VERSION)
         return self._record(iterator, SamplerPosition())
 
@@ -244,10 +246,10 @@ class SamplerReplay:
         return used
 
     def _iter(self, saved: bytes | None) -> Iterator[Any]:
-        states = [None, None]
+        states, shuffle = [None, None], None
         if saved is not None:
             self._load_layers(saved)
-            states = pickle.loads(saved)["iterators"]
+            states, shuffle = map(pickle.loads(saved).get, ("iterators", "shuffle"))
 
         def track(depth: int, iterator: Iterator[Any]) -> Iterator[Any]:
             self._iterators[depth] = iterator
@@ -259,8 +261,8 @@ class SamplerReplay:
         self._is_stateful = any(map(is_stateful, self.layers))
         if type(sampler) is BatchSampler:  # it hides its sampler's iterator, which may have a state too
             sampler = copy.copy(sampler)
-            sampler.sampler = _Iterable(lambda: track(1, iter(self.layers[1])))
-        return track(0, iter(sampler))
+            sampler.sampler = _Iterable(lambda: track(1, _iter_seeded(self.layers[1], shuffle)))
+        return track(0, _iter_seeded(sampler, shuffle))
 
     def _save(self, iterators: list[Any]) -> bytes:
         def states(owners: list[Any]) -> list[Any]:
@@ -281,6 +283,15 @@ class _Iterable:
         return self._make()
 
 
+def _iter_seeded(sampler: Any, shuffle: str | None) -> Iterator[Any]:
+    """`shuffle` is the generator state with which a `RandomSampler` gives the order that torchdata's gave."""
+    if shuffle is not None and type(sampler) is RandomSampler:
+        sampler = copy.copy(sampler)
+        sampler.generator = sampler.generator or torch.Generator()
+        random_state.set_state_of(sampler.generator, bytes.fromhex(shuffle))
+    return iter(sampler)  # type: ignore[no-any-return]
+
+
 def _replay_starts(trace: SamplerTrace, target: SamplerPosition) -> Iterator[tuple[bytes | None, SamplerPosition]]:
     """Where a replay may start, the cheapest first: a state to load into the sampler, and the position that it has."""
     if target.saved_before is not None:
@@ -296,5 +307,8 @@ def _inner_sampler(sampler: Any) -> Any:
 
 
 def _load(owner: Any, state: Any) -> None:
-    if state is not None:
-        owner.load_state_dict(state)
+    if state is None:
+        return
+    if not hasattr(owner, "load_state_dict"):
+        raise ValueError(f"there is a state of the sampler's, and {type(owner).__name__} has no load_state_dict()")
+    owner.load_state_dict(state)

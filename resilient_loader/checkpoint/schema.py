@@ -7,7 +7,8 @@ These are stored too, and are as fixed as the keys:
   path from "generator" or "sampler", and the value given to `set_epoch` has a name such as "sampler.epoch".
 - The numbers under each "digest" key, which `checksum` computes in the version under "digest_version".
 - The shape of the user's own states: `[dataset, iterator]` for a dataset, and `{"samplers": [...], "iterators": [...]}`
-  for a sampler. They stand there as the objects that they are, because a pickle inside would get past `weights_only`.
+  for a sampler, with "shuffle" in an epoch taken over from torchdata. They stand there as the objects that they are,
+  because a pickle inside would get past `weights_only`.
 """
 
 from __future__ import annotations

@@ -179,6 +179,10 @@ def forget_persistent_iterator(loader: DataLoader[Any]) -> None:
     loader._iterator = None
 
 
+def begin_persistent_epoch(iterator: TorchIterator, loader: DataLoader[Any]) -> None:
+    iterator._reset(loader)
+
+
 def become_worker(worker_id: int, num_workers: int, base_seed: int, dataset: Any) -> None:
     """Seed this process as torch would, and make `get_worker_info` answer."""
     with contextlib.suppress(AttributeError):

@@ -12,6 +12,7 @@ from resilient_loader.fetch.config import FetchConfig
 from resilient_loader.fetch.dataset_state import DatasetState
 from resilient_loader.fetch.executors import Executor, SerialExecutor, ThreadExecutor
 from resilient_loader.fetch.fetcher import Fetcher
+from resilient_loader.fetch.given_start import begin_at_given_state
 from resilient_loader.fetch.inexact_stream import InexactStreamFetcher
 from resilient_loader.fetch.map_style import BulkFetcher, MapFetcher
 from resilient_loader.fetch.retrier import Retrier
@@ -83,6 +84,7 @@ def build_fetcher(
         return collate(samples)
 
     if config.is_stream:
+        state = begin_at_given_state(state, dataset_state, config)
         source = StreamSource(dataset_state, config.batch_size, config.drop_last, checked_collate, retrier, status_row)
         if config.options.stream_recovery != "exact":
             return _Tracked(InexactStreamFetcher(source, config, serialize, state), dataset_state, retrier)

@@ -277,7 +277,7 @@ class StreamFetcher:
             counters = self._takes_over or strategy in (Strategy.ROLLED_BACK_START, Strategy.LOADED_START)
             start = self._snapshots.opened_by(Strategy.START)
             self._attributes.rewind(start, snapshot, counters=counters)
-            load = strategy is not Strategy.START or self._start_needs_load(snapshot)
+            load = strategy is not Strategy.START or snapshot.samples > 0 or self._start_needs_load(snapshot)
             self._attributes.rewind(start, snapshot, counters=counters)  # that check may have iterated the stream
             return StreamReader(self._source, snapshot, load=load, fold=BY_VERSION[self._progress.checksum_version])
         except Exception as error:

@@ -47,7 +47,7 @@ class WorkerState(NamedTuple):
     """What a replacement, or a resumed job, needs in order to go on after a batch."""
 
     rng: GlobalRngState | None = None
-    saved: bytes | None = None  # a map-style dataset's own state
+    saved: bytes | None = None  # a map-style dataset's own state, or a stream's that is taken over from torchdata
     epoch_start: StreamSnapshot | None = None
     previous: StreamSnapshot | None = None
     latest: StreamSnapshot | None = None

@@ -85,13 +85,10 @@ def test_state_of_another_sampler_is_refused():
 
 @pytest.mark.filterwarnings("ignore:.set_vital. is deprecated")
 def test_newer_damaged_and_foreign_states_are_refused_and_change_nothing():
-    from torchdata.stateful_dataloader import StatefulDataLoader as Theirs
-
     _, state = saved_after(StatefulDataLoader(Augmented(), 3), 2)
     refused = {
         "newer than this release reads": {**state, "format": FORMAT + 1},
         "damaged or incomplete": {**state, "rank0": [{**state["rank0"][0], "position": {}}]},
-        "torchdata's class saved cannot be loaded": Theirs(Augmented(), 3).state_dict(),
     }
     loader = StatefulDataLoader(Augmented(), 3)
     for message, bad in refused.items():
