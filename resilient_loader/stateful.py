@@ -6,8 +6,8 @@ import weakref
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
-from resilient_loader.checkpoint import format, main_process
-from resilient_loader.checkpoint.records import Checkpoint, LoaderSpec
+from resilient_loader.checkpoint import format, main_process, peers, resharding
+from resilient_loader.checkpoint.records import Checkpoint, FirstBatch, LoaderSpec
 from resilient_loader.checkpoint.rng_registry import GLOBAL, RngStates, epochs_in
 from resilient_loader.checkpoint.sampler_replay import SamplerReplay
 from resilient_loader.checkpoint.takeover import torchdata
@@ -16,11 +16,12 @@ from resilient_loader.checkpoint.tracker import EpochTracker
 from resilient_loader.checkpoint.validation import STREAM, check_compatible, rank_of, spec_of
 from resilient_loader.compat import torch_internals
 from resilient_loader.fetch.dataset_state import raise_if_incomplete
-from resilient_loader.integrations import lightning
+from resilient_loader.integrations import distributed_checkpoint, lightning
 from resilient_loader.iterators.base import BaseIterator
 from resilient_loader.iterators.factory import make_iterator
 from resilient_loader.loader import ResilientDataLoader
 from resilient_loader.options import check_number
+from resilient_loader.reporting import log
 from resilient_loader.resources.attribute_snapshot import AttributeSnapshot, assign_again
 
 T_co = TypeVar("T_co", covariant=True)
@@ -69,7 +70,8 @@ class StatefulDataLoader(ResilientDataLoader[T_co]):
             return dict(self._takeover.source)
         checkpoint = self._loaded or self._checkpoint()
         raise_if_incomplete(checkpoint.position.workers if checkpoint.position else ())
-        return format.encode(checkpoint)
+        rank = distributed_checkpoint.rank_to_load(checkpoint.rank)
+        return format.encode(checkpoint if rank is None else checkpoint._replace(rank=rank))
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Make the next `iter()` go on from a saved position. Raises ValueError if the state does not fit."""
@@ -79,13 +81,12 @@ class StatefulDataLoader(ResilientDataLoader[T_co]):
             self._set_takeover(torchdata.read(state_dict, self))
             return
         sampler_replay = self._sampler_replay()
-        checkpoint = format.decode(state_dict, rank_of(sampler_replay))
-        check_compatible(checkpoint, self, sampler_replay)
+        shared = lightning.loads_one_state_on_all_ranks(self)
+        checkpoint = self._adapt(state_dict, sampler_replay, shared)
         self._set_takeover(None)
         _may_restore_globals.add(self)
         self._loaded, now = checkpoint, sampler_replay.rngs.read()
         # Rank 0's global generators are not restored from a shared state: ranks that drew alike would then differ.
-        shared = lightning.loads_one_state_on_all_ranks(self)
         self._rngs_at_load = {name: rng_state for name, rng_state in now.items() if not (shared and name in GLOBAL)}
         self._has_loaded_attributes = checkpoint.rank == rank_of(sampler_replay) and main_process.load_attributes(
             self, self._iterator_context(), checkpoint
@@ -93,6 +94,19 @@ class StatefulDataLoader(ResilientDataLoader[T_co]):
         self._attributes_at_load = AttributeSnapshot(
             [*sampler_replay.layers, self.dataset] if checkpoint.between_epochs else []
         )
+
+    def _adapt(self, state_dict: Mapping[str, Any], sampler_replay: SamplerReplay, shared: bool) -> Checkpoint:
+        """The checkpoint as this loader, on this rank, will use it."""
+        checkpoint, spec = format.decode(state_dict, rank_of(sampler_replay)), spec_of(self, sampler_replay)
+        if resharding.is_needed(checkpoint, spec, sampler_replay):
+            checkpoint = format.decode(state_dict, 0)  # Of merged states, all ranks must go by the same one.
+        check_compatible(checkpoint, self, spec, sampler_replay)
+        if not resharding.is_needed(checkpoint, spec, sampler_replay):
+            return peers.assign_rank(checkpoint, self, sampler_replay, sent_to_all=shared)
+        checkpoint, batches_left, message = resharding.reshard(checkpoint, self, spec, sampler_replay)
+        lightning.recount_epoch(self, batches_left)
+        log(message)
+        return checkpoint
 
     def _set_takeover(self, takeover: Takeover | None) -> None:
         """This also drops a state that was loaded before."""
@@ -116,12 +130,19 @@ class StatefulDataLoader(ResilientDataLoader[T_co]):
             sampler_replay.rngs.set(self._rngs_to_restore(resume, sampler_replay.rngs.read()))
         # What the script has set since the load, as with `set_epoch`, is newer than the last epoch's state.
         set_since_load = list(self._attributes_at_load.changes())
-        tracker = EpochTracker(self, sampler_replay, resume, same_rank, self.snapshot_every_n_steps or 1)
+        first_batch = self._first_batch(sampler_replay)
+        tracker = EpochTracker(self, sampler_replay, resume, same_rank, self.snapshot_every_n_steps or 1, first_batch)
         assign_again(set_since_load)
         iterator = make_iterator(self, self._iterator_context()._replace(tracker=tracker))
         assign_again(change for change in set_since_load if change[0] is getattr(self.dataset, "__dict__", None))
         self._tracker, self._loaded, self._attributes_at_load = tracker, None, AttributeSnapshot([])
         return iterator
+
+    def _first_batch(self, sampler_replay: SamplerReplay) -> FirstBatch | None:
+        """A stream's record of its first batch lasts for the whole job. It is begun if nothing has been read yet."""
+        if self._loaded is not None and self._loaded.position is not None:
+            return self._loaded.first_batch
+        return self._tracker.first_batch if self._tracker else peers.expect_first_batch(self, sampler_replay)
 
     def _rngs_to_restore(self, resume: Checkpoint, now: RngStates) -> RngStates:
         """The generator states to restore. One that the script has seeded or used since the load is left alone."""
@@ -152,16 +173,17 @@ class StatefulDataLoader(ResilientDataLoader[T_co]):
             self._spec = spec_of(self, sampler_replay)
         head = rank_of(sampler_replay), int(self.num_workers), self._spec, sampler_replay.rngs.read()
         if tracker is None:
-            return Checkpoint(*head, sampler_replay.trace, sampler_replay.save())
-        position = lightning.position_to_save(self, tracker.history)
+            return Checkpoint(*head, sampler_replay.trace, sampler_replay.save(), shard=sampler_replay.shard)
+        tail = sampler_replay.shard, tracker.first_batch
+        position = lightning.position_to_save(self, tracker)
         if position is tracker.history[-1]:
             position = main_process.with_current_attributes(self, self._iterator_context(), position)
         if not position.finished:
             position = position._replace(sampler_position=sampler_replay.with_current_state(position.sampler_position))
-            return Checkpoint(*head, sampler_replay.trace, None, position, tracker.rngs_before_next(position))
+            return Checkpoint(*head, sampler_replay.trace, None, position, tracker.rngs_before_next(position), *tail)
         if self.num_workers and not self.persistent_workers:
             position = position._replace(workers=())  # The next epoch starts new workers.
-        return Checkpoint(*head, sampler_replay.trace, sampler_replay.save(), position)
+        return Checkpoint(*head, sampler_replay.trace, sampler_replay.save(), position, None, *tail)
 
     def _sampler_replay(self) -> SamplerReplay:
         return SamplerReplay(torch_internals.index_sampler(self), self.dataset, self.generator)

@@ -4,6 +4,7 @@
 
 - `format` and `schema` turn the stored dict into a `records.Checkpoint`, unless `integrity` finds it damaged.
 - `validation.check_compatible` decides whether this loader may use it.
+- `resharding` adapts it to another world size or batch size, and `peers` decides whether it is this rank's own.
 - `tracker.EpochTracker` decides what is restored: the position, the seeds and the workers' states.
 - `sampler_replay.SamplerReplay` brings the sampler to the saved position. A stream is brought there in `fetch/`.
 """

@@ -23,7 +23,7 @@ Body = dict[str, Any]
 
 
 def _to_format_2(body: Body) -> Body:
-    """Format 2 adds the GPUs' generators, the dataset's own state, and more to check a stream and a state by."""
+    """Format 2 adds the GPUs' generators, the dataset's own state, what other ranks need, and more checksums."""
 
     def extended(record: Body | None, **keys: Any) -> Body | None:
         return None if record is None else {**record, **keys}
@@ -44,7 +44,8 @@ def _to_format_2(body: Body) -> Body:
     position = body["position"]
     if position is not None:
         position = extended(position, workers=list(map(worker, position["workers"])))
-    return {**body, "trail": extended(body["trail"], digest_version=1), "position": position}
+    trail = extended(body["trail"], digest_version=1, remainder=None)
+    return {**body, "trail": trail, "position": position, "shard": None, "first_batch": None}
 
 
 # The first turns a body of format 1 into one of format 2, and so on. None may edit the body that it is given.

@@ -4,13 +4,16 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from resilient_loader.checkpoint.dealing import Shard
 from resilient_loader.checkpoint.rng_registry import RngStates
 from resilient_loader.checkpoint.sampler_replay import SamplerPosition, SamplerTrace
 from resilient_loader.transport.messages import WorkerState
 
+NO_RANK = -1  # in a loaded checkpoint that no rank of this job may take for its own
+
 
 class LoaderSpec(NamedTuple):
-    """What must be the same when a state is loaded."""
+    """What must be the same when a state is loaded, unless the rest of the epoch is dealt out anew."""
 
     kind: str
     dataset_length: int | None
@@ -33,6 +36,14 @@ class EpochPosition(NamedTuple):
     finished: bool = False
 
 
+class FirstBatch(NamedTuple):
+    """How a stream began when its job first ran. By it, another rank can tell whether it reads the same data."""
+
+    rng_states: RngStates  # of torch's generators, before `iter()`
+    worker: int = 0
+    checksum: int | None = None  # None until a batch has been delivered
+
+
 class Checkpoint(NamedTuple):
     """One rank's state. `format` converts it to and from the dict that users store."""
 
@@ -45,7 +56,15 @@ class Checkpoint(NamedTuple):
     position: EpochPosition | None = None  # None until the first `iter()`
     # Without workers: the generator states from before a batch that a framework has prefetched and not trained on.
     rngs_before_prefetch: RngStates | None = None
+    shard: Shard | None = None  # if the sampler names one
+    first_batch: FirstBatch | None = None  # only of a stream on several ranks
 
     @property
     def between_epochs(self) -> bool:
         return self.position is None or self.position.finished
+
+    @property
+    def holds_stream_position(self) -> bool:
+        """For a stream: whether it is in mid-epoch, or has a state that the next epoch depends on."""
+        position = self.position
+        return position is not None and (not position.finished or any(state.latest for state in position.workers))

@@ -49,6 +49,23 @@ class RngRegistry:
                 rng_states[name] = epoch
         return rng_states
 
+    def read_torch(self) -> RngStates:
+        """Only torch's generators. Unlike the others, their states tell what they were seeded with."""
+        generators = {"torch": torch.default_generator, **self._generators}
+        return {
+            name: random_state.state_of(generator)
+            for name, generator in generators.items()
+            if isinstance(generator, torch.Generator)
+        }
+
+    def with_same_seed(self, rng_states: RngStates) -> RngStates:
+        """Those of `rng_states` that are of one of torch's generators, and of the seed that it has now."""
+        return {
+            name: rng_states[name]
+            for name, now in self.read_torch().items()
+            if name in rng_states and _seed_of(rng_states[name]) == _seed_of(now)
+        }
+
     def set(self, rng_states: RngStates) -> None:
         """Set those that differ. A name that is unknown here is ignored, and one that is left out keeps its state."""
         now = self.read()
@@ -79,6 +96,12 @@ class RngRegistry:
             yield
         finally:
             self.set(before)
+
+
+def _seed_of(torch_state: bytes) -> int:
+    generator = torch.Generator()
+    random_state.set_state_of(generator, torch_state)
+    return generator.initial_seed()
 
 
 def global_states(state: GlobalRngState) -> RngStates:

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import copy
 import pickle
+from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -16,6 +17,7 @@ import torch
 from torch.utils.data import BatchSampler, RandomSampler
 
 from resilient_loader import random_state
+from resilient_loader.checkpoint.dealing import Dealer, Remainder, Shard
 from resilient_loader.checkpoint.rng_registry import RngRegistry, RngStates, changed, epochs_in
 from resilient_loader.checksum import BY_VERSION, VERSION, checksum_of
 from resilient_loader.fetch.dataset_state import dump_state, is_stateful, state_checksum
@@ -61,6 +63,7 @@ class SamplerTrace(NamedTuple):
     asked: int = 0  # calls of `next()`, the one that found the end included
     checksum: int = 0
     checksum_version: int = 1  # of this pass's checksums, those in its positions too
+    remainder: Remainder | None = None  # if the pass gives only this rank's part of that
 
 
 class _ReplayResult(NamedTuple):
@@ -96,6 +99,11 @@ class SamplerReplay:
     def is_adjustable(self) -> bool:
         """Whether the training script may change it between epochs."""
         return any(is_stateful(layer) or hasattr(layer, "set_epoch") for layer in self.layers)
+
+    @property
+    def shard(self) -> Shard | None:
+        num_replicas, rank = self.attribute("num_replicas"), self.attribute("rank")
+        return None if num_replicas is None or rank is None else Shard(num_replicas, rank)
 
     def attribute(self, name: str) -> int | None:
         return next((value for layer in self.layers if type(value := getattr(layer, name, None)) is int), None)
@@ -138,12 +146,18 @@ class SamplerReplay:
         is_current = position.saved is not None and position.taken == self.trace.asked
         return position._replace(saved=self._save(self._iterators)) if is_current else position
 
-    def open(self, start: bytes | None = None) -> Iterator[tuple[SamplerPosition, Any]]:
-        """`iter(sampler)`, recorded, with the position after each item. `start` is a state to load first."""
+    def open(
+        self, start: bytes | None = None, remainder: Remainder | None = None
+    ) -> Iterator[tuple[SamplerPosition, Any]]:
+        """`iter(sampler)`, recorded, with the position after each item.
+
+        `start` is a state to load first. With a `remainder`, the pass has only this rank's part of that.
+        """
         self._error = None
-        saved, before = start or self._save_if_possible(), self.rngs.read()
-        iterator, self._rngs_after_use = self._iter(start), {}
-        self.trace = SamplerTrace(saved, epochs_in(before) | self._record_rng_use(before), checksum_version=VERSION)
+        saved, before = None if remainder else start or self._save_if_possible(), self.rngs.read()
+        iterator, self._rngs_after_use = self._deal(remainder) if remainder else self._iter(start), {}
+        at_iter = epochs_in(before) | self._record_rng_use(before)
+        self.trace = SamplerTrace(saved, at_iter, checksum_version=VERSION, remainder=remainder)
         return self._record(iterator, SamplerPosition())
 
     def reopen(self, trace: SamplerTrace, target: SamplerPosition) -> Iterator[tuple[SamplerPosition, Any]]:
@@ -187,7 +201,7 @@ class SamplerReplay:
             # A sampler that is loaded in mid-pass may draw, already in `iter()`, what it drew for its first item.
             at_first_item = rng_entries[0].rng_states if position.taken else {}
             self.rngs.set(trace.at_iter | at_first_item)
-            iterator, self._rngs_after_use = self._iter(saved), {}
+            iterator, self._rngs_after_use = self._deal(trace.remainder) if trace.remainder else self._iter(saved), {}
             while position.taken < trace.asked:
                 if entry := rng_entries.get(position.taken):
                     self.rngs.set(entry.rng_states)
@@ -263,6 +277,16 @@ class SamplerReplay:
             sampler = copy.copy(sampler)
             sampler.sampler = _Iterable(lambda: track(1, _iter_seeded(self.layers[1], shuffle)))
         return track(0, _iter_seeded(sampler, shuffle))
+
+    def _deal(self, remainder: Remainder) -> Iterator[Any]:
+        dealer, self._iterators, self._is_stateful = Dealer(self.sampler), [None, None], False
+        with random_state.preserved():
+            self.rngs.set(remainder.rng_states)
+            order = dealer.order()
+            # The sampler itself has its pass too, so that the next epoch finds it as it does after any other.
+            self.rngs.set(remainder.rng_states)
+            deque(dealer.sampler, maxlen=0)
+        return dealer.deal(order, remainder.used, dealer.shard, dealer.batch_size)
 
     def _save(self, iterators: list[Any]) -> bytes:
         def states(owners: list[Any]) -> list[Any]:

@@ -21,7 +21,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from resilient_loader.checkpoint.records import Checkpoint, EpochPosition, LoaderSpec
+from resilient_loader.checkpoint.dealing import Remainder, Shard
+from resilient_loader.checkpoint.records import Checkpoint, EpochPosition, FirstBatch, LoaderSpec
 from resilient_loader.checkpoint.sampler_replay import RngEntry, SamplerPosition, SamplerTrace
 from resilient_loader.checksum import BY_VERSION
 from resilient_loader.fetch.dataset_state import dump_state
@@ -182,6 +183,16 @@ _RNG_ENTRY = _record(
         "after_gap": ("after_gap", _FLAG),
     },
 )
+_SHARD = _record(Shard, {"num_replicas": ("num_replicas", _INTEGER), "rank": ("rank", _INTEGER)})
+_REMAINDER = _record(Remainder, {"used": ("used", _COUNT), "rng_states": ("rng_states", _RNG_STATES)})
+_FIRST_BATCH = _record(
+    FirstBatch,
+    {
+        "rng_states": ("rng_states", _RNG_STATES),
+        "worker": ("worker", _COUNT),
+        "digest": ("checksum", _optional(_COUNT)),
+    },
+)
 _SAMPLER_TRACE = _record(
     SamplerTrace,
     {
@@ -191,6 +202,7 @@ _SAMPLER_TRACE = _record(
         "asked": ("asked", _COUNT),
         "digest": ("checksum", _COUNT),
         "digest_version": ("checksum_version", _VERSION),
+        "remainder": ("remainder", _optional(_REMAINDER)),
     },
 )
 _LOADER_SPEC = _record(
@@ -228,5 +240,7 @@ CHECKPOINT = _record(
         "sampler": ("sampler", _SAMPLER_STATE),
         "position": ("position", _optional(_EPOCH_POSITION)),
         "ahead": ("rngs_before_prefetch", _optional(_RNG_STATES)),
+        "shard": ("shard", _optional(_SHARD)),
+        "first_batch": ("first_batch", _optional(_FIRST_BATCH)),
     },
 )

@@ -10,7 +10,7 @@ from typing import Any
 from torch.utils.data import DataLoader, IterableDataset
 
 from resilient_loader import random_state
-from resilient_loader.checkpoint.records import Checkpoint, EpochPosition
+from resilient_loader.checkpoint.records import Checkpoint, EpochPosition, FirstBatch
 from resilient_loader.checkpoint.rng_registry import RngStates, epochs_in, global_states
 from resilient_loader.checkpoint.sampler_replay import SamplerPosition, SamplerReplay
 from resilient_loader.iterators.context import EpochStart
@@ -85,7 +85,9 @@ class EpochTracker:
         resume: Checkpoint | None,
         same_rank: bool,
         snapshot_every: int,
+        first_batch: FirstBatch | None = None,
     ) -> None:
+        self.first_batch = first_batch
         self.sampler_replay, self.snapshot_every = sampler_replay, snapshot_every
         self.history: deque[EpochPosition] = deque(maxlen=_HISTORY)
         self._num_workers = loader.num_workers
@@ -148,7 +150,7 @@ class EpochTracker:
                 self.sampler_replay.rngs.set(resume.rngs_before_prefetch)
             return saved
         if any(state.saved for state in saved.workers):
-            whose = "another num_workers" if self._same_rank else f"rank {resume.rank}"
+            whose = "another num_workers" if self._same_rank else "another rank"
             log(f"the state is from {whose}, so the position is restored and the dataset's own state_dict() is not")
         # The generators do not move on the rank that saved the state, and ranks that draw alike must still do so.
         with random_state.preserved():
@@ -156,7 +158,8 @@ class EpochTracker:
         # New workers need a seed that neither the saved epoch nor the next one uses. Drawing the base seed has been
         # undone, so the next epoch may draw `fresh.base_seed` again.
         base_seed = saved.base_seed if self._same_rank else fresh.base_seed
-        seed = (base_seed + (saved.batches + 1) * _SEED_STEP) % 2**62
+        used = resume.trace.remainder.used if resume.trace.remainder else 0
+        seed = (base_seed + (used + saved.batches + 1) * _SEED_STEP) % 2**62
         return fresh._replace(
             base_seed=seed,
             batches=saved.batches,
@@ -168,7 +171,7 @@ class EpochTracker:
         """Skip as many items of this rank's own order as the rank that saved the checkpoint had delivered."""
         epochs = epochs_in(resume.trace.rng_entries[0].rng_states if resume.trace.rng_entries else resume.rngs)
         self.sampler_replay.rngs.set(epochs)
-        items, place = self.sampler_replay.open(), SamplerPosition()
+        items, place = self.sampler_replay.open(remainder=resume.trace.remainder), SamplerPosition()
         for place, _ in itertools.islice(items, saved.sampler_position.taken):
             self.sampler_replay.forget_rng_entries(place.taken)
         if place.taken < saved.sampler_position.taken:
@@ -177,7 +180,7 @@ class EpochTracker:
             )
         self._tracked_sampler.resume_with(items, saved.delivered_out_of_order)
         trace = resume.trace
-        used_generator = any(
+        used_generator = trace.remainder is None and any(
             rng_states.keys() - epochs.keys()
             for rng_states in (trace.at_iter, *(entry.rng_states for entry in trace.rng_entries))
         )
@@ -186,7 +189,7 @@ class EpochTracker:
         )
         if saved.batches and order_is_unknown:
             log(
-                f"the state is rank {resume.rank}'s and does not tell this rank's order, so in the rest of this epoch "
+                "the state is another rank's and does not tell this rank's order, so in the rest of this epoch "
                 "some samples may come again and others not at all. Save each rank's state, or use DistributedSampler"
             )
         return place
@@ -199,6 +202,8 @@ class EpochTracker:
         if ordinal is None:
             self.history[-1] = last._replace(workers=workers, next_worker=next_worker)
             return
+        if self.first_batch and self.first_batch.checksum is None and state.progress:
+            self.first_batch = self.first_batch._replace(worker=worker, checksum=state.progress.first_checksum)
         place = (last.sampler_position, ()) if self._is_stream else self._tracked_sampler.deliver(ordinal, last)
         self.history.append(EpochPosition(last.epoch, last.base_seed, workers, next_worker, last.batches + 1, *place))
         if self._rngs_after_first_batch:

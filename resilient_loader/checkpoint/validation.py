@@ -15,9 +15,7 @@ from resilient_loader.checkpoint.sampler_replay import SamplerReplay
 from resilient_loader.reporting import current_rank
 
 STREAM = "iterable"
-_FIELD_LABELS = LoaderSpec._make(
-    ("kind of dataset", "dataset length", "batch size", "drop_last", "world size", "sampler length")
-)
+_DATA_FIELDS = {"kind": "kind of dataset", "dataset_length": "dataset length", "drop_last": "drop_last"}
 
 
 def rank_of(sampler_replay: SamplerReplay) -> int:
@@ -27,42 +25,42 @@ def rank_of(sampler_replay: SamplerReplay) -> int:
     return sampler_replay.attribute("rank") or 0
 
 
-def spec_of(loader: DataLoader[Any], sampler_replay: SamplerReplay) -> LoaderSpec:
+def world_size_of(sampler_replay: SamplerReplay) -> int:
     if torch.distributed.is_available() and torch.distributed.is_initialized():
-        world_size = torch.distributed.get_world_size()
-    else:
-        world_size = sampler_replay.attribute("num_replicas") or int(os.environ.get("WORLD_SIZE") or 1)
+        return torch.distributed.get_world_size()
+    return sampler_replay.attribute("num_replicas") or int(os.environ.get("WORLD_SIZE") or 1)
+
+
+def spec_of(loader: DataLoader[Any], sampler_replay: SamplerReplay) -> LoaderSpec:
     is_stream = isinstance(loader.dataset, IterableDataset)
     return LoaderSpec(
         kind=STREAM if is_stream else "map-style",
         dataset_length=_length(loader.dataset),
         batch_size=loader.batch_size or sampler_replay.attribute("batch_size"),
         drop_last=bool(loader.drop_last),
-        world_size=world_size,
+        world_size=world_size_of(sampler_replay),
         sampler_length=None if is_stream or sampler_replay.is_adjustable else _length(loader.sampler),
     )
 
 
-def check_compatible(checkpoint: Checkpoint, loader: DataLoader[Any], sampler_replay: SamplerReplay) -> None:
-    for name, saved, here in zip(_FIELD_LABELS, checkpoint.spec, spec_of(loader, sampler_replay), strict=True):
-        if saved != here:
-            raise ValueError(f"the state does not fit this loader: its {name} is {saved}, and here it is {here}")
+def misfit(name: str, saved: object, here: object) -> str:
+    return f"the state does not fit this loader: its {name} is {saved}, and here it is {here}"
+
+
+def check_compatible(checkpoint: Checkpoint, loader: DataLoader[Any], spec: LoaderSpec, replay: SamplerReplay) -> None:
+    """Another world size or batch size is left to `resharding`, and another rank to `peers`."""
+    fields = dict(_DATA_FIELDS)
+    if (checkpoint.spec.world_size, checkpoint.spec.batch_size) == (spec.world_size, spec.batch_size):
+        fields["sampler_length"] = "sampler length"
+    for field, name in fields.items():
+        if (saved := getattr(checkpoint.spec, field)) != (here := getattr(spec, field)):
+            raise ValueError(misfit(name, saved, here))
     try:
         for rng_states in _generator_states(checkpoint):
-            sampler_replay.rngs.check(rng_states)
+            replay.rngs.check(rng_states)
     except Exception as error:
         raise ValueError(f"the state is damaged, or is that of other generators: {error!r}") from error
-    position, rank = checkpoint.position, rank_of(sampler_replay)
-    if checkpoint.spec.kind != STREAM or position is None:
-        return
-    if position.finished and not any(state.latest for state in position.workers):
-        return  # the stream has no state that the next epoch depends on
-    if checkpoint.rank != rank:
-        raise ValueError(
-            f"the state is rank {checkpoint.rank}'s, and this is rank {rank}. "
-            "Each rank reads its own part of a stream, so each must save and load its own state"
-        )
-    if checkpoint.num_workers != loader.num_workers:
+    if spec.kind == STREAM and checkpoint.holds_stream_position and checkpoint.num_workers != loader.num_workers:
         raise ValueError(
             f"the state has num_workers={checkpoint.num_workers}, and this loader {loader.num_workers}. "
             "Each worker reads its own part of a stream, so the number must stay the same"

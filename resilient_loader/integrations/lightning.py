@@ -12,11 +12,12 @@ import inspect
 import operator
 import sys
 import traceback
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sized
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 from resilient_loader.checkpoint import format
 from resilient_loader.checkpoint.records import Checkpoint, EpochPosition
+from resilient_loader.checkpoint.tracker import EpochTracker
 from resilient_loader.checkpoint.validation import STREAM
 from resilient_loader.fetch.dataset_state import is_stateful
 from resilient_loader.integrations import patching
@@ -32,8 +33,10 @@ _LOOP_ATTRIBUTES = (
     "_combined_loader_states_to_load",
     "_data_fetcher",
     "advance",
+    "epoch_loop.batch_progress.current.completed",
     "epoch_loop.batch_progress.current.processed",
     "epoch_loop.batch_progress.current.ready",
+    "epoch_loop.batch_progress.current.started",
     "epoch_loop.batch_progress.is_last_batch",
     "epoch_loop.batch_progress.total.completed",
     "epoch_loop.batch_progress.total.processed",
@@ -65,16 +68,22 @@ def with_full_signature(cls: Class) -> Class:
     return cls
 
 
-def position_to_save(loader: object, history: Sequence[EpochPosition]) -> EpochPosition:
+def position_to_save(loader: object, tracker: EpochTracker) -> EpochPosition:
     """The position for `state_dict()`: the latest one, unless Lightning is saving and expects to go on from another."""
     fit_loop = _find_fit_loop_for_state(loader)
-    return history[-1] if fit_loop is None else fit_loop.position_in(history)
+    return tracker.history[-1] if fit_loop is None else fit_loop.position_in(tracker)
 
 
 def loads_one_state_on_all_ranks(loader: object) -> bool:
     """Whether the running `load_state_dict()` is Lightning's, giving rank 0's state to each of several ranks."""
     fit_loop = _find_fit_loop_for_state(loader)
     return fit_loop is not None and fit_loop.has_many_ranks
+
+
+def recount_epoch(loader: Sized, batches_left: int) -> None:
+    """Tell a resuming fit loop how much is left of an epoch that has been dealt out anew."""
+    if (fit_loop := _find_fit_loop(loader)) is not None and fit_loop.is_resuming:
+        fit_loop.recount_epoch(len(loader), batches_left)
 
 
 def iterate(loader: _StatefulLoader, start: Callable[[], Iterator[Any]]) -> Iterator[Any]:
@@ -152,14 +161,27 @@ class _FitLoop(NamedTuple):
             progress.increment_ready()
             progress.increment_started()
 
+    def recount_epoch(self, length: int, batches_left: int) -> None:
+        """Lightning ends an epoch, and validates, when its count of batches reaches the loader's new length."""
+        loaders, current = self.loop._combined_loader, self.loop.epoch_loop.batch_progress.current
+        if not current.processed:
+            return
+        if len(loaders.flattened) > 1 and not all(isinstance(loader, Sized) for loader in loaders.flattened):
+            return  # The epoch has no length, and ends when the loaders do.
+        if len(loaders.flattened) == 1 or len(loaders) == length:
+            shift = min(length - batches_left, len(loaders)) - current.processed
+            for counter in ("ready", "started", "processed", "completed"):
+                setattr(current, counter, getattr(current, counter) + shift)
+
     def unloaded_state(self) -> Any:
         """The loader's state in a checkpoint from an epoch's end, which Lightning reads but does not load."""
         states = self.loop._combined_loader_states_to_load
         loaders = [id(loader) for loader in self.loop._combined_loader.flattened if is_stateful(loader)]
         return states[loaders.index(id(self.loader))] if len(states) == len(loaders) else None
 
-    def position_in(self, history: Sequence[EpochPosition]) -> EpochPosition:
+    def position_in(self, tracker: EpochTracker) -> EpochPosition:
         """Among the loader's recent positions, the one from which Lightning will expect to go on."""
+        history, is_dealt_anew = tracker.history, tracker.sampler_replay.trace.remainder is not None
         progress, fetcher, latest = self.loop.epoch_loop.batch_progress, self.loop._data_fetcher, history[-1]
         trained, begun = progress.current.processed, progress.current.ready
         if trained == begun > 0 and (progress.is_last_batch or trained >= self.loop.max_batches):
@@ -167,7 +189,8 @@ class _FitLoop(NamedTuple):
         if _passes_iterator_to_step(fetcher):
             return latest._replace(finished=False)
         position = next((position for position in history if position.batches == trained), None)
-        if position is None:  # The counts differ for a loader that is cycled, and in the epoch after some resumes.
+        # The counts differ for a loader that is cycled, and in the epoch after some resumes.
+        if position is None or is_dealt_anew:
             read_ahead = len(fetcher.batches) if fetcher is not None else self.loop.max_batches == float("inf")
             unused = begun - trained + (0 if latest.finished else read_ahead)
             position = history[max(len(history) - 1 - unused, 0)]

@@ -130,6 +130,7 @@ def test_another_rank_warns_when_its_order_was_drawn_at_random(monkeypatch, capl
     def make():
         return StatefulDataLoader(Augmented(), 3, sampler=RandomSampler(range(60)))
 
+    seed_all(7)
     _, state = saved_after(make(), 4)
     monkeypatch.setenv("RANK", "1")
     assert len(rest_of(make(), state)) == 16

@@ -55,7 +55,7 @@ def test_process_group_and_its_store_work_after_isolation(job):
         assert rank["group"] == {"sum": 3, "new group": 3, "store": "from a worker"}
 
 
-def test_state_of_another_world_size_is_refused(job):
+def test_state_of_another_world_size_is_refused_without_a_distributed_sampler(job):
     with pytest.raises(ValueError, match="world size is 2, and here it is 1"):
         StatefulDataLoader(Augmented(length=36), 3).load_state_dict(job.ranks[0]["state"])
 

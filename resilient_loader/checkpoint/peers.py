@@ -1,0 +1,88 @@
+"""Decide whether a checkpoint is this rank's own, even if another rank saved it.
+
+Under tensor or pipeline parallelism several ranks read the same data. One of these peers saves, and all load its state
+as their own. A rank that reads other data must not: it would get the saver's samples, or its random numbers.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch.utils.data import DataLoader, IterableDataset, RandomSampler, SequentialSampler
+
+from resilient_loader.checkpoint.records import NO_RANK, Checkpoint, FirstBatch
+from resilient_loader.checkpoint.sampler_replay import SamplerReplay
+from resilient_loader.checkpoint.tracker import EpochTracker
+from resilient_loader.checkpoint.validation import STREAM, rank_of, world_size_of
+from resilient_loader.iterators.context import IteratorContext, LoaderHistory
+from resilient_loader.iterators.factory import make_iterator
+from resilient_loader.options import Options
+from resilient_loader.resources.attribute_snapshot import AttributeSnapshot
+
+
+def expect_first_batch(loader: DataLoader[Any], sampler_replay: SamplerReplay) -> FirstBatch | None:
+    """Before the first `iter()`: the record for the tracker to complete, if the loader may have peers that need it."""
+    may_have_peers = isinstance(loader.dataset, IterableDataset) and world_size_of(sampler_replay) > 1
+    return FirstBatch(sampler_replay.rngs.read_torch()) if may_have_peers else None
+
+
+def assign_rank(
+    checkpoint: Checkpoint, loader: DataLoader[Any], sampler_replay: SamplerReplay, *, sent_to_all: bool
+) -> Checkpoint:
+    """The checkpoint under this rank's number if it is of this rank's data, and otherwise under another.
+
+    `sent_to_all` says that a framework gives this one state to every rank, whatever they read. Raises ValueError for
+    the state of another stream.
+    """
+    rank, shard = rank_of(sampler_replay), sampler_replay.shard
+    if checkpoint.rank == NO_RANK:
+        return checkpoint
+    if checkpoint.shard and shard:
+        is_own = checkpoint.shard == shard
+    elif checkpoint.rank == rank:
+        is_own = True
+    elif checkpoint.spec.kind == STREAM:
+        if checkpoint.first_batch and checkpoint.first_batch.checksum is None:  # Nothing has been read yet.
+            checkpoint = checkpoint._replace(position=None)
+        is_own = checkpoint.holds_stream_position
+        if is_own and (sent_to_all or not _reads_same_stream(checkpoint.first_batch, loader, sampler_replay)):
+            raise ValueError(
+                f"the state is rank {checkpoint.rank}'s, and this is rank {rank}. Each rank that reads its own part of "
+                "a stream must save and load its own state. Ranks can share one only if their streams begin with the "
+                "same batch as the saved job's did, and not under Lightning"
+            )
+    else:
+        is_own = not sent_to_all and _draws_same_order(checkpoint, loader, sampler_replay)
+    if is_own == (checkpoint.rank == rank):
+        return checkpoint
+    return checkpoint._replace(rank=rank if is_own else NO_RANK)
+
+
+def _draws_same_order(checkpoint: Checkpoint, loader: DataLoader[Any], sampler_replay: SamplerReplay) -> bool:
+    """Whether the order is torch's own, and this rank was seeded as the saver was."""
+    rngs, position = sampler_replay.rngs, checkpoint.position
+    return (
+        type(sampler_replay.layers[-1]) in (SequentialSampler, RandomSampler)
+        and sampler_replay.layers[-1] is loader.sampler
+        and rngs.with_same_seed(checkpoint.rngs).keys() == rngs.read_torch().keys()
+        # Each rank may have a dataset of its own, and nothing shows whether the saved state is of this one.
+        and not (position and any(state.saved for state in position.workers))
+    )
+
+
+def _reads_same_stream(saved: FirstBatch | None, loader: DataLoader[Any], sampler_replay: SamplerReplay) -> bool:
+    """Read this rank's first batch, before it has any of the saved state, which may hold the saver's part too."""
+    if saved is None:
+        return False
+    tracker = EpochTracker(loader, sampler_replay, None, same_rank=False, snapshot_every=1)
+    attributes = AttributeSnapshot([loader.dataset])
+    try:
+        with sampler_replay.rngs.preserved():
+            sampler_replay.rngs.set(sampler_replay.rngs.with_same_seed(saved.rng_states))
+            for _ in make_iterator(loader, IteratorContext(Options.of(loader), LoaderHistory(), tracker)):
+                progress = tracker.history[-1].workers[saved.worker].progress
+                if progress and progress.batches:
+                    return progress.first_checksum == saved.checksum
+    finally:
+        attributes.restore()
+    return False

@@ -1,0 +1,142 @@
+"""Turn a checkpoint into one for another world size or batch size.
+
+Any one rank's checkpoint tells how much of the epoch all ranks have used. That count is trusted only on evidence: the
+order that this job's sampler makes must give the saved checksum when it is dealt out in the old way, and the sampler's
+own batches when it is dealt out in the new way.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from torch.utils.data import DataLoader
+
+from resilient_loader.checkpoint.dealing import Dealer, Remainder, Shard
+from resilient_loader.checkpoint.records import NO_RANK, Checkpoint, EpochPosition, LoaderSpec
+from resilient_loader.checkpoint.rng_registry import epochs_in
+from resilient_loader.checkpoint.sampler_replay import SamplerReplay, SamplerTrace
+from resilient_loader.checkpoint.validation import STREAM, misfit
+from resilient_loader.checksum import BY_VERSION, VERSION
+from resilient_loader.transport.messages import WorkerState
+
+_OR_START_ANEW = "Resume with the earlier ranks and batch size, or leave the loader's state out to begin the epoch anew"
+_STREAM = f"Only the stream knows which samples are left, so they cannot be dealt out anew. {_OR_START_ANEW}"
+_OTHER_SAMPLER = (
+    "The rest of an epoch can be dealt out anew only if both jobs use a DistributedSampler, with its usual sharding "
+    f"and plain batches. One with num_replicas=1 and rank=0 serves a single process. {_OR_START_ANEW}"
+)
+_OTHER_ORDER = (
+    "The rest of the epoch cannot be dealt out anew, because the sampler does not give the order that the saved job "
+    f"had. Give it that job's seed, shuffle and drop_last. {_OR_START_ANEW}"
+)
+_OUT_OF_ORDER = (
+    "With in_order=False, one rank's state does not tell which samples the others have used, so the rest of the epoch "
+    f"cannot be dealt out anew. {_OR_START_ANEW}"
+)
+
+
+class Resharded(NamedTuple):
+    checkpoint: Checkpoint  # it is no rank's own, so it brings no worker states
+    batches_left: int  # in the saved epoch, on each rank
+    message: str  # for the log
+
+
+class _Change(NamedTuple):
+    name: str
+    saved: int | None
+    here: int | None
+
+
+def is_needed(checkpoint: Checkpoint, spec: LoaderSpec, replay: SamplerReplay) -> bool:
+    return bool(_changes(checkpoint, spec, replay))
+
+
+def reshard(checkpoint: Checkpoint, loader: DataLoader[Any], spec: LoaderSpec, replay: SamplerReplay) -> Resharded:
+    """Raises ValueError, with the remedy, if the rest of the epoch cannot be dealt out. Changes nothing."""
+    dealer, saved, changes = Dealer(replay.sampler), checkpoint.position, _changes(checkpoint, spec, replay)
+    try:
+        if not dealer.is_distributed:
+            raise _Refused(_STREAM if spec.kind == STREAM else _OTHER_SAMPLER)
+        if saved is None or saved.finished:
+            remainder, samples_left = None, 0
+        elif saved.delivered_out_of_order or (not loader.in_order and checkpoint.num_workers > 1):
+            raise _Refused(_OUT_OF_ORDER)
+        else:
+            remainder = _remainder_of(checkpoint, saved, dealer, replay)
+            samples_left = len(dealer.sampler.dataset) - remainder.used
+    except _Refused as refusal:
+        raise ValueError(f"{misfit(*changes[0])}. {refusal}") from None
+
+    position = EpochPosition(0, 0, (WorkerState(),)) if remainder else None
+    epochs = epochs_in(remainder.rng_states if remainder else checkpoint.rngs)
+    trace = SamplerTrace(None, {}, remainder=remainder)
+    return Resharded(
+        Checkpoint(NO_RANK, 0, spec, epochs, trace, None, position, shard=dealer.shard),
+        dealer.count(samples_left, dealer.shard, dealer.batch_size),
+        _describe(changes, samples_left if remainder else None, saved),
+    )
+
+
+class _Refused(Exception):
+    """Its text gives the reason and the remedy."""
+
+
+def _changes(checkpoint: Checkpoint, spec: LoaderSpec, replay: SamplerReplay) -> list[_Change]:
+    saved, here = checkpoint.shard, replay.shard
+    changes = [
+        _Change("world size", checkpoint.spec.world_size, spec.world_size),
+        _Change("batch size", checkpoint.spec.batch_size, spec.batch_size),
+    ]
+    if saved and here and (saved.num_replicas, here.num_replicas) != changes[0][1:]:
+        changes.append(_Change("sampler's num_replicas", saved.num_replicas, here.num_replicas))
+    return [change for change in changes if change.saved != change.here]
+
+
+def _remainder_of(checkpoint: Checkpoint, saved: EpochPosition, dealer: Dealer, replay: SamplerReplay) -> Remainder:
+    trace, batch_size = checkpoint.trace, checkpoint.spec.batch_size
+    at_first_item = trace.rng_entries[0].rng_states if trace.rng_entries else epochs_in(checkpoint.rngs)
+    used, rng_states = trace.remainder or Remainder(0, trace.at_iter | at_first_item)
+    with replay.rngs.preserved():
+        replay.rngs.set(rng_states)
+        order = dealer.order()
+        replay.rngs.set(rng_states)
+        if _checksum(dealer.usual_batches()) != _checksum(dealer.deal(order, 0, dealer.shard, dealer.batch_size)):
+            raise _Refused(_OTHER_SAMPLER)
+    for shard in _possible_shards(checkpoint):
+        asked = itertools.islice(dealer.deal(order, used, shard, batch_size), trace.asked)
+        if _checksum(asked, trace.checksum_version) == trace.checksum:
+            if saved.batches >= dealer.count(len(order) - used, shard, batch_size):
+                return Remainder(len(order), rng_states)  # What `drop_last` has dropped does not come back.
+            return Remainder(used + saved.batches * (batch_size or 1) * shard.num_replicas, rng_states)
+    raise _Refused(_OTHER_ORDER)
+
+
+def _possible_shards(checkpoint: Checkpoint) -> Iterator[Shard]:
+    """Format 1 does not name the saved shard. It is most likely the rank's own, but ranks may have shared one."""
+    if checkpoint.shard is not None:
+        yield checkpoint.shard
+        return
+    world_size = checkpoint.spec.world_size
+    yield Shard(world_size, checkpoint.rank)
+    for num_replicas in range(world_size, 0, -1):
+        if world_size % num_replicas == 0:
+            yield from (Shard(num_replicas, rank) for rank in range(num_replicas))
+
+
+def _checksum(batches: Iterable[Any], version: int = VERSION) -> int:
+    checksum = 0
+    for batch in batches:
+        checksum = BY_VERSION[version](batch, checksum)
+    return checksum
+
+
+def _describe(changes: Sequence[_Change], samples_left: int | None, saved: EpochPosition | None) -> str:
+    changed = " and ".join(f"the {name} has changed from {old} to {new}" for name, old, new in changes)
+    outcome = "the next epoch is an ordinary one"
+    if samples_left is not None:
+        outcome = f"the {samples_left} samples left in this epoch are dealt out anew"
+    has_own_state = saved is not None and any(state.saved for state in saved.workers)
+    dropped = "random numbers and the dataset's own state_dict() are" if has_own_state else "random numbers are"
+    return f"{changed}, so {outcome}; the {dropped} not restored"

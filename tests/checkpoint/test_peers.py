@@ -1,0 +1,114 @@
+"""Ranks that read the same data share one state. Ranks that read other data are not given the saver's."""
+
+import itertools
+import os
+import random
+
+import pytest
+import torch
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
+
+from resilient_loader import StatefulDataLoader
+from tests.checkpoint.test_resume import WORKERS, Noisy, each
+from tests.checkpoint.test_resume_streams import CountsEpochs
+from tests.support.faults import Augmented, AugmentedStream, StatefulStream, plain, seed_all
+from tests.support.resuming import indices, saved_after, through_json
+
+
+@pytest.fixture
+def become(monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    return lambda rank, seed=7: (monkeypatch.setenv("RANK", str(rank)), seed_all(seed))
+
+
+SHARED = {
+    "stream": lambda: {"dataset": AugmentedStream(length=18)},
+    "stream with a state": lambda: {"dataset": StatefulStream(length=18)},
+    "stream that counts epochs": lambda: {"dataset": CountsEpochs(length=18)},
+    "shuffle": lambda: {"dataset": Augmented(length=18), "shuffle": True},
+    "same shard": lambda: {"dataset": Noisy(), "sampler": DistributedSampler(range(22), 1, 0)},
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "workers"), [*((name, 0) for name in SHARED), ("stream with a state", 2), ("same shard", 1)]
+)
+def test_peers_go_on_from_each_others_states_with_the_same_bits(become, name, workers, caplog):
+    def epochs(loader):
+        while True:
+            yield from map(plain, loader)
+
+    become(0)
+    unbroken = list(itertools.islice(epochs(DataLoader(batch_size=3, num_workers=workers, **SHARED[name]())), 13))
+    seen, state = [], {}
+    for rank, steps in (0, 2), (1, 7), (0, 4):
+        become(rank)
+        torch.rand(len(seen))  # A resumed job need not have drawn as often as the first before it loads.
+        loader = StatefulDataLoader(batch_size=3, num_workers=workers, **SHARED[name]())
+        loader.load_state_dict(state)
+        seen += itertools.islice(epochs(loader), steps)
+        state = through_json(loader.state_dict())
+    assert seen == unbroken
+    assert "restored" not in caplog.text
+
+
+class Strided(IterableDataset):
+    def __iter__(self):
+        return itertools.count(int(os.environ["RANK"]), 2)
+
+
+class StateHoldsThePart(IterableDataset):
+    """With rank 0's state it repeats rank 0's batches, so a replay would find nothing wrong."""
+
+    next = None
+
+    def __iter__(self):
+        self.next = int(os.environ["RANK"]) if self.next is None else self.next
+        while True:
+            self.next += 2
+            yield self.next
+
+    def state_dict(self):
+        return {"next": self.next}
+
+    def load_state_dict(self, state):
+        self.next = state["next"]
+
+
+class Resampled(IterableDataset):
+    """Only the ranks' seeds set them apart."""
+
+    def __iter__(self):
+        return iter(random.random, None)
+
+
+@each("workers", WORKERS)
+@pytest.mark.parametrize("kind", [Strided, StateHoldsThePart, Resampled])
+def test_rank_with_another_part_of_a_stream_refuses_the_state_and_is_unchanged(become, kind, workers):
+    become(0)
+    _, state = saved_after(StatefulDataLoader(kind(), 3, **workers), 4)
+    seed = 8 if kind is Resampled else 7
+    become(1, seed)
+    loader = StatefulDataLoader(kind(), 3, **workers)
+    with pytest.raises(ValueError, match=r"the state is rank 0's, and this is rank 1.*its own state"):
+        loader.load_state_dict(state)
+    first = plain(next(iter(loader)))
+    become(1, seed)
+    assert first == plain(next(iter(DataLoader(kind(), 3, **workers))))
+
+
+def test_state_from_before_the_first_batch_lets_any_rank_begin(become):
+    become(0)
+    _, state = saved_after(StatefulDataLoader(StateHoldsThePart(), 2), 0)
+    become(1)
+    loader = StatefulDataLoader(StateHoldsThePart(), 2)
+    loader.load_state_dict(state)
+    assert next(iter(loader)).tolist() == [3, 5]
+
+
+def test_rank_that_now_has_another_shard_takes_only_the_position(become):
+    become(0)
+    _, state = saved_after(StatefulDataLoader(Augmented(), 3, sampler=DistributedSampler(range(60), 2, 0)), 4)
+    loader = StatefulDataLoader(Augmented(), 3, sampler=DistributedSampler(range(60), 2, 1))
+    loader.load_state_dict(state)
+    assert indices(map(plain, loader)) == list(loader.sampler)[12:]
