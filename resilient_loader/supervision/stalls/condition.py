@@ -50,7 +50,7 @@ def diagnose(
     others_cpu = abs(now.cpu_seconds - before.cpu_seconds - own_cpu)
     talked = abs(now.tcp_bytes - before.tcp_bytes)
     moved = talked + abs(now.bytes_moved - before.bytes_moved)
-    if now.stopped and before.stopped and own_cpu == 0:
+    if now.stopped and before.stopped and own_cpu < _CPU_RESOLUTION:
         return Condition.STOPPED
     if awaited.is_response:
         return Condition.AWAITS_RESPONSE
