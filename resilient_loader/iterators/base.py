@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import itertools
 import logging
+import sys
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -16,6 +17,7 @@ from torch.utils.data import DataLoader
 
 from resilient_loader.compat import linux
 from resilient_loader.compat.torch_internals import TorchIterator
+from resilient_loader.errors import ReplayError, ResourceError
 from resilient_loader.events import Event
 from resilient_loader.fetch.batch import list_indices
 from resilient_loader.fetch.config import FetchConfig
@@ -23,6 +25,8 @@ from resilient_loader.fetch.losses import LOST_IN_A_ROW
 from resilient_loader.iterators.context import EpochStart, IteratorContext
 from resilient_loader.iterators.loss_budget import LossBudget
 from resilient_loader.reporting import logger
+from resilient_loader.resources.effects import abandoned
+from resilient_loader.resources.effects.safety import explain
 from resilient_loader.retry.policy import GaveUp
 from resilient_loader.transport.batches import unpack
 from resilient_loader.transport.exceptions import unpack_error
@@ -51,6 +55,8 @@ class BaseIterator(TorchIterator):
 
     def settle_start(self, base_seed: int, states: list[WorkerState], epoch: int) -> EpochStart:
         """Reset what belongs to one epoch. Returns where the epoch begins, which a checkpoint may have moved."""
+        if (file := self.history.refused_file) and file in abandoned.still_there():
+            raise (ReplayError if self.is_stream else ResourceError)(explain(file))
         self._budget = LossBudget(self.options.max_failure_rate, None if self.is_stream else self.dataset)
         self._recent.clear()
         self._read_ahead.clear()
@@ -113,6 +119,7 @@ class BaseIterator(TorchIterator):
         return list(item) if self.batched and isinstance(item, Iterator) else item
 
     def before_raising(self) -> None:
+        self.history.refused_file = abandoned.remember_named_by(sys.exc_info()[1]) or self.history.refused_file
         self.reporter.summarise()
 
     def check_losses(self, worker: int | None, tried: int, losses: tuple[SampleFailure, ...]) -> None:

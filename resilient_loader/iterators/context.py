@@ -10,6 +10,7 @@ from resilient_loader.fetch.dataset_state import DatasetState
 from resilient_loader.options import Options
 from resilient_loader.reporting import Reporter
 from resilient_loader.supervision.pool import LaunchHistory
+from resilient_loader.transport.effects import Effect
 from resilient_loader.transport.messages import WorkerState
 
 
@@ -20,6 +21,7 @@ class LoaderHistory:
     reporter: Reporter = field(default_factory=Reporter)
     launch_history: LaunchHistory = field(default_factory=LaunchHistory)
     dataset_state: DatasetState | None = None  # without workers
+    refused_file: Effect | None = None  # half written, and named by an error
 
     def state_of(self, dataset: Any) -> DatasetState:
         """Without workers, all epochs read the same dataset, so they share one."""

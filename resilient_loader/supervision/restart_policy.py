@@ -15,6 +15,7 @@ from collections import Counter, deque
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from resilient_loader.resources.effects.files import has_unseen_end
 from resilient_loader.resources.effects.safety import Judgement, Recovery, Safety, judge
 from resilient_loader.transport.effects import Effect, EffectKind
 from resilient_loader.transport.messages import Attempts, RestartRequest, Task, TaskResult, WorkerState
@@ -160,7 +161,8 @@ class RestartPolicy:
             if effect.kind is EffectKind.SHARED_QUESTION and (effect.task, effect.position) not in busy
             else effect
             for effect in effects
-            if replays or self.task(effect.task)
+            if (replays or self.task(effect.task))
+            and ((effect.task, effect.position) in busy or not has_unseen_end(effect))
         ]
 
     def judge_restart_request(self, unit: WorkUnit, request: RestartRequest) -> Verdict:

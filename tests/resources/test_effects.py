@@ -15,6 +15,7 @@ import urllib.request
 import uuid
 from pathlib import Path
 
+import numpy as np
 import pytest
 from torch.utils.data import IterableDataset
 
@@ -376,6 +377,82 @@ def test_a_temporary_file_is_harmless_also_if_a_later_worker_died_after_finishin
     fetch = cached(tmp_path, renamed(lambda path: f"{path}.{os.getpid()}"), faults)
     loader = DataLoader(Indexed(4, fetch), 4, num_workers=1, collate_fn=lambda batch: faults("collate") or batch)
     assert list(loader) == [[20_000] * 4]
+
+
+def through_a_descriptor(path, midway):
+    fd = os.open(path, os.O_WRONLY | os.O_CREAT)
+    try:
+        os.write(fd, b"a")
+        os.write(fd, midway() or b"b")
+    finally:
+        os.close(fd)
+
+
+def through_a_map(path, midway):
+    array = np.memmap(path, mode="w+", shape=2)
+    array[0] = ord("a")
+    array[1] = midway() or ord("b")
+
+
+def piece_by_piece(path, midway):
+    for piece in (lambda: b"", lambda: b"a", lambda: midway() or b"b"):
+        data = piece()
+        with open(path, "ab") as file:
+            file.write(data)
+
+
+def as_a_folder(path, midway):
+    path.mkdir()
+    (path / "0").write_bytes(b"a")
+    (path / "1").write_bytes(midway() or b"b")
+
+
+def read_all(path):
+    return b"".join(map(read_all, sorted(path.iterdir()))) if path.is_dir() else path.read_bytes()
+
+
+@retry_or_restart
+@pytest.mark.parametrize("download", [through_a_descriptor, through_a_map, piece_by_piece, as_a_folder])
+class TestCachesWhoseEndIsNotSeen:
+    def test_half_of_one_is_not_served(self, workers, fault, download, tmp_path):
+        fill = cached(tmp_path, download, Faults(tmp_path, {5: fault}))
+        with pytest.raises(ResourceError, match=r"5\.bin was being written"):
+            samples(lambda index: (fill(index), read_all(tmp_path / f"{index}.bin"))[1], workers)
+
+    def test_one_is_whole_once_its_sample_has_ended_or_read_it(self, workers, fault, download, tmp_path):
+        faults = Faults(tmp_path, {5: fault})
+
+        def fetch(index):
+            if is_new := not (path := tmp_path / f"{index}.bin").exists():
+                download(path, lambda: None)
+            return (b"ab" if is_new and index == 4 else read_all(path), faults(index))[0]
+
+        assert samples(fetch, workers) == [b"ab"] * 16
+
+
+@retry_or_restart
+def test_a_cache_that_gives_each_download_a_new_name_recovers(workers, fault, tmp_path):
+    """This is how diskcache works: its index gets the name once the file is whole."""
+    faults = Faults(tmp_path, {5: fault})
+
+    def fetch(index):
+        in_place(lambda path: path.open("xb"))(path := tmp_path / uuid.uuid4().hex, lambda: faults(index))
+        return len(path.read_bytes())
+
+    assert samples(fetch, workers) == [20_000] * 16
+
+
+@pytest.mark.parametrize(("workers", "fault", "persistent"), [(0, reset, False), (1, kill, False), (2, reset, True)])
+def test_a_file_that_an_error_has_named_is_not_served_later(workers, fault, persistent, tmp_path):
+    dataset = Indexed(8, cached(tmp_path, WRITERS["open"], Faults(tmp_path, {5: fault})))
+    loader = DataLoader(dataset, None, num_workers=workers, persistent_workers=persistent)
+    for _ in range(2):
+        with pytest.raises(ResourceError, match=r"5\.bin was being written"):
+            list(loader)
+    with pytest.raises(ResourceError, match=r"5\.bin was being written"):
+        samples(lambda index: (tmp_path / "5.bin").read_bytes(), workers)
+    (tmp_path / "5.bin").unlink()
+    assert list(loader) == [20_000] * 8
 
 
 def test_a_skipped_sample_does_not_leave_half_a_file_for_the_next_epoch(tmp_path):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dis
 import io
+import mmap
 import os
 import re
 import shlex
@@ -24,6 +25,8 @@ from resilient_loader.retry.causes import causes
 from resilient_loader.transport.effects import Effect, EffectKind, EffectTable
 
 _MAY_BE_A_LOG = " (may be a log)"  # ends the site of a file that does harm only if it is seen to be read
+_END_UNSEEN = " (its end is not seen)"  # likewise, for one that is unfinished until its sample ends or reads it
+_MAX_UNSEEN = 64
 _RAISE = dis.opmap["RAISE_VARARGS"]
 
 Stamp = tuple[int, int]  # a task, and a position in it
@@ -40,6 +43,7 @@ class _Write:
     closed: bool = False
     interrupted: bool = False  # closed by an exception on its way up
     reported: bool = False
+    is_new: bool = False  # it has created the file, and nothing has read that since
 
     @property
     def effect(self) -> Effect:
@@ -48,9 +52,11 @@ class _Write:
 
 @dataclass
 class _Leftover:
+    effect: Effect
     signature: object  # of the file as the failed work left it
     was_read: bool = False
     was_rewritten: bool = False
+    has_successor: bool = False  # the same work has since created a file under a new name
 
 
 class FileWrites:
@@ -60,6 +66,7 @@ class FileWrites:
         self.has_started_programs = False
         self._table, self._on_side_effect = table, on_side_effect
         self._writes: list[_Write] = []
+        self._unseen: dict[str, tuple[Effect, int | None]] = {}  # by path, each with its entry
         self._by_site: dict[str, deque[_Write]] = {}
         self._leftovers: dict[str, _Leftover] = {}
         self.abandoned: dict[str, Effect] = {}  # by an earlier iterator's workers
@@ -71,19 +78,56 @@ class FileWrites:
         self._random_names.append(os.path.abspath(os.fsdecode(path)))
 
     def on_open(self, target: Any, mode: str | None, flags: int, frame: FrameType, stamp: Stamp) -> None:
-        creates = flags & os.O_CREAT
-        if not (creates or self._leftovers or self.abandoned):
+        writes = flags & os.O_ACCMODE != os.O_RDONLY
+        if not flags & os.O_CREAT:
+            self.on_use(target, reads=not writes)
             return
-        path = os.readlink(f"/proc/self/fd/{target}") if type(target) is int else os.path.abspath(os.fsdecode(target))
-        if leftover := self._leftovers.get(path):
-            leftover.was_rewritten |= bool(flags & os.O_TRUNC)
-            leftover.was_read |= flags & os.O_ACCMODE == os.O_RDONLY
-        if not creates and (abandoned := self.abandoned.get(path)) and signature_of(path) == abandoned.detail:
-            self.abandoned_and_read.append(abandoned)
-        # `os.open` has no mode, and gives no object whose closing could be seen.
-        if creates and mode is not None and self._can_be_found(path) and (file := cpython.file_being_opened()):
-            write = self._add(path, _site(frame) + _MAY_BE_A_LOG * bool(flags & os.O_APPEND), frame, stamp, file)
+        path = _path_of(target)
+        self._note_changes_to(path, anew=bool(flags & os.O_TRUNC))
+        if not writes or not self._can_be_found(path):
+            return
+        is_new = not os.path.lexists(path)
+        if mode is None:  # `os.open` gives no object whose closing could be seen.
+            if is_new and "lock" not in os.path.basename(path):
+                self._add_unseen(path, frame, stamp)
+        elif file := cpython.file_being_opened():
+            appends, site = bool(flags & os.O_APPEND), _site(frame)
+            if appends and self._has_created(path, stamp):  # It is written piece by piece.
+                self._add_unseen(path, frame, stamp)
+            elif not appends:
+                self._forget_unseen(path)
+            for leftover in list(self._leftovers.values()) if flags & os.O_EXCL else ():
+                _, task, position, name, old_site = leftover.effect
+                leftover.has_successor |= name != path and (task, position) == stamp and old_site == site
+            write = self._add(path, site + _MAY_BE_A_LOG * appends, frame, stamp, file)
+            write.is_new = is_new
             self._see_close(file, write)
+
+    def on_use(self, target: Any, *, reads: bool = True) -> None:
+        """An existing file is opened, or a folder is listed."""
+        if not (self._leftovers or self.abandoned or self._unseen or self._writes):
+            return
+        path = _path_of(target)
+        if (abandoned := self.abandoned.get(path)) and signature_of(path) == abandoned.detail:
+            self.abandoned_and_read.append(abandoned)
+        if not reads:
+            return
+        if leftover := self._leftovers.get(path):
+            leftover.was_read = True
+        self._forget_unseen(path)
+        for write in self._writes[-_MAX_UNSEEN:]:
+            write.is_new &= write.path != path
+
+    def on_new_folder(self, target: Any, frame: FrameType, stamp: Stamp) -> None:
+        self._note_changes_to(path := _path_of(target), anew=True)
+        if not os.path.lexists(path) and self._can_be_found(path):
+            self._add_unseen(path, frame, stamp)
+
+    def on_map(self, fd: int, access: int, frame: FrameType, stamp: Stamp) -> None:
+        """A file that is mapped into memory is written after it has been closed."""
+        is_writable = access in (mmap.ACCESS_DEFAULT, mmap.ACCESS_WRITE)
+        if self._writes and is_writable and self._has_created(path := _path_of(fd), stamp):
+            self._add_unseen(path, frame, stamp)
 
     def on_program(self, arguments: Any, folder: Any, frame: FrameType, stamp: Stamp) -> None:
         """A path among a program's arguments that does not exist yet may be its output, as with `curl -o`."""
@@ -110,11 +154,13 @@ class FileWrites:
             elif not write.closed and not is_held(writer := write.writer()):
                 is_abandoned = any(raw_file(value) is writer for value in _locals_of(error))
                 effects.append(write.effect._replace(detail=write.site + _MAY_BE_A_LOG * (not is_abandoned)))
-        return effects
+        named = {effect.name for effect in effects if not may_be_a_log(effect)}
+        return [*effects, *(effect for effect, _ in list(self._unseen.values()) if effect.name not in named)]
 
     def suspect(self, effect: Effect) -> None:
         """Watch what the next attempt does with a file that the last one has left unfinished."""
-        self._leftovers[effect.name] = _Leftover(signature_of(effect.name))
+        self._leftovers[effect.name] = _Leftover(effect, signature_of(effect.name))
+        self._forget_unseen(effect.name)
         for write in list(self._writes):
             write.reported |= write.path == effect.name
 
@@ -126,6 +172,8 @@ class FileWrites:
             return True
         if leftover.was_read:
             return False
+        if leftover.has_successor or has_unseen_end(effect) or os.path.isdir(effect.name):
+            return True
         is_empty = os.path.getsize(effect.name) == 0
         if may_be_a_log(effect) or (is_empty and (not redone or "lock" in os.path.basename(effect.name))):
             return True
@@ -138,6 +186,26 @@ class FileWrites:
         for write in list(self._writes):
             if write.stamp[0] <= task and (write.closed or not keep_open_files or write.writer() is None):
                 self._forget(write)
+        for effect, _ in list(self._unseen.values()):
+            if effect.task <= task:
+                self._forget_unseen(effect.name)
+
+    def _note_changes_to(self, path: str, *, anew: bool) -> None:
+        for name, leftover in list(self._leftovers.items()):
+            leftover.was_rewritten |= (anew and path == name) or path.startswith(name + os.sep)
+
+    def _has_created(self, path: str, stamp: Stamp) -> bool:
+        return any(it.is_new and it.path == path and it.stamp == stamp for it in self._writes[-_MAX_UNSEEN:])
+
+    def _add_unseen(self, path: str, frame: FrameType, stamp: Stamp) -> None:
+        for old in [path, *list(self._unseen)[:-_MAX_UNSEEN]]:
+            self._forget_unseen(old)
+        effect = Effect(EffectKind.UNFINISHED_FILE, *stamp, path, _site(frame) + _END_UNSEEN)
+        self._unseen[path] = effect, (entry := self._table.reserve(path, effect.detail))
+        self._table.set(entry, effect.kind, *stamp)
+
+    def _forget_unseen(self, path: str) -> None:
+        self._table.release(self._unseen.pop(path, (None, None))[1])
 
     def _can_be_found(self, path: str) -> bool:
         is_special = os.path.exists(path) and not os.path.isfile(path)
@@ -211,6 +279,10 @@ def raw_file(file: Any) -> object:
     return buffered.raw if is_buffered else buffered
 
 
+def _path_of(target: Any) -> str:
+    return os.readlink(f"/proc/self/fd/{target}") if type(target) is int else os.path.abspath(os.fsdecode(target))
+
+
 def _locals_of(error: BaseException) -> list[object]:
     frames = [frame for link in causes(error) for frame, _ in traceback.walk_tb(link.__traceback__)]
     return [value for frame in frames for value in frame.f_locals.values()]
@@ -238,10 +310,15 @@ def may_be_a_log(effect: Effect) -> bool:
     return effect.detail.endswith(_MAY_BE_A_LOG)
 
 
+def has_unseen_end(effect: Effect) -> bool:
+    return effect.detail.endswith(_END_UNSEEN)
+
+
 def signature_of(path: str) -> str | None:
-    """It changes when the file is written to or replaced. None if there is no such file."""
+    """It changes when the file or folder is written to or replaced. None if there is neither."""
     try:
         info = os.stat(path)
     except OSError:
         return None
-    return f"{info.st_ino} {info.st_size} {info.st_mtime_ns}" if stat.S_ISREG(info.st_mode) else None
+    is_special = not (stat.S_ISREG(info.st_mode) or stat.S_ISDIR(info.st_mode))
+    return None if is_special else f"{info.st_ino} {info.st_size} {info.st_mtime_ns}"

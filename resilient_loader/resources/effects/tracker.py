@@ -11,10 +11,9 @@ from typing import Any
 
 from resilient_loader.compat import linux
 from resilient_loader.errors import ReplayError, ResourceError
-from resilient_loader.resources.effects import connections
-from resilient_loader.resources.effects.abandoned import EARLIER_ITERATOR
+from resilient_loader.resources.effects import abandoned, connections
 from resilient_loader.resources.effects.channels import ChannelUse, follow_channels
-from resilient_loader.resources.effects.files import FileWrites, Stamp
+from resilient_loader.resources.effects.files import FileWrites, Stamp, has_unseen_end
 from resilient_loader.resources.effects.requests import SEND_EVENT, RequestLog, follow_clients
 from resilient_loader.resources.effects.safety import Recovery, Safety, explain, hazard, judge
 from resilient_loader.resources.manager import ResourceManager, waits_on_processes
@@ -152,7 +151,7 @@ class EffectTracker:
         """A pipe is checked now, since the next read would take its leftovers. The files are returned, for later."""
         files = [effect for effect in effects if effect.kind is EffectKind.UNFINISHED_FILE and effect.task >= 0]
         for effect in effects:
-            if effect.kind is EffectKind.UNFINISHED_FILE and effect.task == EARLIER_ITERATOR:
+            if effect.kind is EffectKind.UNFINISHED_FILE and effect.task == abandoned.EARLIER_ITERATOR:
                 self.files.abandoned[effect.name] = effect
             elif effect in files:
                 self.files.suspect(effect)
@@ -163,13 +162,15 @@ class EffectTracker:
     def _is_redone(self, effect: Effect) -> bool:
         """Whether an effect belongs to the work that this thread is about to do again, or to give up."""
         task, position = self.stamp()
-        if effect.kind is EffectKind.SHARED_QUESTION:  # An earlier sample has ended, and so has had its answer.
+        if effect.kind is EffectKind.SHARED_QUESTION or has_unseen_end(effect):  # These end with their sample.
             return (effect.task, effect.position) == (task, position)
         return self._is_stream or (effect.task == task and (position < 0 or effect.position == position))
 
     def _refusal(self, effect: Effect, cause: BaseException | None) -> RuntimeError:
         error = (ReplayError if self._is_stream else ResourceError)(explain(effect))
         error.__cause__ = cause
+        if effect.kind is EffectKind.UNFINISHED_FILE and (file := abandoned.attach(error, effect)):
+            self.files.abandoned[file.name] = file
         return error
 
 
@@ -181,6 +182,12 @@ _HANDLERS: dict[str, Callable[..., None]] = {
     "open": lambda tracker, frame, path, mode, flags: tracker.files.on_open(path, mode, flags, frame, tracker.stamp()),
     "subprocess.Popen": lambda tracker, frame, _, args, cwd, env: tracker.files.on_program(
         args, cwd, frame, tracker.stamp()
+    ),
+    "os.mkdir": lambda tracker, frame, path, *_: tracker.files.on_new_folder(path, frame, tracker.stamp()),
+    "os.listdir": lambda tracker, frame, path: tracker.files.on_use(path),
+    "os.scandir": lambda tracker, frame, path: tracker.files.on_use(path),
+    "mmap.__new__": lambda tracker, frame, fd, _, access, offset: tracker.files.on_map(
+        fd, access, frame, tracker.stamp()
     ),
     "http.client.send": lambda tracker, frame, connection, data: tracker.on_http_send(data),
     SEND_EVENT: lambda tracker, frame, data: tracker.on_http_send(data),
