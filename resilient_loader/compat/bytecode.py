@@ -11,6 +11,8 @@ from typing import NamedTuple
 
 STORE_ATTR, STORE_GLOBAL = dis.opmap["STORE_ATTR"], dis.opmap["STORE_GLOBAL"]
 _ARITHMETIC = ("BINARY_OP", "BINARY_ADD", "BINARY_SUBTRACT", "INPLACE_")  # Python 3.10 has an opcode for each operator.
+_LOADS = ("LOAD_ATTR", "LOAD_GLOBAL", "LOAD_DEREF", "LOAD_CONST")  # A constant may be the name in a call of `getattr`.
+_STORES, _ITEM_STORES = ("STORE_ATTR", "STORE_GLOBAL", "STORE_DEREF"), ("STORE_SUBSCR", "STORE_SLICE")
 _TESTS = ("COMPARE_OP", "CONTAINS_OP", "POP_JUMP", "JUMP_IF", "UNARY_NOT")
 
 
@@ -43,13 +45,53 @@ def stored_names(code: CodeType, opcode: int) -> set[str]:
     return names
 
 
+def stored_cells(code: CodeType) -> set[str]:
+    """The variables of an enclosing function that it assigns, as `nonlocal` allows."""
+    if not code.co_freevars or dis.opmap["STORE_DEREF"] not in code.co_code[::2]:
+        return set()
+    return _operands(list(dis.get_instructions(code)), ("STORE_DEREF",)) & {*code.co_freevars}
+
+
+def guards_at(code: CodeType, offset: int) -> dict[str, bool]:
+    """The names that a condition tests, and that its block has assigned by the time that it gets to `offset`.
+
+        if self.shard != shard:
+            self.shard = shard
+            self.rows = download(shard)  # Here it gives {"shard": True}.
+
+    Each comes with whether the block has more to assign. A block that only goes on to `raise` has no such names.
+    """
+    lines, guards = list(_lines(code)), {}
+    instructions = [instruction for line in lines for instruction in line]
+    for line in lines:
+        for start, end in _blocks_of(line, instructions):
+            if not start < offset < end:
+                continue
+            done = [other for other in lines if start < other[0].offset and other[-1].offset < offset]
+            assigned = [_operands(other, _LOADS if _has(other, _ITEM_STORES) else _STORES) for other in done]
+            rest = [instruction for instruction in instructions if offset <= instruction.offset < end]
+            has_more = _has(rest, (*_STORES, *_ITEM_STORES))
+            if has_more or not _has(rest[:1], ("RAISE_VARARGS",)):
+                guards.update(dict.fromkeys(_operands(line, _LOADS) & set().union(*assigned), has_more))
+    return guards
+
+
+def _blocks_of(line: list[dis.Instruction], instructions: list[dis.Instruction]) -> Iterator[tuple[int, int]]:
+    """The ranges of offsets that a line's conditions decide about. After an early return, that is all the rest."""
+    for jump in line:
+        if jump.opname.startswith("POP_JUMP") and jump.argval > jump.offset:
+            yield jump.offset, jump.argval
+            if _has([it for it in instructions if it.offset < jump.argval][-1:], ("RETURN_",)):
+                yield jump.argval - 1, instructions[-1].offset + 1
+
+
 def usage_of(name: str, codes: Iterable[CodeType]) -> Usage:
-    usages = [_usage_in(code, name) for code in codes if name in code.co_names or name in _strings(code)]
+    usages = [_usage_in(code, name) for code in codes if name in _names(code)]
     return Usage._make(any(usage[field] for usage in usages) for field in range(len(Usage._fields)))
 
 
-def _strings(code: CodeType) -> list[str]:
-    return [constant for constant in code.co_consts if type(constant) is str]
+def _names(code: CodeType) -> list[str]:
+    return [*code.co_names, *code.co_freevars, *(constant for constant in code.co_consts if type(constant) is str)]
 
 
 @functools.lru_cache(maxsize=1024)
@@ -57,14 +99,13 @@ def _usage_in(code: CodeType, name: str) -> Usage:
     is_advanced = is_read = is_tested = stores_items = False
     aliases: set[object] = set()  # The local variables that were computed from it.
     for line in _lines(code):
-        stores_items |= _has(line, ("STORE_SUBSCR", "STORE_SLICE"))
-        # A constant may be the name in a call of `getattr`.
-        loads = name in _operands(line, ("LOAD_ATTR", "LOAD_GLOBAL", "LOAD_CONST"))
+        stores_items |= _has(line, _ITEM_STORES)
+        loads = name in _operands(line, _LOADS)
         if not loads and aliases.isdisjoint(_operands(line, ("LOAD_FAST",))):
             continue
         aliases.update(_operands(line, ("STORE_FAST",)))
         is_tested |= _has(line, _TESTS)
-        if name in _operands(line, ("STORE_ATTR", "STORE_GLOBAL")) and _has(line, _ARITHMETIC):
+        if name in _operands(line, _STORES) and _has(line, _ARITHMETIC):
             is_advanced = True
         else:
             is_read = True

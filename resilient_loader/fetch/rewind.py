@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, TypeVar
 
 from resilient_loader import random_state
+from resilient_loader.fetch import guards
 from resilient_loader.fetch.attribute_state import AttributeState, AttributeValues
 from resilient_loader.fetch.variables import DictSize, Variable, is_named_as_counter, is_seeding, words_of
 from resilient_loader.random_state import GlobalRngState
@@ -58,6 +59,7 @@ class Rewind:
         self._advanced_earlier = set(attributes.variables.changed)
         self._counters: dict[Variable, Any] = {}  # Each with its value from before the work.
         self._seeding: dict[Variable, Any] = {}  # Undoing these makes the work seed its generators again.
+        self._guards: dict[Variable, Any] = {}  # Undoing these makes it load again what it has left half loaded.
         self._start = before.attributes
         self._note_changes()
 
@@ -67,6 +69,8 @@ class Rewind:
     def undo_global_draws(self) -> None:
         """For work that is given up. A draw from an own generator may be what failed, and would fail the next too."""
         random_state.rewind(self._before.rng)
+        for variable, value in self._guards.items():
+            variable.set(value)
 
     def redo(self, work: Callable[[], T], may_repeat: Callable[[Exception], bool]) -> T:
         """One more attempt. `may_repeat(error)` says whether the work may run again at once, with no renewal.
@@ -105,7 +109,7 @@ class Rewind:
             raise
 
     def _go_to(self, state: _OwnState) -> None:
-        for variable, value in (*state.counters.items(), *self._seeding.items()):
+        for variable, value in (*state.counters.items(), *self._seeding.items(), *self._guards.items()):
             variable.set(value)
         for variable in self._seeding:
             variable.changes = max(variable.changes - 1, 0)
@@ -125,6 +129,17 @@ class Rewind:
                     self._counters.setdefault(variable, old)
             elif is_seeding(variable) and not variables.is_advanced(variable) and self._can_undo(variable, old):
                 self._seeding.setdefault(variable, old)
+        if changes and self._rewinds_counters:
+            self._note_guards(changes)
+
+    def _note_guards(self, changes: list[tuple[Variable, Any]]) -> None:
+        for variable, value, may_count_faults in guards.interrupted(changes, one_sample=self._one_sample):
+            if variable in self._keep or self._attributes.variables.is_advanced(variable):
+                continue
+            if not may_count_faults:
+                self._guards.setdefault(variable, value)
+            elif variable.path not in self._attributes.never_rewound:
+                self._counters.setdefault(variable, value)
 
     def _counts_samples(self, counter: Variable) -> bool:
         """A number that only failures advance, such as the index of a mirror, is meant to stay advanced."""
@@ -142,4 +157,5 @@ class Rewind:
         for variable, _ in self._after_failure.changes_in(now):
             self._counters.pop(variable, None)
             self._seeding.pop(variable, None)
+            self._guards.pop(variable, None)
         return now

@@ -8,12 +8,13 @@ beside such things must show by its name and its use that it counts time.
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import re
 import sys
 from collections import deque
 from collections.abc import Callable, Iterator
-from types import CodeType, FunctionType
+from types import CellType, CodeType, FunctionType
 from typing import Any
 
 from torch.utils.data import Dataset, IterableDataset
@@ -21,10 +22,11 @@ from torch.utils.data import Dataset, IterableDataset
 from resilient_loader.compat import bytecode
 from resilient_loader.fetch.own_generators import unique_path
 from resilient_loader.resources.attribute_snapshot import ABSENT, assign
-from resilient_loader.resources.edges import attributes_of, is_user_module
+from resilient_loader.resources.edges import attributes_of, is_user_module, layout_of
 from resilient_loader.resources.object_graph import Node, ObjectGraph
 
 NUMBERS = (int, float)
+_CELL_CONTENTS = vars(CellType)["cell_contents"]
 _CONTAINERS = (dict, list, set, deque)
 _CONSTRUCTORS = ("__init__", "__post_init__", "__new__", "__setstate__")
 _SEEDING = re.compile("seed|random_state", re.IGNORECASE)
@@ -65,6 +67,27 @@ class Variable:
         return self.get()
 
 
+class Slot(Variable):
+    """One of an instance's `__slots__`, or the cell in which a closure keeps a `nonlocal`."""
+
+    def __init__(self, path: str, owner: Any, name: str, descriptor: Any, *, seeds: bool) -> None:
+        super().__init__(path, {}, name, seeds=seeds)
+        self.owner, self._descriptor, self.get = owner, descriptor, self._get
+
+    def _get(self) -> Any:
+        try:
+            return self._descriptor.__get__(self.owner)
+        except (AttributeError, ValueError):
+            return ABSENT
+
+    def set(self, value: Any) -> None:
+        if value is not ABSENT:
+            self._descriptor.__set__(self.owner, value)
+        else:
+            with contextlib.suppress(AttributeError):
+                self._descriptor.__delete__(self.owner)
+
+
 class DictSize(Variable):
     """The size of a dict that began empty, as one with a generator for each worker does."""
 
@@ -100,7 +123,7 @@ class Variables:
             graph.take_up((Dataset, Callable))
             nodes = _nodes_of(graph)
         self.by_path: dict[str, Variable] = {}
-        for variable in (*self._attributes(nodes), *_globals(functions), *_empty_dicts(nodes)):
+        for variable in (*self._attributes(nodes), *_globals(functions), *_cells(nodes), *_empty_dicts(nodes)):
             variable.path = unique_path(variable.path, self.by_path)
             old = known.by_path.get(variable.path) if known else None
             self.by_path[variable.path] = old if old is not None and old.owner is variable.owner else variable
@@ -164,19 +187,24 @@ class Variables:
 
     def _attributes(self, nodes: list[Node]) -> Iterator[Variable]:
         for node in nodes:
-            obj = node.obj
+            obj, slots = node.obj, {}
             if issubclass(type(obj), type):
                 if not is_user_module(obj.__module__):
                     continue
                 owner, names = obj, vars(obj).keys() & self._writers.keys()
             elif _bases(type(obj)) or type(obj).__name__.endswith("Namespace"):
-                owner = attributes_of(obj)
-                names = (dict.keys(owner) & self._writers.keys()).union(*map(_own_names, _bases(type(obj))))
+                owner, slots = attributes_of(obj), dict(layout_of(type(obj)).slots)
+                names = {*dict.keys(owner), *slots} & self._writers.keys()
+                names = names.union(*map(_own_names, _bases(type(obj))))
             else:
                 continue
             path = "" if not names else f"{obj.__module__}.{obj.__qualname__}" if owner is obj else node.path
             for name in sorted(names):
-                yield Variable(f"{path}.{name}", owner, name, seeds=any(map(_seeds, self._writers.get(name, ()))))
+                seeds = any(map(_seeds, self._writers.get(name, ())))
+                if name in slots:
+                    yield Slot(f"{path}.{name}", obj, name, slots[name], seeds=seeds)
+                else:
+                    yield Variable(f"{path}.{name}", owner, name, seeds=seeds)
 
 
 def is_seeding(variable: Variable) -> bool:
@@ -261,6 +289,18 @@ def _globals(functions: list[FunctionType]) -> Iterator[Variable]:
             path = f"{function.__globals__.get('__name__')}.{name}"
             variable = found.setdefault(path, Variable(path, function.__globals__, name, seeds=False))
             variable.seeds |= _seeds(function.__code__)
+    return iter(found.values())
+
+
+def _cells(nodes: list[Node]) -> Iterator[Variable]:
+    found: dict[int, Variable] = {}
+    for node in nodes:
+        if type(function := node.obj) is FunctionType and function.__closure__ and _is_followed(function.__module__):
+            code = function.__code__
+            cells = dict(zip(code.co_freevars, function.__closure__, strict=True))
+            for name in sorted(bytecode.stored_cells(code)):
+                slot = Slot(f"{node.path}.<{name}>", cells[name], name, _CELL_CONTENTS, seeds=_seeds(code))
+                found.setdefault(id(cells[name]), slot)
     return iter(found.values())
 
 

@@ -154,8 +154,37 @@ class CountingBesideACache(Base):
         return self.cache.setdefault(index, 100.0 * index) + self.step
 
 
+class CountingInAClosure(Base):
+    def set_up(self):
+        step = 0
+
+        def value(index):
+            nonlocal step
+            step += 1
+            return index + step
+
+        self.value = value
+
+
+class Warmup:
+    __slots__ = ("rng", "step")
+
+    def __init__(self):
+        self.step, self.rng = 0, None
+
+    def __call__(self, index):
+        self.rng = self.rng or random.Random(0)
+        self.step += 1
+        return self.step + self.rng.random()
+
+
+class CountingInSlots(Base):
+    def set_up(self):
+        self.value = Warmup()
+
+
 KINDS = [EveryKind, Bulk, ClassAndGlobal, BuiltOnFirstUse, SeededOnFirstUse, CachedTransform, OneForEachKey]
-KINDS += [LazyGlobal, Counting, CountingBesideACache]
+KINDS += [LazyGlobal, Counting, CountingBesideACache, CountingInAClosure, CountingInSlots]
 
 
 def epochs(loader, count=2):
