@@ -21,7 +21,7 @@ from resilient_loader.fetch.sample import SampleFetcher, SampleRun
 from resilient_loader.fetch.thread_pool import FetchThreadPool
 from resilient_loader.resources import per_worker
 from resilient_loader.retry.policy import Fatal
-from resilient_loader.transport.status import IDLE, POSITION, TASK, StatusPage
+from resilient_loader.transport.status import FINISHED_A_SAMPLE, IDLE, POSITION, TASK, StatusPage
 
 _WATCHED_SAMPLES = 1024
 _NEAR_FREE = 30e-6  # seconds: beside a cheaper sample, the 2 µs of saving the generators would show
@@ -135,6 +135,7 @@ class ThreadExecutor:
         self._serial, self._samples, self._retrier = serial, samples, retrier
         self._status_row, self._in_worker = status.status_rows[0], config.in_worker
         self._turns = RngTurns(serial.attributes, retrier.report)
+        self._header = status.header
         self._next_ticket = 0
         self._started: dict[int, _StartedBatch] = {}
         self._held_back: deque[BatchRequest] = deque()
@@ -229,5 +230,6 @@ class ThreadExecutor:
             run.finish()
             future.set_exception(error)
         else:
+            self._header[FINISHED_A_SAMPLE] = 1
             run.finish()
             future.set_result(outcome)

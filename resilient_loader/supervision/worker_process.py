@@ -20,6 +20,7 @@ from resilient_loader.transport.channel import Channel, socket_pair
 from resilient_loader.transport.endpoints import WorkerEndpoints
 from resilient_loader.transport.status import (
     AWAITS_ANSWER,
+    FINISHED_A_SAMPLE,
     FINISHED_A_TASK,
     IDLE,
     MONITOR_THREAD,
@@ -127,8 +128,8 @@ class WorkerProcess:
 
     def is_at_start(self, *, is_stream: bool = False) -> bool:
         """Whether it has yet to finish its first sample. In a stream, which may begin anywhere, its first batch."""
-        positions = [thread_state.position for thread_state in self.status.thread_states()]
-        return not self.status.header[FINISHED_A_TASK] and (is_stream or max(positions) <= 0)
+        header, first = self.status.header, self.status.thread_states()[0]
+        return not (header[FINISHED_A_TASK] or header[FINISHED_A_SAMPLE]) and (is_stream or first.position <= 0)
 
     def waits_on_lock(self) -> bool:
         main = thread_waits.threads_of(self.pid).get(self.pid)

@@ -20,13 +20,14 @@ from resilient_loader.compat import linux
 from resilient_loader.transport.effects import TABLE_SIZE, EffectTable
 
 # The header's cells.
-_HEADER_CELLS = 12
+_HEADER_CELLS = 13
 (
     PID,
     EXITED,
     EXIT_CODE,
     STARTED,  # set once the worker can dump its stacks
     FINISHED_A_TASK,
+    FINISHED_A_SAMPLE,  # on one of the threads of `concurrency`, whose positions do not show that
     MONITOR_THREAD,  # the kernel's ids for the loader's own threads, which are no sign of life
     READER_THREAD,
     TCP_BYTES,  # These two are brought up to date while a thread stands still.

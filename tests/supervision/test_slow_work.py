@@ -69,6 +69,19 @@ def test_an_ended_request_that_turns_out_to_be_a_queues_is_an_error(limit):
         list(DataLoader(Indexed(4, lambda index: requests.get(f"{server.url}/next").content), 2))
 
 
+def test_cold_first_reads_among_threads_are_left_alone(caplog):
+    with SlowServer({0: [5], 1: [5]}) as server:
+        dataset = Indexed(4, lambda index: requests.get(f"{server.url}/{index}").content)
+        assert len(list(DataLoader(dataset, 2, num_workers=1, concurrency=2))) == 2
+    assert set(server.requests.values()) == {1} and not caplog.text
+
+
+def test_a_backup_whose_own_request_is_unanswered_is_followed_by_another():
+    with SlowServer({2: [NEVER, NEVER]}) as server:
+        dataset = Indexed(4, lambda index: requests.get(f"{server.url}/{index}").content)
+        assert list(DataLoader(dataset, None, num_workers=1, timeout=45)) == list(map(payload, range(4)))
+
+
 def test_a_range_that_every_sample_reads_is_no_queue():
     def read(index):
         return requests.get(f"{server.url}/0", headers={"Range": "bytes=0-"}).content

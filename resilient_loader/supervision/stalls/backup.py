@@ -27,6 +27,9 @@ class Backup:
                 process.channel.post(task)
         process.channel.flush()
 
+    def awaits_response(self) -> bool:
+        return any(self.process.awaited(row).is_response for row in range(len(self.process.status.thread_states())))
+
     def has_passed(self, *, by_a_response: bool) -> bool:
         """Whether it has finished the goal. With `by_a_response`, it is enough to have got the answer to a request."""
         channel, header = self.process.channel, self.process.status.header

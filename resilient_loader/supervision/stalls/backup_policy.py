@@ -17,6 +17,7 @@ from resilient_loader.transport.status import BOOT, IDLE, SETUP, Awaited, Order,
 
 _FIRST_WAIT, _LEAD = 1 / 40, 1 / 120  # in limits
 _TIMES_THE_USUAL = 4
+_GROWTH = 4  # of the suspect's wait, from one backup to the next
 
 
 class BackupPolicy:
@@ -68,6 +69,17 @@ class BackupPolicy:
         if not answered and thread_states[suspect.row] == suspect.thread_state:
             return False
         self.suspect, self._least_wait = None, 2 * self._least_wait
+        return True
+
+    def has_hung_too(self, clocks: Sequence[float], *, awaits_response: Callable[[], bool]) -> bool:
+        """Whether the backup has met a silent request of its own, as it may on a bad day. If so, another follows."""
+        suspect = self.suspect
+        assert suspect is not None
+        is_due = suspect.condition is Condition.AWAITS_RESPONSE and clocks[suspect.row] >= _GROWTH * suspect.seconds
+        if not (is_due and awaits_response()):
+            return False
+        self.suspect = None
+        self._tried.discard(suspect.thread_state)
         return True
 
     def proof(self, elapsed: float, clocks: Sequence[float]) -> Alarm | None:

@@ -17,7 +17,7 @@ from resilient_loader.supervision.stalls.watchdog import LONGEST_TICK, Alarm, Wa
 from resilient_loader.supervision.worker_process import WorkerProcess
 from resilient_loader.transport.effects import Effect
 from resilient_loader.transport.messages import WorkerInit
-from resilient_loader.transport.status import FINISHED_A_TASK, IS_POLLING
+from resilient_loader.transport.status import IS_POLLING
 
 
 class HealthCheck:
@@ -57,15 +57,19 @@ class HealthCheck:
         alarm = self._watchdog.tick(elapsed, threads, has_work=bool(policy.pending), earlier_stalls=policy.stalls_at)
         if self._requests and (timeout := self._requests.tick(elapsed, threads, worker.awaited)):
             self.close()
+            self._watchdog.note_reported(timeout.alarm.row)
             if timeout.is_news:
                 return timeout.alarm
             worker.order(timeout.alarm.row, timeout.alarm.order)
         if self._backups is None:
             return alarm
-        has_peers = bool(worker.status.header[FINISHED_A_TASK]) or any(thread.position > 0 for thread in threads)
-        if suspect := self._backups.choose(threads, self._watchdog.clocks, worker.awaited, alarm, has_peers=has_peers):
+        clocks, has_peers = self._watchdog.clocks, not worker.is_at_start()
+        if suspect := self._backups.choose(threads, clocks, worker.awaited, alarm, has_peers=has_peers):
             self._start_backup(suspect)
-        elif self._backup and self._backups.is_needless(threads, worker.awaited):
+        elif self._backup and (
+            self._backups.is_needless(threads, worker.awaited)
+            or self._backups.has_hung_too(clocks, awaits_response=self._backup.awaits_response)
+        ):
             self.close()
         return alarm or self._proof(elapsed)
 

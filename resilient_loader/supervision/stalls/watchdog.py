@@ -118,6 +118,10 @@ class Watchdog:
         alarms = (self._judge(row, earlier_stalls) for row in ([oldest] if self._patient else rows))
         return next(filter(None, alarms), None)
 
+    def note_reported(self, row: int) -> None:
+        """Another alarm has been raised for this thread, so its slowness is no news."""
+        self._next_alarm[row] = max(self._next_alarm[row], 2 * self.clocks[row] / self._limit)
+
     def _is_deadlocked(self, elapsed: float) -> bool:
         self._since_signature += elapsed
         if self._since_signature < self._limit / _DEADLOCK_LOOKS_PER_LIMIT:
