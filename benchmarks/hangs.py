@@ -76,6 +76,10 @@ class Hang:
         """It takes a minute and next to no CPU time, so it may run beside others."""
         return self.target > 60
 
+    @property
+    def starts_interpreters(self) -> bool:
+        return self.in_every_fork and self.holds is None
+
 
 HANGS = [
     Hang("A deadlock", deadlock, 10),
@@ -131,7 +135,7 @@ class Stream(data.IterableDataset[int]):
 
 def seconds_lost(hang: Hang, quick: bool) -> float:
     """An epoch with the hang, less one without. It changes this process for good."""
-    logging.getLogger("resilient_loader").addHandler(logging.NullHandler())
+    logging.getLogger("resilient_loader").disabled = True
     if quick:
         options.AUTO_SECONDS = _QUICK_MINUTE
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)

@@ -101,6 +101,17 @@ def _cpu_seconds() -> float:
 
 def apart(run: Callable[[], T]) -> T:
     """`run()` in a fork."""
+    return side_by_side([run])[0]
+
+
+def side_by_side(runs: Iterable[Callable[[], T]]) -> list[T]:
+    """Each in a fork of its own, all at once."""
+    with contextlib.ExitStack() as stack:
+        return [_result(*started) for started in [stack.enter_context(_forked(run)) for run in runs]]
+
+
+@contextlib.contextmanager
+def _forked(run: Callable[[], object]) -> Iterator[tuple[int, Connection]]:
     context = multiprocessing.get_context("fork")
     receiver, sender = context.Pipe(duplex=False)
     process = context.Process(target=_answer, args=(run, sender))
@@ -108,17 +119,22 @@ def apart(run: Callable[[], T]) -> T:
     sender.close()
     assert process.pid is not None
     try:
-        if not receiver.poll(_RUN_LIMIT):
-            raise RunFailed(f"no result after {_RUN_LIMIT} s")
-        result: T | RunFailed = receiver.recv()
-        _let_end(process.pid)
-    except EOFError:
-        raise RunFailed("the process died") from None
+        yield process.pid, receiver
     finally:
         with contextlib.suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)  # nothing of this run may compete with the next
         process.join()
         receiver.close()
+
+
+def _result(pid: int, receiver: Connection) -> Any:
+    if not receiver.poll(_RUN_LIMIT):
+        raise RunFailed(f"no result after {_RUN_LIMIT} s")
+    try:
+        result = receiver.recv()
+    except EOFError:
+        raise RunFailed("the process died") from None
+    _let_end(pid)
     if isinstance(result, RunFailed):
         raise result
     return result

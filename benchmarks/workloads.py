@@ -9,6 +9,7 @@ from functools import partial
 
 from benchmarks import datasets, race, recovery
 from benchmarks.datasets import Archive, Objects, Website
+from benchmarks.hangs import HANGS, seconds_lost
 from benchmarks.loaders import (
     Contender,
     grain_by_batch,
@@ -19,7 +20,7 @@ from benchmarks.loaders import (
     stateful,
     stock,
 )
-from benchmarks.measure import Spread, apart
+from benchmarks.measure import Spread, apart, side_by_side
 from benchmarks.race import Entry, Race
 from benchmarks.report import Goal, Section, race_table, table
 
@@ -171,7 +172,27 @@ def kill(setup: Setup) -> Section:
     return Section(caption, "", [Goal("from SIGKILL to that worker's next batch", seconds, " s", at_most=0.5)])
 
 
+def hangs(setup: Setup) -> Section:
+    too_slow = [hang for hang in HANGS if hang.starts_interpreters][1:] if setup.quick else []
+    runs = {hang: partial(seconds_lost, hang, setup.quick) for hang in HANGS if hang not in too_slow}
+    together = [hang for hang in runs if hang.only_waits or setup.quick]
+    lost = dict(zip(together, side_by_side(runs[hang] for hang in together), strict=True))
+    lost |= {hang: apart(run) for hang, run in runs.items() if hang not in together}
+    rows = [
+        [hang.name, "An error" if hang.holds else "The right batches", f"{lost[hang]:.1f}", f"{hang.target:g}"]
+        for hang in runs
+    ]
+    worst = Spread.of([max(lost[hang] / hang.target for hang in runs)])
+    caption = "The seconds that each kind of hang adds to an epoch on the defaults, from one run each."
+    caption += " The watchdog's minute is shortened for a quick run." * setup.quick
+    goal = Goal("seconds lost against their target, for the worst kind", worst, "x", at_most=1)
+    return Section(caption, table(["Hang", "Ends in", "Seconds lost", "Target"], rows), [goal])
+
+
 WORKLOADS: dict[str, Callable[[Setup], Section]] = {
     workload.__name__: workload
-    for workload in (tabular, tokens, images, jpeg, remote, no_workers, session, archive, resets, kill, start, strings)
+    for workload in (
+        *(tabular, tokens, images, jpeg, remote, no_workers, session, archive),
+        *(resets, kill, hangs, start, strings),
+    )
 }
