@@ -78,7 +78,7 @@ class StatefulDataLoader(ResilientDataLoader[T_co]):
         if isinstance(state_dict, Mapping) and not state_dict:
             return
         if torchdata.is_torchdatas(state_dict):
-            self._set_takeover(torchdata.read(state_dict, self))
+            self._set_takeover(peers.with_first_batch(torchdata.read(state_dict, self), self, self._sampler_replay()))
             return
         sampler_replay = self._sampler_replay()
         shared = lightning.loads_one_state_on_all_ranks(self)
@@ -102,7 +102,9 @@ class StatefulDataLoader(ResilientDataLoader[T_co]):
             checkpoint = format.decode(state_dict, 0)  # Of merged states, all ranks must go by the same one.
         check_compatible(checkpoint, self, spec, sampler_replay)
         if not resharding.is_needed(checkpoint, spec, sampler_replay):
-            return peers.assign_rank(checkpoint, self, sampler_replay, sent_to_all=shared)
+            return peers.assign_rank(
+                checkpoint, self, sampler_replay, self._first_batch(sampler_replay), sent_to_all=shared
+            )
         checkpoint, batches_left, message = resharding.reshard(checkpoint, self, spec, sampler_replay)
         lightning.recount_epoch(self, batches_left)
         log(message)

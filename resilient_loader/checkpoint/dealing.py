@@ -8,6 +8,7 @@ same way to other ranks, in batches of another size.
 from __future__ import annotations
 
 import copy
+import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -38,7 +39,7 @@ class Dealer:
 
     def __init__(self, index_sampler: Any) -> None:
         self._batch_sampler = index_sampler if isinstance(index_sampler, BatchSampler) else None
-        self.sampler: Any = index_sampler if self._batch_sampler is None else index_sampler.sampler
+        self.sampler: Any = index_sampler if self._batch_sampler is None else getattr(index_sampler, "sampler", None)
 
     @property
     def is_distributed(self) -> bool:
@@ -53,11 +54,11 @@ class Dealer:
         return None if self._batch_sampler is None else self._batch_sampler.batch_size
 
     def order(self) -> list[Any]:
-        """The whole epoch, as a single rank would get it."""
+        """The whole epoch, as a single rank would get it. It has one item too many if a subclass never ends."""
         whole = copy.copy(self.sampler)
         whole.num_replicas, whole.rank = 1, 0
         whole.num_samples = whole.total_size = len(whole.dataset)
-        return list(whole)
+        return list(itertools.islice(whole, whole.total_size + 1))
 
     def usual_batches(self) -> Iterable[Any]:
         """What the loader's own samplers give in a whole epoch."""

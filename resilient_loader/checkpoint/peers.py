@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader, IterableDataset, RandomSampler, Sequent
 
 from resilient_loader.checkpoint.records import NO_RANK, Checkpoint, FirstBatch
 from resilient_loader.checkpoint.sampler_replay import SamplerReplay
+from resilient_loader.checkpoint.takeover.tracker import Takeover
 from resilient_loader.checkpoint.tracker import EpochTracker
 from resilient_loader.checkpoint.validation import STREAM, rank_of, world_size_of
 from resilient_loader.iterators.context import IteratorContext, LoaderHistory
@@ -26,13 +27,26 @@ def expect_first_batch(loader: DataLoader[Any], sampler_replay: SamplerReplay) -
     return FirstBatch(sampler_replay.rngs.read_torch()) if may_have_peers else None
 
 
+def with_first_batch(takeover: Takeover, loader: DataLoader[Any], sampler_replay: SamplerReplay) -> Takeover:
+    """A stream that goes on from a state of torchdata's never gives its first batch, so that is read now."""
+    first_batch = expect_first_batch(loader, sampler_replay)
+    if first_batch and any(state.saved for state in takeover.workers):
+        first_batch = _read_first_batch(first_batch, loader, sampler_replay)
+    return takeover._replace(first_batch=first_batch)
+
+
 def assign_rank(
-    checkpoint: Checkpoint, loader: DataLoader[Any], sampler_replay: SamplerReplay, *, sent_to_all: bool
+    checkpoint: Checkpoint,
+    loader: DataLoader[Any],
+    sampler_replay: SamplerReplay,
+    own: FirstBatch | None,
+    *,
+    sent_to_all: bool,
 ) -> Checkpoint:
     """The checkpoint under this rank's number if it is of this rank's data, and otherwise under another.
 
-    `sent_to_all` says that a framework gives this one state to every rank, whatever they read. Raises ValueError for
-    the state of another stream.
+    `own` is how this rank's stream began, if that is known. `sent_to_all` says that a framework gives this one state to
+    every rank, whatever they read. Raises ValueError for the state of another stream.
     """
     rank, shard = rank_of(sampler_replay), sampler_replay.shard
     if checkpoint.rank == NO_RANK:
@@ -45,7 +59,7 @@ def assign_rank(
         if checkpoint.first_batch and checkpoint.first_batch.checksum is None:  # Nothing has been read yet.
             checkpoint = checkpoint._replace(position=None)
         is_own = checkpoint.holds_stream_position
-        if is_own and (sent_to_all or not _reads_same_stream(checkpoint.first_batch, loader, sampler_replay)):
+        if is_own and (sent_to_all or not _reads_same_stream(checkpoint, own, loader, sampler_replay)):
             raise ValueError(
                 f"the state is rank {checkpoint.rank}'s, and this is rank {rank}. Each rank that reads its own part of "
                 "a stream must save and load its own state. Ranks can share one only if their streams begin with the "
@@ -70,19 +84,33 @@ def _draws_same_order(checkpoint: Checkpoint, loader: DataLoader[Any], sampler_r
     )
 
 
-def _reads_same_stream(saved: FirstBatch | None, loader: DataLoader[Any], sampler_replay: SamplerReplay) -> bool:
-    """Read this rank's first batch, before it has any of the saved state, which may hold the saver's part too."""
-    if saved is None:
+def _reads_same_stream(
+    checkpoint: Checkpoint, own: FirstBatch | None, loader: DataLoader[Any], sampler_replay: SamplerReplay
+) -> bool:
+    """This is judged without the saved state: a stream that loads it may take the saver's part with it."""
+    if (saved := checkpoint.first_batch) is None or checkpoint.position is None:
         return False
+    if own and own.checksum is not None and own.worker == saved.worker:
+        return own.checksum == saved.checksum
+    # The script may have called `set_epoch` already, and then the stream begins as the saved epoch did.
+    progress = checkpoint.position.workers[saved.worker].progress
+    known = {saved.checksum, progress.first_checksum} if progress and progress.batches else {saved.checksum}
+    return _read_first_batch(saved, loader, sampler_replay).checksum in known
+
+
+def _read_first_batch(like: FirstBatch, loader: DataLoader[Any], sampler_replay: SamplerReplay) -> FirstBatch:
+    """Begin an epoch on the side, and end it after the first batch of the worker that `like` names."""
     tracker = EpochTracker(loader, sampler_replay, None, same_rank=False, snapshot_every=1)
     attributes = AttributeSnapshot([loader.dataset])
     try:
         with sampler_replay.rngs.preserved():
-            sampler_replay.rngs.set(sampler_replay.rngs.with_same_seed(saved.rng_states))
+            sampler_replay.rngs.set(sampler_replay.rngs.with_same_seed(like.rng_states))
             for _ in make_iterator(loader, IteratorContext(Options.of(loader), LoaderHistory(), tracker)):
-                progress = tracker.history[-1].workers[saved.worker].progress
+                progress = tracker.history[-1].workers[like.worker].progress
                 if progress and progress.batches:
-                    return progress.first_checksum == saved.checksum
+                    return like._replace(checksum=progress.first_checksum)
+                if progress and progress.ended:
+                    break
     finally:
         attributes.restore()
-    return False
+    return like._replace(checksum=0)

@@ -67,7 +67,7 @@ def reshard(checkpoint: Checkpoint, loader: DataLoader[Any], spec: LoaderSpec, r
             remainder = _remainder_of(checkpoint, saved, dealer, replay)
             samples_left = len(dealer.sampler.dataset) - remainder.used
     except _Refused as refusal:
-        raise ValueError(f"{misfit(*changes[0])}. {refusal}") from None
+        raise ValueError(f"{misfit(*changes[0])}. {refusal}") from refusal.__cause__
 
     position = EpochPosition(0, 0, (WorkerState(),)) if remainder else None
     epochs = epochs_in(remainder.rng_states if remainder else checkpoint.rngs)
@@ -99,11 +99,17 @@ def _remainder_of(checkpoint: Checkpoint, saved: EpochPosition, dealer: Dealer, 
     at_first_item = trace.rng_entries[0].rng_states if trace.rng_entries else epochs_in(checkpoint.rngs)
     used, rng_states = trace.remainder or Remainder(0, trace.at_iter | at_first_item)
     with replay.rngs.preserved():
-        replay.rngs.set(rng_states)
-        order = dealer.order()
-        replay.rngs.set(rng_states)
-        if _checksum(dealer.usual_batches()) != _checksum(dealer.deal(order, 0, dealer.shard, dealer.batch_size)):
-            raise _Refused(_OTHER_SAMPLER)
+        try:
+            replay.rngs.set(rng_states)
+            order = dealer.order()
+            replay.rngs.set(rng_states)
+            is_usual = len(order) == len(dealer.sampler.dataset) and _checksum(dealer.usual_batches()) == _checksum(
+                dealer.deal(order, 0, dealer.shard, dealer.batch_size)
+            )
+        except (AssertionError, AttributeError, LookupError) as error:  # A subclass may not work as a single rank.
+            raise _Refused(_OTHER_SAMPLER) from error
+    if not is_usual:
+        raise _Refused(_OTHER_SAMPLER)
     for shard in _possible_shards(checkpoint):
         asked = itertools.islice(dealer.deal(order, used, shard, batch_size), trace.asked)
         if _checksum(asked, trace.checksum_version) == trace.checksum:

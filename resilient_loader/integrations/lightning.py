@@ -30,6 +30,8 @@ _FIT_LOOP_MODULES = tuple(f"{package}.loops.fit_loop" for package in _PACKAGES)
 
 # What `_FitLoop` reads or calls on Lightning's loop, and the two methods that it recognises on the stack.
 _LOOP_ATTRIBUTES = (
+    "_combined_loader._mode",
+    "_combined_loader.limits",
     "_combined_loader_states_to_load",
     "_data_fetcher",
     "advance",
@@ -82,7 +84,7 @@ def loads_one_state_on_all_ranks(loader: object) -> bool:
 
 def recount_epoch(loader: Sized, batches_left: int) -> None:
     """Tell a resuming fit loop how much is left of an epoch that has been dealt out anew."""
-    if (fit_loop := _find_fit_loop(loader)) is not None and fit_loop.is_resuming:
+    if (fit_loop := _find_fit_loop(loader)) is not None and fit_loop.loop.restarting:
         fit_loop.recount_epoch(len(loader), batches_left)
 
 
@@ -164,12 +166,10 @@ class _FitLoop(NamedTuple):
     def recount_epoch(self, length: int, batches_left: int) -> None:
         """Lightning ends an epoch, and validates, when its count of batches reaches the loader's new length."""
         loaders, current = self.loop._combined_loader, self.loop.epoch_loop.batch_progress.current
-        if not current.processed:
-            return
-        if len(loaders.flattened) > 1 and not all(isinstance(loader, Sized) for loader in loaders.flattened):
-            return  # The epoch has no length, and ends when the loaders do.
-        if len(loaders.flattened) == 1 or len(loaders) == length:
-            shift = min(length - batches_left, len(loaders)) - current.processed
+        limit = loaders.limits[[id(loader) for loader in loaders.flattened].index(id(self.loader))]
+        ends_the_epoch = limit == (min if loaders._mode == "min_size" else max)(loaders.limits)
+        if current.processed and ends_the_epoch:
+            shift = min(length - batches_left, limit) - current.processed
             for counter in ("ready", "started", "processed", "completed"):
                 setattr(current, counter, getattr(current, counter) + shift)
 

@@ -52,6 +52,32 @@ def test_peers_go_on_from_each_others_states_with_the_same_bits(become, name, wo
     assert "restored" not in caplog.text
 
 
+@pytest.mark.filterwarnings("ignore:.set_vital. is deprecated")
+@pytest.mark.parametrize("steps", [1, 5])
+def test_peers_of_a_hugging_face_stream_go_on_after_changing_the_import(become, steps):
+    import datasets
+    from torchdata.stateful_dataloader import StatefulDataLoader as Theirs
+
+    rows, seen, state = datasets.Dataset.from_dict({"index": range(40)}), [], {}
+    for rank, cls in (0, Theirs), (1, StatefulDataLoader), (0, StatefulDataLoader), (1, StatefulDataLoader):
+        become(rank)
+        loader = cls(rows.to_iterable_dataset(4), 2)
+        loader.load_state_dict(state)
+        seen += [index for batch in itertools.islice(loader, steps) for index in batch["index"].tolist()]
+        state = loader.state_dict()
+    assert seen == list(range(8 * steps))
+
+
+def test_peer_in_use_goes_back_to_the_shared_state(become):
+    become(0)
+    _, state = saved_after(StatefulDataLoader(StatefulStream(), 3), 2)
+    become(1)
+    saved_after(loader := StatefulDataLoader(StatefulStream(), 3), 5)
+    for _ in range(2):
+        loader.load_state_dict(state)
+    assert indices(map(plain, loader)) == list(range(6, 60))
+
+
 class Strided(IterableDataset):
     def __iter__(self):
         return itertools.count(int(os.environ["RANK"]), 2)

@@ -189,6 +189,11 @@ class Blocks(DistributedSampler):
         return iter(range(self.rank * self.num_samples, (self.rank + 1) * self.num_samples))
 
 
+class Endless(DistributedSampler):
+    def __iter__(self):
+        return itertools.cycle(super().__iter__())
+
+
 class Reversed(BatchSampler):
     def __iter__(self):
         return reversed(list(super().__iter__()))
@@ -201,6 +206,7 @@ def batched(cls, ranks):
 REFUSED = {
     "seed": (lambda ranks: {"sampler": usual(ranks, 0, seed=ranks)}, "that job's seed"),
     "own sharding": (lambda ranks: {"sampler": Blocks(range(LENGTH), ranks, 0)}, "its usual sharding"),
+    "endless": (lambda ranks: {"sampler": Endless(range(LENGTH), ranks, 0)}, "its usual sharding"),
     "own batches": (lambda ranks: batched(Reversed, ranks), "plain batches"),
     "shuffle": (lambda ranks: {"shuffle": True, "batch_size": ranks}, "num_replicas=1 and rank=0"),
     "out of order": (lambda ranks: {"sampler": usual(ranks, 0), "num_workers": 2, "in_order": False}, "in_order=False"),
@@ -218,9 +224,9 @@ def test_what_cannot_be_dealt_out_is_refused_with_the_remedy(options, reason):
     loader = make(StatefulDataLoader, 2)
     with pytest.raises(ValueError, match=f"is 3, and here it is 2.*{reason}.*Resume with the earlier ranks"):
         loader.load_state_dict(state)
-    after = sorted(indices(map(plain, loader)))
+    after = sorted(indices(map(plain, itertools.islice(loader, 60))))
     seed_all(7)
-    assert after == sorted(indices(map(plain, make(DataLoader, 2))))
+    assert after == sorted(indices(map(plain, itertools.islice(make(DataLoader, 2), 60))))
 
 
 def test_explicit_batch_sampler_is_dealt_out():

@@ -127,6 +127,26 @@ def test_other_batch_size_is_refused_in_mid_epoch_and_allowed_after_it(tmp_path,
     assert "starts without the loader's state" in caplog.text
 
 
+@pytest.mark.parametrize(("before", "after"), [(2, 4), (6, 2), (6, 4)])
+def test_epoch_that_is_dealt_out_anew_is_trained_to_its_end_and_validated(tmp_path, before, after):
+    def run(batch_size, saves=(), resume=None):
+        model, validated = Model(tmp_path, saves), []
+        model.validation_step = lambda batch: validated.append(len(model.seen))
+        loader = StatefulDataLoader(Augmented(), batch_size, sampler=DistributedSampler(range(24), 1, 0))
+        fit(model, loader, DataLoader(range(1)), max_epochs=2, resume=resume)
+        return model, indices(batch for batch, _ in model.seen), validated
+
+    first, order, _ = run(before, [("batch", 0, 2), ("batch", 0, 24 // before), ("validation", 0, None)])
+    (in_mid_epoch, _), *at_the_end = first.saved.values()
+    for path, _ in at_the_end:
+        assert run(after, resume=path)[1] == order[24:]
+    left, length = (24 - 2 * before) // after, 24 // after
+    second, rest, validated = run(after, [("batch", 0, length - left + 1)], in_mid_epoch)
+    assert (rest, validated) == (order[2 * before :], [left, left + length])
+    ((path, _),) = second.saved.values()
+    assert run(before, resume=path)[1] == order[2 * before + after :]
+
+
 OPTIONS = {
     "reinit_fn": id,
     "isolate": False,

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from torch.utils.data import DataLoader
 
-from resilient_loader.checkpoint.records import EpochPosition
+from resilient_loader.checkpoint.records import EpochPosition, FirstBatch
 from resilient_loader.checkpoint.rng_registry import GLOBAL, RngStates, epochs_in
 from resilient_loader.checkpoint.sampler_replay import SamplerPosition, SamplerReplay
 from resilient_loader.checkpoint.tracker import EpochTracker
@@ -34,6 +34,7 @@ class Takeover(NamedTuple):
     epoch: int = 0
     dropped_batches: float = 0  # These are fetched and dropped next. If it is all, another epoch follows them.
     before_open: Callable[[DataLoader[Any], Takeover], Takeover] | None = None  # It is called as the epoch begins.
+    first_batch: FirstBatch | None = None
 
 
 def take_over(
@@ -62,7 +63,7 @@ class _TakeoverTracker(EpochTracker):
     def __init__(
         self, loader: DataLoader[Any], sampler_replay: SamplerReplay, takeover: Takeover, snapshot_every: int
     ) -> None:
-        super().__init__(loader, sampler_replay, None, False, snapshot_every)
+        super().__init__(loader, sampler_replay, None, False, snapshot_every, takeover.first_batch)
         self._takeover: Takeover | None = takeover
         self._seeds_from_global = loader.generator is None
         self._tracked_sampler.defer_open()
