@@ -2,8 +2,11 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 TORCH := torch==2.13.0
+FORKSERVER_TESTS ?= tests/iterators/test_drop_in.py tests/fetch/test_retries.py tests/supervision/test_supervision.py \
+	tests/checkpoint/test_resume.py
+GVISOR_TESTS ?= tests/test_sandboxes.py tests/resources/test_file_offsets.py tests/resources/test_isolation.py
 
-.PHONY: test test-libraries lint demo bench soak services versions
+.PHONY: test test-libraries test-forkserver test-gvisor lint demo bench soak services versions
 
 test: $(VENV)/.dev
 	$(BIN)/pytest -n 3 --dist loadfile --ignore tests/libraries $(ARGS)
@@ -11,6 +14,14 @@ test: $(VENV)/.dev
 # The tests with heavy third-party libraries.
 test-libraries: $(VENV)/.libraries
 	$(BIN)/pytest -n 2 --dist loadfile tests/libraries $(ARGS)
+
+# With forkserver as the default start method, as on Python 3.14.
+test-forkserver: $(VENV)/.dev
+	TEST_START_METHOD=forkserver $(BIN)/pytest -n 3 --dist loadfile $(FORKSERVER_TESTS) $(ARGS)
+
+# In gVisor, the sandbox of hosted notebooks and serverless GPUs, with loopback only. Needs root and runsc.
+test-gvisor: $(VENV)/.dev
+	runsc --network=none --ignore-cgroups do $(abspath $(BIN))/python -m pytest $(GVISOR_TESTS) $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

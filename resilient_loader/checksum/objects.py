@@ -107,13 +107,24 @@ def _may_be_asked(cls: type) -> bool:
     )
 
 
+def _first_bytes(fd: int) -> bytes:
+    if hasattr(os, "pread"):
+        return os.pread(fd, MAX_BYTES, 0)
+    offset = os.lseek(fd, 0, os.SEEK_CUR)  # Windows has no fork that could share it.
+    try:
+        os.lseek(fd, 0, os.SEEK_SET)
+        return os.read(fd, MAX_BYTES)
+    finally:
+        os.lseek(fd, offset, os.SEEK_SET)
+
+
 def _of_image(attributes: dict[str, Any], pil: ModuleType) -> list[Any]:
     """An image that is not decoded yet is left so, because decoding closes its file and ends the use of `draft`."""
     header = [attributes.get("_mode") or attributes.get("mode"), attributes.get("_size")]
     if attributes.get("tile") and (file := attributes.get("fp")) is not None:
         if type(file) in (io.BufferedReader, io.BufferedRandom, io.FileIO):
             with contextlib.suppress(OSError, ValueError):  # a member of an archive has no descriptor
-                return [header, os.pread(file.fileno(), MAX_BYTES, 0)]
+                return [header, _first_bytes(file.fileno())]
         return [header, file]
     plain = pil.Image()  # a subclass may override what `tobytes` calls
     vars(plain).update(attributes, palette=None)

@@ -6,7 +6,7 @@ import dis
 import functools
 import itertools
 from collections.abc import Iterable, Iterator
-from types import CodeType
+from types import CodeType, FrameType
 from typing import NamedTuple
 
 STORE_ATTR, STORE_GLOBAL = dis.opmap["STORE_ATTR"], dis.opmap["STORE_GLOBAL"]
@@ -88,6 +88,17 @@ def _blocks_of(line: list[dis.Instruction], instructions: list[dis.Instruction])
 def usage_of(name: str, codes: Iterable[CodeType]) -> Usage:
     usages = [_usage_in(code, name) for code in codes if name in _names(code)]
     return Usage._make(any(usage[field] for usage in usages) for field in range(len(Usage._fields)))
+
+
+def names_in_call(frame: FrameType) -> set[str]:
+    """The variables and attributes that the line of a waiting frame has named so far. `with` names `__enter__`."""
+    at = frame.f_lasti
+    line_at = {offset: line for start, end, line in frame.f_code.co_lines() for offset in range(start, end, 2)}
+    done = [step for step in dis.get_instructions(frame.f_code) if step.offset <= at]
+    line = [step for step in done if line_at.get(step.offset) == line_at.get(at)]
+    if _has(line[-1:], ("BEFORE_WITH", "SETUP_WITH")) or _has(line[-2:], ("LOAD_SPECIAL",)):
+        return {"__enter__"}
+    return _operands(line, ("LOAD_ATTR", "LOAD_METHOD", "LOAD_GLOBAL", "LOAD_FAST"))
 
 
 def _names(code: CodeType) -> list[str]:

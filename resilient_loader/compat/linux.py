@@ -6,6 +6,7 @@ import functools
 import mmap
 import operator
 import os
+import re
 import signal
 import socket
 import struct
@@ -91,8 +92,24 @@ def keep_freed_memory() -> None:
 
 
 def release_freed_memory() -> None:
-    with contextlib.suppress(AttributeError):
-        _libc().malloc_trim(0)
+    if AVAILABLE:
+        with contextlib.suppress(AttributeError):
+            _libc().malloc_trim(0)
+
+
+def hides_shared_pages() -> bool:
+    """Whether the kernel says that this process shares no page, which is never so: it has mapped libraries."""
+    return read_proc("self/statm").split()[2:3] == [b"0"]
+
+
+def anonymous_bytes() -> int:
+    """This process's resident memory that no file is behind."""
+    return 1024 * sum(map(int, re.findall(rb"Anonymous: +(\d+)", read_proc("self/smaps"))))
+
+
+def bytes_moved(pid: int) -> int:
+    """By reading and writing files. psutil cannot parse the count of older gVisors, which say "char" for "rchar"."""
+    return sum(map(int, re.findall(rb"(?:char|read_bytes): (\d+)", read_proc(f"{pid}/io"))))
 
 
 def die_with_peer(lifeline: socket.socket, pid: int) -> None:
@@ -106,7 +123,19 @@ def die_with_peer(lifeline: socket.socket, pid: int) -> None:
         fcntl.fcntl(lifeline, fcntl.F_SETFL, fcntl.fcntl(lifeline, fcntl.F_GETFL) | os.O_ASYNC)
 
 
-_RLIMIT_LOCKS = 10  # The kernel has not enforced this limit since Linux 2.4.
+_RLIMIT_LOCKS, _RLIMIT_RSS = 10, 5  # The kernel has not enforced these limits since Linux 2.4.
+
+
+@functools.cache
+def _marking_limit() -> int:
+    """gVisor cannot set the first, and Slurm caps the second."""
+    import resource
+
+    try:
+        resource.prlimit(0, _RLIMIT_LOCKS, resource.getrlimit(_RLIMIT_LOCKS))
+    except (OSError, ValueError):
+        return _RLIMIT_RSS
+    return _RLIMIT_LOCKS
 
 
 def mark_for(lifeline: socket.socket, status: int) -> int:
@@ -123,9 +152,9 @@ def set_mark(mark: int | None, pid: int = 0) -> int | None:
     import resource
 
     with contextlib.suppress(OSError, ValueError, OverflowError):
-        earlier, hard = resource.prlimit(pid, _RLIMIT_LOCKS)
+        earlier, hard = resource.prlimit(pid, _marking_limit())
         if mark is not None:
-            resource.prlimit(pid, _RLIMIT_LOCKS, (mark, hard))
+            resource.prlimit(pid, _marking_limit(), (mark, hard))
         return earlier
     return None
 
@@ -146,11 +175,11 @@ def open_descriptors() -> Iterator[tuple[int, os.stat_result]]:
 
 
 def parent_has(fd: int, info: os.stat_result) -> bool:
-    """Whether the parent process has the same file or socket under the same number."""
+    """Whether the parent process may have the same file or socket under the same number."""
     try:
         return os.path.samestat(info, os.stat(f"/proc/{os.getppid()}/fd/{fd}"))
-    except OSError:
-        return False
+    except OSError as error:
+        return not isinstance(error, FileNotFoundError)
 
 
 def reopen(fd: int) -> int:
@@ -177,24 +206,6 @@ def has_unread_output(end: socket.socket) -> bool:
         return any(fcntl.ioctl(end, termios.TIOCOUTQ, bytes(4)))
     except OSError:  # Some sandboxes lack this call.
         return False
-
-
-def holds_lock(fd: int) -> bool:
-    """Whether the open file has a lock that belongs to it (flock, OFD), which a reopened one would lack."""
-    return any(b"POSIX" not in line for line in _locks(fd))
-
-
-def excludes_others(fd: int) -> bool:
-    """Whether this process has an exclusive POSIX lock on the file, which closing any descriptor of it would drop."""
-    return any(b"POSIX" in line and b"WRITE" in line for line in _locks(fd))
-
-
-def unlock(fd: int) -> None:
-    fcntl.flock(fd, fcntl.LOCK_UN)
-
-
-def _locks(fd: int) -> list[bytes]:
-    return [line for line in read_proc(f"self/fdinfo/{fd}").splitlines() if line.startswith(b"lock:")]
 
 
 @contextlib.contextmanager
@@ -237,11 +248,10 @@ def unlock_byte(fd: int, offset: int) -> None:
         fcntl.lockf(fd, fcntl.LOCK_UN, 1, offset)
 
 
-def is_working(pid: int) -> bool:
-    """Whether a process is computing, on the disk or in a timed sleep, as opposed to waiting for input."""
-    return read_proc(f"{pid}/stat").rpartition(b")")[2][:2] in (b" R", b" D") or b"nanosleep" in read_proc(
-        f"{pid}/wchan"
-    )
+def may_be_working(pid: int) -> bool:
+    """Whether a process may be computing, on the disk or in a timed sleep, as opposed to waiting for input."""
+    state, call = _state(pid), read_proc(f"{pid}/wchan")
+    return state in (b"R", b"D", b"") or (state == b"S" and (b"nanosleep" in call or call in (b"", b"0")))
 
 
 def seconds_queued(thread: str = "thread-self") -> float:
@@ -251,7 +261,11 @@ def seconds_queued(thread: str = "thread-self") -> float:
 
 
 def is_stopped(pid: int) -> bool:
-    return read_proc(f"{pid}/stat").rpartition(b")")[2].startswith(b" T")
+    return _state(pid) == b"T"
+
+
+def _state(pid: int) -> bytes:
+    return read_proc(f"{pid}/stat").rpartition(b")")[2][1:2]
 
 
 def read_proc(path: str) -> bytes:

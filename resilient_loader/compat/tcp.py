@@ -23,11 +23,14 @@ class TcpFacts(NamedTuple):
 
 
 def connections() -> Iterator[int]:
-    for fd in map(int, os.listdir("/proc/self/fd")):
-        with contextlib.suppress(OSError), borrowed_socket(fd) as connection:
-            is_stream = connection.getsockopt(socket.SOL_SOCKET, socket.SO_TYPE) == socket.SOCK_STREAM
-            if is_stream and peer_of(fd)[0] != socket.AF_UNIX:
-                yield fd
+    return filter(is_connection, map(int, os.listdir("/proc/self/fd")))
+
+
+def is_connection(fd: int) -> bool:
+    with contextlib.suppress(OSError), borrowed_socket(fd) as connection:
+        is_stream = connection.getsockopt(socket.SOL_SOCKET, socket.SO_TYPE) == socket.SOCK_STREAM
+        return is_stream and peer_of(fd)[0] != socket.AF_UNIX
+    return False
 
 
 def facts_of(fd: int) -> TcpFacts | None:
@@ -48,5 +51,5 @@ def facts_of(fd: int) -> TcpFacts | None:
 
 def shut_down(fd: int) -> None:
     """Wake whoever waits on a connection. A TLS socket's own method would take its state from under that thread."""
-    with contextlib.suppress(OSError, ValueError), borrowed_socket(fd) as connection:
-        connection.shutdown(socket.SHUT_RDWR)
+    with contextlib.suppress(OSError, ValueError), socket.fromfd(fd, socket.AF_INET, socket.SOCK_STREAM) as duplicate:
+        duplicate.shutdown(socket.SHUT_RDWR)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import enum
+import functools
 import os
 import platform
 from collections.abc import Collection
@@ -61,6 +62,17 @@ def threads_of(pid: int) -> dict[int, ThreadFacts]:
         thread: ThreadFacts(_wait(pid, thread), _cpu_seconds(pid, thread), seconds_queued(f"{pid}/task/{thread}"))
         for thread in _ids(pid)
     }
+
+
+@functools.cache
+def are_reported() -> bool:
+    """Whether the kernel tells what threads wait for. If not, every wait is `UNKNOWN`."""
+    return bool(_CALLS and read_proc("thread-self/syscall"))
+
+
+def thread_count() -> int:
+    """This process's, or 0 if the kernel does not tell."""
+    return len(_ids(os.getpid()))
 
 
 def deadlock_signature(pid: int, ignored: Collection[int]) -> object:

@@ -8,7 +8,8 @@ import weakref
 from collections.abc import Sequence
 from types import FrameType
 
-from resilient_loader.compat import tcp
+from resilient_loader.compat import tcp, thread_waits
+from resilient_loader.fetch import stack_waits
 from resilient_loader.fetch.thread_pool import thread_of
 from resilient_loader.fetch.wakers import classify_wait
 from resilient_loader.resources.effects.requests import RequestLog, package_of
@@ -33,6 +34,8 @@ class WaitInspector:
         self._before = status.thread_states()
         self._lock_waits: dict[ThreadState, tuple[int, Awaited]] = {}  # with how often each has been looked at
         self._log: weakref.ref[RequestLog] | None = None
+        self._silences: dict[int, stack_waits.SilenceClock] = {}  # by row
+        self.all_wait_for_locks = False  # as far as the stacks show, if the kernel does not tell
 
     def follow(self, log: RequestLog) -> None:
         self._log = weakref.ref(log)
@@ -44,11 +47,14 @@ class WaitInspector:
         log = self._log and self._log()
         tops = sys._current_frames() if log and any(still) else {}
         self._lock_waits = {state: wait for state, wait in self._lock_waits.items() if state in self._before}
-        for status_row, thread_state, is_still in zip(self._status.status_rows, self._before, still, strict=True):
+        self._silences = {row: clock for row, clock in self._silences.items() if still[row]}
+        fetching = []
+        for row, (status_row, thread_state) in enumerate(zip(self._status.status_rows, self._before, strict=True)):
             awaited, order = Awaited.UNKNOWN, Order(status_row[ORDER])
-            if log and is_still:
-                stack = stack_of(tops.get(thread_of(status_row) or first_thread or 0))
-                requests = list(filter(_is_silent, self._requests(stack, tops)))
+            if log and still[row]:
+                fetching.append(thread_of(status_row) or first_thread or 0)
+                stack = stack_of(tops.get(fetching[-1]))
+                requests = self._silent_requests(row, self._frames_at_work(stack, tops))
                 awaited = self._classify(stack, requests, thread_state, log)
                 if awaited is Awaited.UNKNOWN and self._in_worker and stack:
                     awaited = self._classify_lock_wait(stack, tops, thread_state)
@@ -60,17 +66,28 @@ class WaitInspector:
             status_row[AWAITED] = awaited
             if order:
                 status_row[ORDER] = Order.NONE
+        reads_stacks = bool(tops) and self._in_worker and not thread_waits.are_reported()
+        self.all_wait_for_locks = reads_stacks and stack_waits.all_wait_for_locks(tops, fetching)
         return any(still)
 
-    def _requests(self, stack: list[FrameType], tops: dict[int, FrameType]) -> list[PendingRequest]:
+    def _silent_requests(self, row: int, frames: list[FrameType]) -> list[PendingRequest]:
+        def seconds_quiet(request: PendingRequest) -> float:
+            if facts := tcp.facts_of(request.socket.fileno()):
+                return facts.seconds_quiet
+            return self._silences.setdefault(row, stack_waits.SilenceClock()).seconds(frames)
+
+        return [request for request in requests_in(frames) if seconds_quiet(request) >= SILENCE_SECONDS]
+
+    def _frames_at_work(self, stack: list[FrameType], tops: dict[int, FrameType]) -> list[FrameType]:
         """A thread that waits on a lock has handed its request to another. In the main process, not any other."""
-        if own := requests_in([*stack, *coroutine_frames(stack)]):
+        if requests_in(own := [*stack, *coroutine_frames(stack)]):
             return own
         if not (self._in_worker and stack and package_of(stack[0]) == "threading"):
             return []
         fetching = {thread_of(status_row) for status_row in self._status.status_rows} | {threading.main_thread().ident}
+        fetching.add(threading.get_ident())
         others = [frame for thread, top in tops.items() if thread not in fetching for frame in stack_of(top)]
-        return requests_in([*others, *coroutine_frames(others)])
+        return [*others, *coroutine_frames(others)]
 
     def _classify_lock_wait(
         self, stack: list[FrameType], tops: dict[int, FrameType], thread_state: ThreadState
@@ -91,7 +108,8 @@ class WaitInspector:
         if stack and package_of(stack[0]) in ("subprocess", "selectors") and "subprocess" in map(package_of, stack):
             return Awaited.SUBPROCESS
         if not silent:
-            return Awaited.UNKNOWN
+            may_wait = stack and not thread_waits.are_reported() and stack_waits.may_wait_for_a_program(stack[0])
+            return Awaited.PROGRAM if may_wait else Awaited.UNKNOWN
         if log.is_polling or any(not each.is_repeatable or (each.is_endless and self._is_stream) for each in silent):
             return Awaited.PROGRAM
         return Awaited.RESPONSE_AFTER_SIDE_EFFECT if log.had_side_effect(thread_state[:2]) else Awaited.RESPONSE
@@ -101,8 +119,3 @@ def _may_wake(stack: Sequence[FrameType]) -> bool:
     """The loader's own threads reach the whole dataset, but use it only while they run a sample."""
     packages = [package for package in map(package_of, stack) if package not in sys.stdlib_module_names]
     return packages[:1] != ["resilient_loader"]
-
-
-def _is_silent(request: PendingRequest) -> bool:
-    facts = tcp.facts_of(request.socket.fileno())
-    return facts is not None and facts.seconds_quiet >= SILENCE_SECONDS

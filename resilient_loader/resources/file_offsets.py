@@ -22,7 +22,7 @@ import stat
 from collections.abc import Callable
 from typing import Any
 
-from resilient_loader.compat import linux
+from resilient_loader.compat import file_locks, linux
 from resilient_loader.resources.object_graph import Node
 
 Warn = Callable[[str, str], None]
@@ -39,12 +39,14 @@ def plan_offset(fd: int, offset: int, held: Node | None) -> Callable[[Warn], Non
     """
     if linux.is_write_only(fd) or (held is not None and (held.obj.closed or not held.obj.readable())):
         return None
-    is_locked = linux.holds_lock(fd)
-    reopen_now = functools.partial(_reopen, fd, offset)
+    reopen_now, is_small = functools.partial(_reopen, fd, offset), os.fstat(fd).st_size <= _MAX_LOCK_FILE
+    if linux.is_read_only(fd) and held is None and not is_small:
+        return reopen_now
+    is_locked = file_locks.holds_lock(fd)
 
     def reopen_later(warn: Warn) -> None:
         if not is_locked:
-            linux.unlock(fd)  # A worker's flock on the shared file would never be released.
+            file_locks.unlock(fd)  # A worker's flock on the shared file would never be released.
         reopen_now(warn)
 
     def reopen_at_seek(warn: Warn) -> None:
@@ -54,9 +56,9 @@ def plan_offset(fd: int, offset: int, held: Node | None) -> Callable[[Warn], Non
         return reopen_now
     if held is not None:
         return lambda warn: _reopen_when_read(held, lambda: reopen_later(warn), warn)
-    if is_locked and os.fstat(fd).st_size <= _MAX_LOCK_FILE:
+    if is_locked and is_small:
         return reopen_at_seek
-    if linux.is_read_only(fd) or linux.appends(fd) or not _is_at_its_end(fd):
+    if linux.appends(fd) or not _is_at_its_end(fd):
         return reopen_now
     return reopen_at_seek if _looks_like_a_log(fd) else functools.partial(_reopen_until_written, fd, offset)
 
@@ -105,7 +107,7 @@ def _reopen_when_read(node: Node, reopen: Callable[[], None], warn: Warn) -> Non
         return file.write(data)
 
     def before_reading() -> None:
-        if "read" in vars(file) and not file.closed and not linux.excludes_others(file.fileno()):
+        if "read" in vars(file) and not file.closed and not file_locks.excludes_others(file.fileno()):
             for reader in readers:
                 delattr(file, reader)
             file.write = write
@@ -126,7 +128,7 @@ def _reopen_when_read(node: Node, reopen: Callable[[], None], warn: Warn) -> Non
 def _before_first_seek(fd: int, action: Callable[[], None]) -> None:
     def before_lseek(position: int, whence: int) -> bool:
         moves = position != 0 or whence == os.SEEK_SET  # A log's writer may ask for its position, or go to the end.
-        if not moves or linux.excludes_others(fd):
+        if not moves or file_locks.excludes_others(fd):
             return False
         action()
         return True
@@ -136,7 +138,7 @@ def _before_first_seek(fd: int, action: Callable[[], None]) -> None:
 
 def _reopen_until_written(fd: int, offset: int, warn: Warn) -> None:
     def before_write(_: object) -> bool:
-        if os.lseek(fd, 0, os.SEEK_CUR) == offset and not linux.excludes_others(fd):
+        if os.lseek(fd, 0, os.SEEK_CUR) == offset and not file_locks.excludes_others(fd):
             replace_descriptor(shared, fd)
         return True
 

@@ -19,6 +19,7 @@ from resilient_loader.transport.buffers import BufferMap
 from resilient_loader.transport.channel import Channel, socket_pair
 from resilient_loader.transport.endpoints import WorkerEndpoints
 from resilient_loader.transport.status import (
+    ALL_WAIT_FOR_LOCKS,
     AWAITS_ANSWER,
     FINISHED_A_SAMPLE,
     FINISHED_A_TASK,
@@ -30,6 +31,7 @@ from resilient_loader.transport.status import (
     STARTED,
     TCP_BYTES,
     THREAD,
+    WANTS_DUMP,
     Awaited,
     Order,
     StatusPage,
@@ -97,13 +99,14 @@ class WorkerProcess:
         for process in processes:
             with contextlib.suppress(psutil.Error, OSError, AttributeError, ValueError):
                 cpu += sum(process.cpu_times()[:4])
-                counters = process.io_counters()
-                moved += sum(getattr(counters, name, 0) for name in ("read_chars", "write_chars", "read_bytes"))
+                moved += linux.bytes_moved(process.pid) if linux.AVAILABLE else process.io_counters().read_bytes
         threads = thread_waits.threads_of(pid)
         cpu -= sum(threads.pop(thread).cpu_seconds for thread in self._own_threads() & threads.keys())
         cpu += sum(facts.queued_seconds for facts in threads.values())
         cpu += sum(linux.seconds_queued(str(child.pid)) for child in processes[1:])
-        awaits_answer = bool(header[AWAITS_ANSWER]) or not linux.AVAILABLE
+        awaits_answer = bool(header[AWAITS_ANSWER])
+        if not (awaits_answer or thread_waits.are_reported() or header[ALL_WAIT_FOR_LOCKS]):
+            awaits_answer = any(map(_may_be_connected, processes))  # A download that holds the GIL mutes the monitor.
         return Activity(cpu, moved, header[TCP_BYTES], threads, len(processes) > 1, awaits_answer, self.is_stopped())
 
     def deadlock_signature(self) -> object:
@@ -140,9 +143,12 @@ class WorkerProcess:
 
     def dump_stack(self) -> StackDump:
         """Ask for its stack. faulthandler answers from a signal handler, so this works while a hang holds the GIL."""
-        if linux.STACK_SIGNAL is not None and self.status.header[STARTED] and not self.is_stopped():
+        if self.status.header[STARTED] and not self.is_stopped():
             with contextlib.suppress(ProcessLookupError):
-                os.kill(self.pid, linux.STACK_SIGNAL)
+                if linux.STACK_SIGNAL is None:
+                    self.status.header[WANTS_DUMP] = 1
+                else:
+                    os.kill(self.pid, linux.STACK_SIGNAL)
                 return StackDump(self.status.take_dump, _DUMP_SECONDS)
         return StackDump(lambda: "", 0)
 
@@ -192,3 +198,11 @@ class WorkerProcess:
         self._lifeline.close()
         self.status.detach()
         self.buffers = BufferMap()
+
+
+def _may_be_connected(process: psutil.Process) -> bool:
+    try:
+        connections = getattr(process, "net_connections", None) or process.connections  # as before psutil 6
+        return any(connection.raddr for connection in connections("tcp"))
+    except (psutil.Error, OSError) as error:
+        return not isinstance(error, psutil.NoSuchProcess)

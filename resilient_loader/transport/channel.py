@@ -20,6 +20,7 @@ from resilient_loader.compat import linux
 
 _LENGTH = struct.Struct("=Q")
 _CHUNK = 1 << 18
+_BUFFER = 1 << 20
 _MAX_UNREAD_DESCRIPTORS = 8
 _NO_SIGPIPE = getattr(socket, "MSG_NOSIGNAL", 0)
 
@@ -32,10 +33,21 @@ def socket_pair() -> tuple[socket.socket, socket.socket]:
     Forks close their copy of the first. Otherwise the other process would not see EOF when this one closes it.
     """
     ours, theirs = socket.socketpair()
-    ours.settimeout(None)  # the user may have set a default
-    theirs.settimeout(None)
+    for end in (ours, theirs):
+        end.settimeout(None)  # the user may have set a default
+        if not linux.AVAILABLE:
+            _widen(end)
     close_in_forks(ours)
     return ours, theirs
+
+
+def _widen(end: socket.socket) -> None:
+    """Outside Linux whole batches pass through the socket, whose buffers on macOS hold only 8 KiB."""
+    with contextlib.suppress(OSError):
+        end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _BUFFER)
+        end.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, _BUFFER)
+        if end.family in (socket.AF_INET, socket.AF_INET6):  # On Windows, a pair is a TCP connection.
+            end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
 
 
 def own_descriptors() -> set[int]:

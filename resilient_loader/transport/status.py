@@ -20,18 +20,20 @@ from resilient_loader.compat import linux
 from resilient_loader.transport.effects import TABLE_SIZE, EffectTable
 
 # The header's cells.
-_HEADER_CELLS = 13
+_HEADER_CELLS = 15
 (
     PID,
     EXITED,
     EXIT_CODE,
     STARTED,  # set once the worker can dump its stacks
+    WANTS_DUMP,  # set by the main process, where no signal can ask for the stacks
     FINISHED_A_TASK,
     FINISHED_A_SAMPLE,  # on one of the threads of `concurrency`, whose positions do not show that
     MONITOR_THREAD,  # the kernel's ids for the loader's own threads, which are no sign of life
     READER_THREAD,
     TCP_BYTES,  # These two are brought up to date while a thread stands still.
     AWAITS_ANSWER,
+    ALL_WAIT_FOR_LOCKS,  # as the stacks show, where the kernel does not tell
     IS_POLLING,  # Its samples ask an HTTP server for the same thing, as from a queue.
     REACHED_TASK,  # where a backup has last sent a request or collated: the task's number plus one, and the position
     REACHED_POSITION,
@@ -184,6 +186,12 @@ class StatusPage:
 
     def awaited(self, row: int) -> Awaited:
         return Awaited(self.status_rows[row][AWAITED])
+
+    def add_dump(self, text: str) -> None:
+        """In the worker. A dump that does not fit is left out, as faulthandler's would be."""
+        data, start = text.encode(errors="replace"), self._memory.find(b"\0", self._dump_start)
+        if start + len(data) < len(self._memory):
+            self._memory[start : start + len(data)] = data
 
     def take_dump(self) -> str:
         """The stack dumps that the worker has written since the last call."""

@@ -9,11 +9,13 @@ from resilient_loader.compat import linux
 
 
 class MemoryLimit:
-    """Asked after each batch. A limit of None is never exceeded."""
+    """Made when a worker starts, and asked after each batch. A limit of None is never exceeded."""
 
     def __init__(self, limit: float | None) -> None:
         self._limit = limit
         self._process = psutil.Process(os.getpid()) if limit else None
+        # gVisor calls every page private, even those of the main process. Only the growth is known there.
+        self._at_start = linux.anonymous_bytes() if limit and linux.hides_shared_pages() else None
         self._shared = 0  # resident bytes that were not private, when last measured
         self._next_measurement = 0.0
         self.was_within = False
@@ -27,10 +29,15 @@ class MemoryLimit:
         if size - self._shared > self._limit or (size > self._limit and time.monotonic() > self._next_measurement):
             began = time.thread_time()
             linux.release_freed_memory()
-            memory = self._process.memory_full_info()
-            self._shared = memory.rss - memory.uss
+            private = self._private_bytes(self._process)
+            self._shared = self._process.memory_info().rss - private
             self._next_measurement = time.monotonic() + 10 * (time.thread_time() - began)
-            if memory.uss > self._limit:
-                return int(memory.uss)
+            if private > self._limit:
+                return private
         self.was_within = True
         return 0
+
+    def _private_bytes(self, process: psutil.Process) -> int:
+        if self._at_start is None:
+            return int(process.memory_full_info().uss)
+        return linux.anonymous_bytes() - self._at_start

@@ -4,13 +4,24 @@ from __future__ import annotations
 
 import contextlib
 import os
+import sys
 import threading
+import traceback
+from collections.abc import Iterator
 from multiprocessing.connection import wait
+from types import FrameType
 
 from resilient_loader.compat import linux, tcp, torch_internals
 from resilient_loader.fetch.wait_inspector import SILENCE_SECONDS
 from resilient_loader.transport.endpoints import WorkerEndpoints
-from resilient_loader.transport.status import AWAITS_ANSWER, MONITOR_THREAD, TCP_BYTES, StatusPage
+from resilient_loader.transport.status import (
+    ALL_WAIT_FOR_LOCKS,
+    AWAITS_ANSWER,
+    MONITOR_THREAD,
+    TCP_BYTES,
+    WANTS_DUMP,
+    StatusPage,
+)
 from resilient_loader.worker.stopping import HangUp, StoppableWorker
 
 _INTERVAL = 0.25  # seconds
@@ -21,9 +32,15 @@ def monitor(endpoints: WorkerEndpoints, status: StatusPage, workers: list[Stoppa
     status.header[MONITOR_THREAD] = threading.get_native_id()
     hang_up = HangUp(endpoints.lifeline, endpoints.channel)
     while not (hang_up.wait(_INTERVAL) if linux.AVAILABLE else wait([endpoints.lifeline], _INTERVAL)):
-        if workers and workers[0].inspector.inspect(threading.main_thread().ident) and linux.AVAILABLE:
-            with contextlib.suppress(OSError):
-                _show_connections(status)
+        if workers:
+            stands_still = workers[0].inspector.inspect(threading.main_thread().ident)
+            status.header[ALL_WAIT_FOR_LOCKS] = workers[0].inspector.all_wait_for_locks
+            if stands_still and linux.AVAILABLE:
+                with contextlib.suppress(OSError):
+                    _show_connections(status)
+        if status.header[WANTS_DUMP]:
+            status.header[WANTS_DUMP] = 0
+            status.add_dump(_dump_threads())
     if workers and linux.AVAILABLE:
         workers[0].stop()
     wait([endpoints.lifeline])
@@ -31,9 +48,21 @@ def monitor(endpoints: WorkerEndpoints, status: StatusPage, workers: list[Stoppa
 
 
 def _show_connections(status: StatusPage) -> None:
+    """A connection that the kernel tells nothing about counts as one that has talked, and may await an answer."""
     store = torch_internals.store_port()  # The main process talks on that connection, which a fork shares.
     facts = [tcp.facts_of(fd) for fd in tcp.connections() if linux.peer_of(fd)[1][1] != store]
-    status.header[TCP_BYTES] = sum(each.bytes_moved for each in facts if each)
+    may_wait = not status.header[ALL_WAIT_FOR_LOCKS]
+    status.header[TCP_BYTES] = sum(each.bytes_moved if each else 1 for each in facts)
     status.header[AWAITS_ANSWER] = any(
-        each is None or (each.spoke_last and each.seconds_quiet >= SILENCE_SECONDS) for each in facts
+        (each.spoke_last and each.seconds_quiet >= SILENCE_SECONDS) if each else may_wait for each in facts
     )
+
+
+def _dump_threads() -> str:
+    """In faulthandler's format, for a system that has no signal by which to ask faulthandler."""
+
+    def lines(top: FrameType) -> Iterator[str]:
+        for frame, number in traceback.walk_stack(top):
+            yield f'  File "{frame.f_code.co_filename}", line {number} in {frame.f_code.co_name}\n'
+
+    return "".join("".join(lines(top)) + "\n" for top in sys._current_frames().values())

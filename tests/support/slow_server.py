@@ -7,12 +7,13 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 from tests.support.store import payload
 
-NEVER, NEVER_FINISHES = "never", "never finishes"
+NEVER, NEVER_FINISHES, TRICKLES = "never", "never finishes", "trickles"
+TRICKLE_SECONDS = 6
 
 
 class SlowServer(ThreadingHTTPServer):
     """`/7` gives `payload(7)`, and `/next` the next number. `plan` has, for a number, what its requests meet in turn:
-    `NEVER`, `NEVER_FINISHES`, or the seconds of a pause."""
+    `NEVER`, `NEVER_FINISHES`, `TRICKLES`, or the seconds of a pause."""
 
     def __init__(self, plan=()):
         super().__init__(("127.0.0.1", 0), _Handler)
@@ -39,11 +40,14 @@ class _Handler(BaseHTTPRequestHandler):
         number = self.server.requests[name] if name == "next" else int(name)
         self.server.requests[name] += 1
         delay, body = next(self.server.plan.get(number, iter(())), 0), payload(number)
-        self.server.closing.wait({NEVER: None, NEVER_FINISHES: 0}.get(delay, delay))
+        self.server.closing.wait({NEVER: None, NEVER_FINISHES: 0, TRICKLES: 0}.get(delay, delay))
         self.send_response(200)
         self.send_header("Content-Length", str(len(body)))
         self.end_headers()
-        self.wfile.write(body[:100])
+        for byte in body[:100] if delay == TRICKLES else ():
+            self.wfile.write(bytes([byte]))
+            self.server.closing.wait(TRICKLE_SECONDS / 100)
+        self.wfile.write(b"" if delay == TRICKLES else body[:100])
         self.server.closing.wait(None if delay == NEVER_FINISHES else 0)
         self.wfile.write(body[100:])
 

@@ -47,7 +47,10 @@ def owing_answers(graph: ObjectGraph, error: BaseException) -> list[Node]:
 
 
 def _is_out_of_step(fd: int) -> bool:
-    return linux.unread_bytes(fd) > 0 or bool((facts := tcp.facts_of(fd)) and facts.spoke_last)
+    """Where the kernel does not tell who spoke last, any connection may be."""
+    if not linux.AVAILABLE or linux.unread_bytes(fd):
+        return True
+    return facts.spoke_last if (facts := tcp.facts_of(fd)) else tcp.is_connection(fd)
 
 
 def _has_timed_out(connection: socket.socket) -> bool:
@@ -62,7 +65,7 @@ def _helper_owes_an_answer(program: Any, *, timed_out: bool) -> bool:
         return False
     # In this order, because an answer moves from the first pipe through the program into the second.
     return bool(
-        timed_out or linux.unread_bytes(pipes[0]) or linux.is_working(program.pid) or linux.unread_bytes(pipes[1])
+        timed_out or linux.unread_bytes(pipes[0]) or linux.may_be_working(program.pid) or linux.unread_bytes(pipes[1])
     )
 
 

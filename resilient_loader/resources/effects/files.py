@@ -78,7 +78,7 @@ class FileWrites:
         self._random_names.append(os.path.abspath(os.fsdecode(path)))
 
     def on_open(self, target: Any, mode: str | None, flags: int, frame: FrameType, stamp: Stamp) -> None:
-        writes = flags & os.O_ACCMODE != os.O_RDONLY
+        writes = bool(flags & (os.O_WRONLY | os.O_RDWR))
         if not flags & os.O_CREAT:
             self.on_use(target, reads=not writes)
             return

@@ -1,0 +1,55 @@
+"""Tell from Python's stacks what threads are waiting for. This is for kernels that do not tell, such as gVisor."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections.abc import Collection, Mapping, Sequence
+from types import FrameType
+
+from resilient_loader.compat import thread_waits
+from resilient_loader.compat.bytecode import names_in_call
+from resilient_loader.resources.effects.requests import package_of
+
+_TAKES_A_LOCK = {"acquire", "__enter__"}
+_WAITS_FOR_A_THREAD = ("threading", "concurrent")
+_WAITS_FOR_A_DESCRIPTOR = {
+    *("read", "readline", "readinto", "recv", "recv_into", "recvfrom", "recvmsg", "recv_bytes", "accept"),
+    *("select", "poll", "flock", "lockf"),
+}
+_WOKEN_BY_TIMERS = ("selectors", "asyncio.base_events", "threading")
+
+
+def may_wait_for_a_program(top: FrameType) -> bool:
+    """Whether a thread is in a call that another program may answer, through a pipe, a socket or a file lock."""
+    return package_of(top) == "selectors" or not _WAITS_FOR_A_DESCRIPTOR.isdisjoint(names_in_call(top))
+
+
+def all_wait_for_locks(tops: Mapping[int, FrameType], fetching: Collection[int]) -> bool:
+    """Whether no thread can be using a connection. `tops` has each thread's innermost frame.
+
+    A thread that C code has started has no frame. It may be downloading for one that waits for an event.
+    """
+    sees_all = thread_waits.thread_count() == len(tops)
+
+    def waits(thread: int, top: FrameType) -> bool:
+        if package_of(top) in _WAITS_FOR_A_THREAD:
+            return sees_all or thread not in fetching
+        is_ours = thread not in fetching and package_of(top) == "resilient_loader"
+        return is_ours or thread == threading.get_ident() or not _TAKES_A_LOCK.isdisjoint(names_in_call(top))
+
+    return all(waits(thread, top) for thread, top in tops.items())
+
+
+class SilenceClock:
+    """Times how long some stacks have had the same frames. A client calls anew for each piece of data that it gets."""
+
+    def __init__(self) -> None:
+        self._frames: list[FrameType] = []  # They are kept, because a new frame could have the `id` of a dead one.
+        self._since = 0.0
+
+    def seconds(self, frames: Sequence[FrameType]) -> float:
+        frames = [frame for frame in frames if frame.f_globals.get("__name__") not in _WOKEN_BY_TIMERS]
+        if set(frames) != set(self._frames):
+            self._frames, self._since = frames, time.monotonic()
+        return time.monotonic() - self._since

@@ -1,0 +1,58 @@
+"""Hide from this process and its forks what gVisor does not report. Under gVisor itself this changes nothing."""
+
+import builtins
+import errno
+import io
+import os
+import re
+import resource
+import socket
+
+import psutil
+
+from resilient_loader.compat import file_locks, linux, thread_waits
+
+IS_GVISOR = not os.path.exists("/proc/self/wchan") and os.path.exists("/proc/sentry-meminfo")
+
+_RLIMIT_LOCKS = 10
+_CACHED = (file_locks._are_listed, linux._marking_limit, thread_waits.are_reported)
+
+_EDITS = {
+    "fdinfo/.*": lambda text: re.sub(rb"lock:.*\n", b"", text),
+    "statm": lambda text: b" ".join(text.split()[:2]) + b" 0 0 0 0 0\n",
+    "io": lambda text: text.replace(b"rchar", b"char"),
+}
+
+
+def hide_facts(patch):
+    open_file, getsockopt, prlimit = builtins.open, socket.socket.getsockopt, resource.prlimit
+    memory_full_info = psutil.Process.memory_full_info
+
+    def open_in_sandbox(path, *args, **kwargs):
+        if isinstance(path, str) and re.fullmatch("/proc/.*/(wchan|syscall|schedstat)", path):
+            raise FileNotFoundError(errno.ENOENT, path)
+        for name, edit in _EDITS.items():
+            if isinstance(path, str) and re.fullmatch(f"/proc/.*/{name}", path):
+                with open_file(path, "rb") as file:
+                    return io.BytesIO(edit(file.read()))
+        return open_file(path, *args, **kwargs)
+
+    def blank_tcp_info(self, *args):
+        value = getsockopt(self, *args)
+        return bytes(len(value)) if args[:2] == (socket.SOL_TCP, socket.TCP_INFO) else value
+
+    def set_few_limits(pid, limit, *value):
+        if value and limit == _RLIMIT_LOCKS:
+            raise PermissionError(errno.EPERM, "Operation not permitted")
+        return prlimit(pid, limit, *value)
+
+    patch.setattr(builtins, "open", open_in_sandbox)
+    patch.setattr(socket.socket, "getsockopt", blank_tcp_info)
+    patch.setattr(resource, "prlimit", set_few_limits)
+    patch.setattr(psutil.Process, "memory_full_info", lambda self: (m := memory_full_info(self))._replace(uss=m.rss))
+    forget_probes()
+
+
+def forget_probes():
+    for probe in _CACHED:
+        probe.cache_clear()
