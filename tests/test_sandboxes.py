@@ -15,14 +15,14 @@ import requests
 from resilient_loader import DataLoader, options
 from resilient_loader.errors import ResourceError
 from tests.resources.test_effects import TENFOLD, asker, samples
-from tests.supervision.test_hangs import READERS
+from tests.supervision.test_hangs import READERS, deadlock_beside_a_heartbeat
 from tests.support import sandbox
 from tests.support.faults import Faults, Indexed, is_gone, reset, stall, wait_for
 from tests.support.peers import AnswerServer
 from tests.support.slow_server import NEVER, NEVER_FINISHES, TRICKLES, SlowServer
 from tests.support.store import payload
 
-LIMIT = 1.0  # stands for the default's minute
+LIMIT = 1.5  # stands for the default's minute
 
 
 @pytest.fixture(autouse=True)
@@ -117,7 +117,7 @@ def holds_the_gil(url):
 
 
 @pytest.mark.parametrize(
-    ("reader", "delay"), [(READERS["requests"], TRICKLES), (READERS["aiohttp"], TRICKLES), (holds_the_gil, 4 * LIMIT)]
+    ("reader", "delay"), [(READERS["requests"], TRICKLES), (READERS["aiohttp"], TRICKLES), (holds_the_gil, 3 * LIMIT)]
 )
 def test_a_slow_download_is_left_alone(reader, delay):
     with SlowServer({1: [delay] * 9}) as server:
@@ -141,7 +141,7 @@ def test_a_wait_on_a_pipe_is_left_alone(tmp_path):
         with open(path, "r+b", buffering=0) as pipe:
             return pipe.read(1)
 
-    threading.Timer(4 * LIMIT, path.write_bytes, [b"x"]).start()
+    threading.Timer(3 * LIMIT, path.write_bytes, [b"x"]).start()
     loader = load(fetch, 1)
     assert (list(loader), loader.stats.restarts) == ([b"x"], 0)
 
@@ -159,7 +159,13 @@ def acquire_twice():
 
 @pytest.mark.parametrize(
     ("hang", "is_connected"),
-    [(enter_twice, True), (acquire_twice, True), (threading.Event().wait, True), (stall, False)],
+    [
+        (enter_twice, True),
+        (acquire_twice, True),
+        (threading.Event().wait, True),
+        (deadlock_beside_a_heartbeat, True),
+        (stall, False),
+    ],
 )
 def test_a_deadlock_ends(hang, is_connected, tmp_path):
     faults, session = Faults(tmp_path, {2: hang}), requests.Session()

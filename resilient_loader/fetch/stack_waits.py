@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import threading
 import time
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from types import FrameType
 
 from resilient_loader.compat import thread_waits
 from resilient_loader.compat.bytecode import names_in_call
 from resilient_loader.resources.effects.requests import package_of
+from resilient_loader.transport.status import Awaited
 
 _TAKES_A_LOCK = {"acquire", "__enter__"}
 _WAITS_FOR_A_THREAD = ("threading", "concurrent")
@@ -25,20 +26,21 @@ def may_wait_for_a_program(top: FrameType) -> bool:
     return package_of(top) == "selectors" or not _WAITS_FOR_A_DESCRIPTOR.isdisjoint(names_in_call(top))
 
 
-def all_wait_for_locks(tops: Mapping[int, FrameType], fetching: Collection[int]) -> bool:
-    """Whether no thread can be using a connection. `tops` has each thread's innermost frame.
+def all_wait_for_locks(tops: Mapping[int, FrameType], fetching: Mapping[int, Awaited]) -> bool:
+    """Whether the `fetching` threads wait for locks, and no thread can be using a connection on their behalf.
 
-    A thread that C code has started has no frame. It may be downloading for one that waits for an event.
+    `tops` has each thread's innermost frame. One that C code has started has none, and may be downloading.
     """
     sees_all = thread_waits.thread_count() == len(tops)
 
     def waits(thread: int, top: FrameType) -> bool:
-        if package_of(top) in _WAITS_FOR_A_THREAD:
-            return sees_all or thread not in fetching
+        if package_of(top) in _WAITS_FOR_A_THREAD:  # With a timeout, it may be pausing between two requests.
+            return thread not in fetching or (sees_all and top.f_locals.get("timeout") in (None, -1))
         is_ours = thread not in fetching and package_of(top) == "resilient_loader"
         return is_ours or thread == threading.get_ident() or not _TAKES_A_LOCK.isdisjoint(names_in_call(top))
 
-    return all(waits(thread, top) for thread, top in tops.items())
+    others_matter = set(fetching.values()) != {Awaited.PRIVATE_LOCK}
+    return all(waits(thread, top) for thread, top in tops.items() if others_matter or thread in fetching)
 
 
 class SilenceClock:

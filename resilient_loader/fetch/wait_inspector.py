@@ -48,16 +48,16 @@ class WaitInspector:
         tops = sys._current_frames() if log and any(still) else {}
         self._lock_waits = {state: wait for state, wait in self._lock_waits.items() if state in self._before}
         self._silences = {row: clock for row, clock in self._silences.items() if still[row]}
-        fetching = []
+        fetching: dict[int, Awaited] = {}
         for row, (status_row, thread_state) in enumerate(zip(self._status.status_rows, self._before, strict=True)):
             awaited, order = Awaited.UNKNOWN, Order(status_row[ORDER])
             if log and still[row]:
-                fetching.append(thread_of(status_row) or first_thread or 0)
-                stack = stack_of(tops.get(fetching[-1]))
+                stack = stack_of(tops.get(thread := thread_of(status_row) or first_thread or 0))
                 requests = self._silent_requests(row, self._frames_at_work(stack, tops))
                 awaited = self._classify(stack, requests, thread_state, log)
                 if awaited is Awaited.UNKNOWN and self._in_worker and stack:
                     awaited = self._classify_lock_wait(stack, tops, thread_state)
+                fetching[thread] = awaited
                 if order and awaited.is_response and ThreadState.of(status_row) == thread_state:
                     log.on_ended(thread_state[:2], give_up=order is Order.GIVE_UP)
                     for request in requests:

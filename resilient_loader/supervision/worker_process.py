@@ -100,6 +100,8 @@ class WorkerProcess:
             with contextlib.suppress(psutil.Error, OSError, AttributeError, ValueError):
                 cpu += sum(process.cpu_times()[:4])
                 moved += linux.bytes_moved(process.pid) if linux.AVAILABLE else process.io_counters().read_bytes
+        if linux.AVAILABLE:
+            moved = max(moved - self.status.dumped_bytes, 0)  # Writing its stack for the watchdog is no sign of life.
         threads = thread_waits.threads_of(pid)
         cpu -= sum(threads.pop(thread).cpu_seconds for thread in self._own_threads() & threads.keys())
         cpu += sum(facts.queued_seconds for facts in threads.values())

@@ -193,6 +193,11 @@ class StatusPage:
         if start + len(data) < len(self._memory):
             self._memory[start : start + len(data)] = data
 
+    @property
+    def dumped_bytes(self) -> int:
+        """The size of the dumps that have been taken."""
+        return self._dump_start - _dump_offset(self._threads)
+
     def take_dump(self) -> str:
         """The stack dumps that the worker has written since the last call."""
         end = self._memory.find(b"\0", self._dump_start)

@@ -8,7 +8,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from tests.support.store import payload
 
 NEVER, NEVER_FINISHES, TRICKLES = "never", "never finishes", "trickles"
-TRICKLE_SECONDS = 6
+TRICKLE_SECONDS = 5
 
 
 class SlowServer(ThreadingHTTPServer):

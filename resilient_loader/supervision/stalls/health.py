@@ -5,7 +5,6 @@ from __future__ import annotations
 import time
 from collections.abc import Callable
 
-from resilient_loader.compat import linux
 from resilient_loader.fetch.config import FetchConfig
 from resilient_loader.supervision.launchers import TemplateGone
 from resilient_loader.supervision.restart_policy import RestartPolicy
@@ -48,7 +47,7 @@ class HealthCheck:
             boot_seconds=worker.boot_seconds,
         )
         self._requests = RequestTimer(limit) if auto else None
-        self._backups = BackupPolicy(limit) if auto and not config.is_stream and linux.AVAILABLE else None
+        self._backups = BackupPolicy(limit) if auto and not config.is_stream else None
         self._backup: Backup | None = None
         self._is_auto, self._launched_at = auto, time.monotonic()
 
