@@ -141,7 +141,7 @@ class StatefulDataLoader(ResilientDataLoader[T_co]):
         return iterator
 
     def _first_batch(self, sampler_replay: SamplerReplay) -> FirstBatch | None:
-        """A stream's record of its first batch lasts for the whole job. It is begun if nothing has been read yet."""
+        """The record of the first batch lasts for the whole job. It is begun if nothing has been read yet."""
         if self._loaded is not None and self._loaded.position is not None:
             return self._loaded.first_batch
         return self._tracker.first_batch if self._tracker else peers.expect_first_batch(self, sampler_replay)

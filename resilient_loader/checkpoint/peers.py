@@ -8,9 +8,10 @@ from __future__ import annotations
 
 from typing import Any
 
-from torch.utils.data import DataLoader, IterableDataset, RandomSampler, SequentialSampler
+from torch.utils.data import DataLoader, RandomSampler, SequentialSampler
 
 from resilient_loader.checkpoint.records import NO_RANK, Checkpoint, FirstBatch
+from resilient_loader.checkpoint.rng_registry import RngStates, changed
 from resilient_loader.checkpoint.sampler_replay import SamplerReplay
 from resilient_loader.checkpoint.takeover.tracker import Takeover
 from resilient_loader.checkpoint.tracker import EpochTracker
@@ -23,8 +24,9 @@ from resilient_loader.resources.attribute_snapshot import AttributeSnapshot
 
 def expect_first_batch(loader: DataLoader[Any], sampler_replay: SamplerReplay) -> FirstBatch | None:
     """Before the first `iter()`: the record for the tracker to complete, if the loader may have peers that need it."""
-    may_have_peers = isinstance(loader.dataset, IterableDataset) and world_size_of(sampler_replay) > 1
-    return FirstBatch(sampler_replay.rngs.read_torch()) if may_have_peers else None
+    if world_size_of(sampler_replay) == 1 or sampler_replay.shard:
+        return None
+    return FirstBatch(sampler_replay.rngs.read())
 
 
 def with_first_batch(takeover: Takeover, loader: DataLoader[Any], sampler_replay: SamplerReplay) -> Takeover:
@@ -67,6 +69,8 @@ def assign_rank(
             )
     else:
         is_own = not sent_to_all and _draws_same_order(checkpoint, loader, sampler_replay)
+        if is_own:
+            checkpoint = checkpoint._replace(rngs=_seeded_alike(checkpoint, sampler_replay))
     if is_own == (checkpoint.rank == rank):
         return checkpoint
     return checkpoint._replace(rank=rank if is_own else NO_RANK)
@@ -79,9 +83,17 @@ def _draws_same_order(checkpoint: Checkpoint, loader: DataLoader[Any], sampler_r
         type(sampler_replay.layers[-1]) in (SequentialSampler, RandomSampler)
         and sampler_replay.layers[-1] is loader.sampler
         and rngs.with_same_seed(checkpoint.rngs).keys() == rngs.read_torch().keys()
-        # Each rank may have a dataset of its own, and nothing shows whether the saved state is of this one.
-        and not (position and any(state.saved for state in position.workers))
+        # Any of these may set the ranks apart, and nothing shows whether it does.
+        and not (loader.num_workers and loader.worker_init_fn)
+        and not (position and any(state.saved or state.attributes for state in position.workers))
     )
+
+
+def _seeded_alike(checkpoint: Checkpoint, sampler_replay: SamplerReplay) -> RngStates:
+    """The saved states of torch's generators, and of those others that stand where the saver's did at its start."""
+    at_start = checkpoint.first_batch.rng_states if checkpoint.first_batch else {}
+    differing = changed(sampler_replay.rngs.read(), at_start).keys() - sampler_replay.rngs.read_torch().keys()
+    return {name: rng_state for name, rng_state in checkpoint.rngs.items() if name not in differing}
 
 
 def _reads_same_stream(

@@ -37,11 +37,11 @@ class EpochPosition(NamedTuple):
 
 
 class FirstBatch(NamedTuple):
-    """How a stream began when its job first ran. By it, another rank can tell whether it reads the same data."""
+    """How the loader began when its job first ran. By it, another rank can tell whether it reads the same data."""
 
-    rng_states: RngStates  # of torch's generators, before `iter()`
+    rng_states: RngStates  # before `iter()`
     worker: int = 0
-    checksum: int | None = None  # None until a batch has been delivered
+    checksum: int | None = None  # None until a stream has delivered a batch
 
 
 class Checkpoint(NamedTuple):
@@ -57,7 +57,7 @@ class Checkpoint(NamedTuple):
     # Without workers: the generator states from before a batch that a framework has prefetched and not trained on.
     rngs_before_prefetch: RngStates | None = None
     shard: Shard | None = None  # if the sampler names one
-    first_batch: FirstBatch | None = None  # only of a stream on several ranks
+    first_batch: FirstBatch | None = None  # only on several ranks, without a shard
 
     @property
     def between_epochs(self) -> bool:

@@ -123,6 +123,36 @@ def test_rank_with_another_part_of_a_stream_refuses_the_state_and_is_unchanged(b
     assert first == plain(next(iter(DataLoader(kind(), 3, **workers))))
 
 
+class Windows:
+    """It ignores the index, so only a generator that each rank seeds in its own way sets the ranks apart."""
+
+    def __init__(self, generator):
+        self.generator = generator
+
+    def __len__(self):
+        return 12
+
+    def __getitem__(self, index):
+        return (self.generator or random).random()
+
+
+@pytest.mark.parametrize("seeded_in", ["dataset", "script", "worker_init_fn"])
+def test_rank_that_shares_only_torchs_seed_does_not_get_the_savers_numbers(become, seeded_in):
+    def make(rank):
+        become(rank)
+        if seeded_in == "worker_init_fn":
+            return StatefulDataLoader(Windows(None), num_workers=1, worker_init_fn=lambda _: random.seed(rank))
+        if seeded_in == "script":
+            random.seed(rank)
+        return StatefulDataLoader(Windows(random.Random(rank) if seeded_in == "dataset" else None))
+
+    rests, (_, state) = [], saved_after(make(0), 4)
+    for rank in range(2):
+        (loader := make(rank)).load_state_dict(state)
+        rests.append({batch.item() for batch in loader})
+    assert len(rests[0] | rests[1]) == 16
+
+
 def test_state_from_before_the_first_batch_lets_any_rank_begin(become):
     become(0)
     _, state = saved_after(StatefulDataLoader(StateHoldsThePart(), 2), 0)
