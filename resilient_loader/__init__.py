@@ -4,6 +4,7 @@ from resilient_loader import legacy
 from resilient_loader.events import Event, Stats
 from resilient_loader.fetch.ordering import ordered
 from resilient_loader.integrations.installation import install, uninstall
+from resilient_loader.integrations.trainer import StatefulTrainerMixin
 from resilient_loader.loader import ResilientDataLoader
 from resilient_loader.reporting import total_stats
 from resilient_loader.resources.per_worker import per_worker
@@ -20,6 +21,7 @@ __all__ = [
     "Event",
     "ResilientDataLoader",
     "StatefulDataLoader",
+    "StatefulTrainerMixin",
     "Stats",
     "heartbeat",
     "install",

@@ -16,7 +16,7 @@ from resilient_loader.checkpoint.tracker import EpochTracker
 from resilient_loader.checkpoint.validation import STREAM, check_compatible, rank_of, spec_of
 from resilient_loader.compat import torch_internals
 from resilient_loader.fetch.dataset_state import raise_if_incomplete
-from resilient_loader.integrations import distributed_checkpoint, lightning
+from resilient_loader.integrations import accelerate, distributed_checkpoint, lightning
 from resilient_loader.iterators.base import BaseIterator
 from resilient_loader.iterators.factory import make_iterator
 from resilient_loader.loader import ResilientDataLoader
@@ -26,13 +26,14 @@ from resilient_loader.resources.attribute_snapshot import AttributeSnapshot, ass
 
 T_co = TypeVar("T_co", covariant=True)
 
-_NOT_PICKLED = ("_tracker", "_spec", "_attributes_at_load")
+_NOT_PICKLED = ("_tracker", "_spec", "_attributes_at_load", "_prepared")
 
 # The loaders that have loaded a state. The set is emptied once one of them has restored the global generators,
 # because a second restore would undo the draws made since the first.
 _may_restore_globals: weakref.WeakSet[object] = weakref.WeakSet()
 
 
+@accelerate.keeps_state_when_prepared
 @lightning.with_full_signature
 class StatefulDataLoader(ResilientDataLoader[T_co]):
     """`ResilientDataLoader` with `state_dict()` and `load_state_dict()`. It replaces the import of torchdata's class.
@@ -42,10 +43,13 @@ class StatefulDataLoader(ResilientDataLoader[T_co]):
             loader's state is exact at every step all the same: a resumed stream replays the batches in between.
     """
 
+    snapshot_every_n_steps: int | None = 1
     _tracker: EpochTracker | None = None  # It follows the latest iterator.
     _spec: LoaderSpec | None = None  # Kept for an epoch if the dataset is a stream, whose `__len__` may read it all.
     _loaded: Checkpoint | None = None  # The state that the next `iter()` will resume from.
     _takeover: Takeover | None = None  # The same for a state that no loader of ours has saved on this rank.
+    _given_state: Mapping[str, Any] | None = None  # What either was read from.
+    _prepared: Any = None  # Accelerate's copy, which holds the state until this loader is iterated itself.
     _rngs_at_load: Mapping[str, Any] = {}  # The generators that a resume may restore, as the load found them.
     _attributes_at_load = AttributeSnapshot([])
     _has_loaded_attributes = False  # The dataset has its generators and counters from `_loaded` already.
@@ -66,6 +70,8 @@ class StatefulDataLoader(ResilientDataLoader[T_co]):
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch that the latest iterator handed out."""
+        if self._prepared is not None:
+            return dict(self._prepared.state_dict())
         if self._takeover is not None:
             return dict(self._takeover.source)
         checkpoint = self._loaded or self._checkpoint()
@@ -77,6 +83,9 @@ class StatefulDataLoader(ResilientDataLoader[T_co]):
         """Make the next `iter()` go on from a saved position. Raises ValueError if the state does not fit."""
         if isinstance(state_dict, Mapping) and not state_dict:
             return
+        if self._prepared is not None:
+            self._prepared.load_state_dict(state_dict)
+            return
         if torchdata.is_torchdatas(state_dict):
             self._set_takeover(peers.with_first_batch(torchdata.read(state_dict, self), self, self._sampler_replay()))
             return
@@ -84,6 +93,7 @@ class StatefulDataLoader(ResilientDataLoader[T_co]):
         shared = lightning.loads_one_state_on_all_ranks(self)
         checkpoint = self._adapt(state_dict, sampler_replay, shared)
         self._set_takeover(None)
+        self._given_state = state_dict
         _may_restore_globals.add(self)
         self._loaded, now = checkpoint, sampler_replay.rngs.read()
         # Rank 0's global generators are not restored from a shared state: ranks that drew alike would then differ.
@@ -114,9 +124,16 @@ class StatefulDataLoader(ResilientDataLoader[T_co]):
         """This also drops a state that was loaded before."""
         torch_internals.forget_persistent_iterator(self)
         self._takeover, self._loaded, self._attributes_at_load = takeover, None, AttributeSnapshot([])
+        self._given_state = takeover and takeover.source
+
+    def _hand_over(self, prepared: object) -> None:
+        """Follow the copy that Accelerate is building, and give it a state that was loaded before."""
+        if self._given_state is not None:
+            accelerate.defer_load(prepared, self._given_state)
+        self._prepared = prepared
 
     def __iter__(self) -> Any:
-        self._spec = None
+        self._spec = self._prepared = self._given_state = None
         return lightning.iterate(self, super().__iter__)
 
     def _get_iterator(self) -> BaseIterator:

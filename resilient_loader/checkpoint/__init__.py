@@ -7,4 +7,6 @@
 - `resharding` adapts it to another world size or batch size, and `peers` decides whether it is this rank's own.
 - `tracker.EpochTracker` decides what is restored: the position, the seeds and the workers' states.
 - `sampler_replay.SamplerReplay` brings the sampler to the saved position. A stream is brought there in `fetch/`.
+
+A state of torchdata's takes another way, through `takeover`.
 """

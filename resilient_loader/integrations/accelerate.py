@@ -6,6 +6,7 @@ Both build a stock DataLoader from a fixed list of the original's attributes, an
 1. When Accelerate reads `collate_fn` from one of our loaders, it gets a `_TaggedCollateFn`, which knows that loader.
 2. Accelerate passes it to torch's constructor, where `_on_collate_fn_set` sees it.
 3. The new loader is given our class, the original's options and the plain collate function.
+4. If it is to keep a state, `accelerate_patches` gives the adapter around it a `PreparedState`.
 
 Should a release of Accelerate copy a loader in another way, step 2 sees a copy without the tag, and logs a warning.
 """
@@ -15,19 +16,22 @@ from __future__ import annotations
 import functools
 import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 from torch.utils.data import DataLoader
 
-from resilient_loader.integrations import patching
+from resilient_loader.integrations import accelerate_patches, patching
+from resilient_loader.integrations.accelerate_state import PreparedState
 from resilient_loader.iterators.context import history_of
-from resilient_loader.options import OPTIONS
+from resilient_loader.options import OPTIONS, Options
 
 Class = TypeVar("Class", bound=type)
 
 # The packages whose frames may lie between Accelerate's call of a loader's constructor and our hook.
 _CONSTRUCTOR_PACKAGES = ("resilient_loader", "torch", "torchdata", "lightning", "lightning_fabric")
+
+_stateful_class: Any = None  # It is defined above this module, and `keeps_state_when_prepared` names it.
 
 
 def survives_prepare(cls: Class) -> Class:
@@ -35,6 +39,13 @@ def survives_prepare(cls: Class) -> Class:
     # Any way of copying reads `dataset`, so watching it puts the hook in place even if `collate_fn` is never read.
     for name in ("dataset", "collate_fn"):
         setattr(cls, name, _WatchedAttribute(name, cls))
+    return cls
+
+
+def keeps_state_when_prepared(cls: Class) -> Class:
+    """Class decorator: an instance's copy, and the one for `use_stateful_dataloader`, get the class `cls`."""
+    global _stateful_class
+    _stateful_class = cls
     return cls
 
 
@@ -111,7 +122,7 @@ def _is_copy_of_ours(new: DataLoader[Any]) -> bool:
 
 
 def _protect_copy(copy: DataLoader[Any], original: Any, cls: type) -> None:
-    if type(copy) is not DataLoader:
+    if type(copy) is not DataLoader and not _is_torchdatas(copy):
         patching.warn_of_own_iterator(type(copy))
         return
     options = {name: getattr(original, name) for name in OPTIONS}
@@ -119,13 +130,78 @@ def _protect_copy(copy: DataLoader[Any], original: Any, cls: type) -> None:
     if is_shard and original.reinit_fn is not None:
         options["reinit_fn"] = functools.partial(reinit_inside_shard, original.reinit_fn)
     vars(copy).update(options, _resilient_history=history_of(original))
+    is_stateful, was_asked_for = isinstance(original, _stateful_class), _is_torchdatas(copy)
     copy.__class__ = cls
-    if hasattr(original, "state_dict"):
+    if not is_stateful and not was_asked_for:
+        return
+    adapter, skip = _adapter_being_built(), _locals_of("skip_first_batches")
+    if skip is None and adapter is not None:
+        copy.__class__ = _stateful_class
+        state = PreparedState(original.snapshot_every_n_steps if is_stateful else 1)
+        if accelerate_patches.follow(adapter, state) and is_stateful:
+            original._hand_over(adapter)
+    elif skip is None:
+        accelerate_patches.warn_of_unknown_version("its copy of the loader is in no known adapter")
+    elif adapter is not None:
+        accelerate_patches.note_skip(adapter, skip.get("dataloader"), skip.get("num_batches", 0))
+    else:
         message = (
-            "Accelerate iterates over a copy of this StatefulDataLoader. The copy is protected, but state_dict() "
-            "does not follow it: resume with accelerator.skip_first_batches"
+            "skip_first_batches iterates over a copy of this StatefulDataLoader. The copy is protected, but "
+            "state_dict() does not follow it: resume with load_state_dict instead"
         )
         history_of(original).reporter.advise("accelerate", message)
+
+
+def adopt_stateful_copy(loader: DataLoader[Any], collate_fn: Any, options: Options) -> bool:
+    """If Accelerate is building torchdata's class for `use_stateful_dataloader`, make it ours. True if it is."""
+    if isinstance(collate_fn, _TaggedCollateFn):
+        return True  # It is a copy of one of ours, which `_protect_copy` sees to.
+    if not _is_torchdatas(loader) or (adapter := _adapter_being_built()) is None:
+        return False
+    _convert(loader, options)
+    accelerate_patches.follow(adapter, PreparedState())
+    return True
+
+
+def make_stateful(adapter: Any, options: Options) -> bool:
+    """Have a prepared loader keep a state. `options` are for one that has none of its own. Returns whether it does."""
+    base = vars(adapter).get("base_dataloader") if accelerate_patches.is_prepared(adapter) else None
+    if base is None or not (type(base) is DataLoader or is_our_class(type(base))):
+        return False
+    _convert(base, Options.of(base) if is_our_class(type(base)) else options)
+    return accelerate_patches.state_of(adapter) is not None or accelerate_patches.follow(adapter, PreparedState())
+
+
+def defer_load(adapter: object, state_dict: Mapping[str, Any]) -> None:
+    """Have a prepared loader load the state as its iteration begins."""
+    if (state := accelerate_patches.state_of(adapter)) is not None:
+        state.defer_load(state_dict)
+
+
+def _convert(loader: DataLoader[Any], options: Options) -> None:
+    vars(loader).update({name: getattr(options, name) for name in OPTIONS})
+    loader.__class__ = _stateful_class
+
+
+def _is_torchdatas(loader: object) -> bool:
+    return type(loader) is getattr(sys.modules.get("torchdata.stateful_dataloader"), "StatefulDataLoader", None)
+
+
+def _adapter_being_built() -> Any:
+    """The prepared loader whose constructor is building its base."""
+    adapter = (_locals_of("__init__") or {}).get("self")
+    return adapter if accelerate_patches.is_prepared(adapter) else None
+
+
+def _locals_of(function: str) -> Mapping[str, Any] | None:
+    """Those of the nearest function of Accelerate's with this name, among the calls that are building a loader."""
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        if patching.is_in_package(frame, "accelerate"):
+            if frame.f_code.co_name == function:
+                return frame.f_locals
+        elif not patching.is_in_package(frame, *_CONSTRUCTOR_PACKAGES):
+            break
+    return None
 
 
 def reinit_inside_shard(reinit_fn: Callable[[Any], object], shard: Any) -> object:

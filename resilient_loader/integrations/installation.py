@@ -18,7 +18,7 @@ from torch.utils.data import DataLoader
 from resilient_loader.compat.multiprocessing_internals import inherited_config
 from resilient_loader.compat.torch_internals import BASE_ITERATOR, ITERATOR_FACTORY, TorchIterator, names_used_by
 from resilient_loader.integrations import patching
-from resilient_loader.integrations.accelerate import is_our_class
+from resilient_loader.integrations.accelerate import adopt_stateful_copy, is_our_class
 from resilient_loader.iterators.context import IteratorContext, history_of
 from resilient_loader.iterators.factory import has_foreign_workers, make_iterator
 from resilient_loader.options import OPTIONS, Options
@@ -64,6 +64,11 @@ def uninstall() -> None:
     patching.unwrap_method("__init__", BASE_ITERATOR)
 
 
+def installed_options() -> Options:
+    """The defaults, if nothing is installed."""
+    return Options() if _installed is None else _installed.options
+
+
 def _activate(installation: _Installation) -> None:
     global _installed
     _installed = installation
@@ -91,7 +96,7 @@ def _get_iterator(original: Callable[[DataLoader[Any]], Any], loader: DataLoader
 
 
 def _check_new_loader(loader: DataLoader[Any], collate_fn: Any) -> Any:
-    if _has_own_iterator(type(loader)):
+    if _has_own_iterator(type(loader)) and not adopt_stateful_copy(loader, collate_fn, installed_options()):
         patching.warn_of_own_iterator(type(loader))
     return collate_fn
 

@@ -19,8 +19,8 @@ _collate_fn_hooks: list[CollateFnHook] = []
 _reporter = Reporter()
 
 
-def wrap_method(name: str, replacement: Callable[..., Any], cls: type = DataLoader) -> None:
-    """Have a method of torch's call `replacement(original, ...)`, unless it is wrapped by us already.
+def wrap_method(name: str, replacement: Callable[..., Any], cls: object = DataLoader) -> None:
+    """Have a method, or a module's function, call `replacement(original, ...)`, unless it is wrapped by us already.
 
     The mark is on the method and not in a flag of ours, because Lightning wraps and restores these methods too.
     """
@@ -72,7 +72,7 @@ def warn_once(topic: str, message: str) -> None:
 
 def warn_of_own_iterator(cls: type) -> None:
     name = f"{cls.__module__}.{cls.__qualname__}"
-    remedy = "Use resilient_loader's classes in its place (with Accelerate, turn use_stateful_dataloader off)"
+    remedy = "Use resilient_loader's classes in its place"
     warn_once(name, f"{name} has an iterator of its own, so it is left alone and is not protected. {remedy}")
 
 

@@ -110,23 +110,6 @@ def test_reinit_fn_is_given_the_users_stream_and_not_accelerates_shard(tmp_path)
     assert given == [stream]
 
 
-@pytest.mark.parametrize("ours", [False, True], ids=["install", "our loader"])
-def test_use_stateful_dataloader_works_as_before_and_is_named_once_as_unprotected(caplog, ours):
-    expected = run(prepare(DataLoader(Augmented(), 4), use_stateful_dataloader=True))
-    if not ours:
-        install()
-    for _ in range(2):
-        loader = (resilient_loader.DataLoader if ours else DataLoader)(Augmented(), 4)
-        assert run(prepare(loader, use_stateful_dataloader=True)) == expected
-    assert caplog.text.count("is not protected") == caplog.text.count("turn use_stateful_dataloader off") == 1
-
-
-def test_stateful_loader_stays_protected_and_says_that_its_state_does_not_follow(tmp_path, caplog):
-    loader = resilient_loader.StatefulDataLoader(Augmented(Faults(tmp_path, {7: reset})), 4)
-    assert run(prepare(loader)) == run(prepare(DataLoader(Augmented(), 4)))
-    assert caplog.text.count("resume with accelerator.skip_first_batches") == 1
-
-
 class Tokens(Augmented):
     def __getitem__(self, index):
         tokens = torch.randint(16, (6,))
