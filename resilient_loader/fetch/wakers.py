@@ -16,6 +16,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
 
+from resilient_loader.resources.edges import attributes_of
 from resilient_loader.resources.effects.requests import package_of
 from resilient_loader.transport.status import Awaited
 
@@ -80,5 +81,6 @@ def _named(code: CodeType, namespace: dict[str, Any]) -> list[object]:
     if str(namespace.get("__name__")).partition(".")[0] in sys.stdlib_module_names:  # `threading` lists every thread.
         return []
     values = [namespace.get(name) for name in code.co_names]
-    holders = [vars(value) for value in values if issubclass(type(value), ModuleType | type)]
+    holders = [vars(value) for value in values if issubclass(type(value), type)]
+    holders += [attributes_of(value) for value in values if issubclass(type(value), ModuleType)]
     return [*values, *(holder.get(name) for holder in holders for name in code.co_names)]

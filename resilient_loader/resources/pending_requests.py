@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import gc
 import traceback
 from collections.abc import Callable, Iterable, Iterator
 from types import FrameType
@@ -78,7 +79,7 @@ def requests_in(frames: Iterable[FrameType]) -> list[PendingRequest]:
         if reader := _READERS.get((frame.f_globals.get("__name__", ""), frame.f_code.co_name)):
             with contextlib.suppress(AttributeError, KeyError, TypeError):
                 requests.append(reader(frame.f_locals))
-    return [request for request in requests if request.socket is not None]
+    return [request for request in requests if hasattr(request.socket, "fileno")]  # An `SSLObject` has none.
 
 
 def coroutine_frames(frames: Iterable[FrameType]) -> Iterator[FrameType]:
@@ -91,3 +92,5 @@ def coroutine_frames(frames: Iterable[FrameType]) -> Iterator[FrameType]:
                     while suspended := getattr(coroutine, "cr_frame", None) or getattr(coroutine, "gi_frame", None):
                         yield suspended
                         coroutine = getattr(coroutine, "cr_await", None) or getattr(coroutine, "gi_yieldfrom", None)
+                        if type(coroutine).__name__ == "coroutine_wrapper":  # from `__await__`, with no attributes
+                            coroutine = gc.get_referents(coroutine)[0]

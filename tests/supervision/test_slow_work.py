@@ -11,6 +11,8 @@ import queue
 import select
 import socket
 import sqlite3
+import ssl
+import sys
 import threading
 import time
 
@@ -22,6 +24,7 @@ import torch
 
 from resilient_loader import DataLoader, options
 from resilient_loader.errors import ResourceError
+from resilient_loader.resources.pending_requests import requests_in, stack_of
 from tests.support.faults import Indexed, run_script
 from tests.support.slow_server import NEVER, SlowServer
 from tests.support.store import payload
@@ -80,6 +83,24 @@ def test_a_backup_whose_own_request_is_unanswered_is_followed_by_another():
     with SlowServer({2: [NEVER, NEVER]}) as server:
         dataset = Indexed(4, lambda index: requests.get(f"{server.url}/{index}").content)
         assert list(DataLoader(dataset, None, num_workers=1, timeout=45)) == list(map(payload, range(4)))
+
+
+def test_a_request_that_is_awaited_as_s3fs_does_is_seen():
+    async def get(index):
+        async with aiohttp.ClientSession() as session:
+            return await (await session.get(f"{server.url}/{index}")).read()
+
+    with SlowServer({2: [NEVER]}) as server:
+        loader = DataLoader(Indexed(4, lambda index: asyncio.run(get(index))), None, num_workers=1, timeout=30)
+        assert list(loader) == list(map(payload, range(4)))
+
+
+def test_an_event_loops_handshake_which_has_no_socket_is_not_a_request():
+    context, found = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT), []
+    context._msg_callback = lambda *_: found.append(requests_in(stack_of(sys._getframe())))
+    with pytest.raises(ssl.SSLWantReadError):
+        context.wrap_bio(ssl.MemoryBIO(), ssl.MemoryBIO(), server_hostname="localhost").do_handshake()
+    assert found and not any(found)
 
 
 def test_a_range_that_every_sample_reads_is_no_queue():
@@ -153,7 +174,8 @@ def test_a_wait_for_what_a_polling_thread_receives_is_never_ended(kind, limit):
 IN_A_PROCESS_GROUP = """
     import os, pathlib, torch.distributed
     from resilient_loader import DataLoader, options
-    from tests.support.faults import Faults, Indexed
+    from resilient_loader.resources.pending_requests import requests_in, stack_of
+from tests.support.faults import Faults, Indexed
     from tests.support.services import free_ports
 
     def spin():
