@@ -22,6 +22,13 @@ def begin_at_given_state(state: WorkerState, dataset_state: DatasetState, config
     return WorkerState(epoch_start=start, progress=StreamProgress(0, checksum_version=VERSION))
 
 
+def keep_given_end(state: WorkerState, start: WorkerState | None) -> WorkerState:
+    """A share that had ended takes no snapshot, so its given state stays until the next epoch begins."""
+    if start is not None and start.saved is not None and state.progress == start.progress:
+        return state._replace(saved=start.saved)
+    return state
+
+
 def _load_after_end(saved: bytes, dataset_state: DatasetState) -> None:
     """Leave the dataset ready for the next epoch. Some rewind as they end, and others as they next run into the end."""
     dataset_state.load(saved)

@@ -12,7 +12,7 @@ from resilient_loader.fetch.config import FetchConfig
 from resilient_loader.fetch.dataset_state import DatasetState
 from resilient_loader.fetch.executors import Executor, SerialExecutor, ThreadExecutor
 from resilient_loader.fetch.fetcher import Fetcher
-from resilient_loader.fetch.given_start import begin_at_given_state
+from resilient_loader.fetch.given_start import begin_at_given_state, keep_given_end
 from resilient_loader.fetch.inexact_stream import InexactStreamFetcher
 from resilient_loader.fetch.map_style import BulkFetcher, MapFetcher
 from resilient_loader.fetch.retrier import Retrier
@@ -87,10 +87,9 @@ def build_fetcher(
         state = begin_at_given_state(state, dataset_state, config)
         source = StreamSource(dataset_state, config.batch_size, config.drop_last, checked_collate, retrier, status_row)
         if config.options.stream_recovery != "exact":
-            return _Tracked(InexactStreamFetcher(source, config, serialize, state), dataset_state, retrier)
-        return _Tracked(
-            StreamFetcher(source, config, serialize, state, interrupted=interrupted), dataset_state, retrier
-        )
+            return _Tracked(InexactStreamFetcher(source, config, serialize, state), dataset_state, retrier, state)
+        stream = StreamFetcher(source, config, serialize, state, interrupted=interrupted)
+        return _Tracked(stream, dataset_state, retrier, state)
 
     samples = SampleFetcher(single_samples(dataset, config), config, retrier)
     serial = SerialExecutor(samples, dataset_state.attributes, status_row)
@@ -109,8 +108,10 @@ def build_fetcher(
 class _Tracked:
     """A `Fetcher` whose effects are followed while it runs the user's code, and are checked after each batch."""
 
-    def __init__(self, fetcher: Fetcher, dataset_state: DatasetState, retrier: Retrier) -> None:
-        self._fetcher, self._dataset_state = fetcher, dataset_state
+    def __init__(
+        self, fetcher: Fetcher, dataset_state: DatasetState, retrier: Retrier, start: WorkerState | None = None
+    ) -> None:
+        self._fetcher, self._dataset_state, self._stream_start = fetcher, dataset_state, start
         self._retrier, self._effects = retrier, retrier.effects
 
     def begin_epoch(self, epoch: int) -> None:
@@ -135,7 +136,7 @@ class _Tracked:
         self._fetcher.submit(request)
 
     def state(self) -> WorkerState:
-        state, error = self._fetcher.state(), self._dataset_state.error
+        state, error = keep_given_end(self._fetcher.state(), self._stream_start), self._dataset_state.error
         self._retrier.latest_state = state = state if error is None else state._replace(state_dict_error=error)
         return state
 

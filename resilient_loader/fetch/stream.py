@@ -268,7 +268,8 @@ class StreamFetcher:
 
     def _reopen(self, strategy: Strategy) -> StreamReader:
         snapshot = self._snapshots.opened_by(strategy)
-        if strategy is Strategy.UNCHECKED:
+        # An epoch that has ended has nothing left to check, and `set_epoch` may have changed the stream since.
+        if strategy is Strategy.UNCHECKED and not self._progress.ended:
             message = "a stream does not repeat itself, so it goes on from its state_dict() without a check"
             self._retrier.report(Advice("trust", message))
         try:

@@ -13,6 +13,7 @@ from torchdata.stateful_dataloader import sampler as samplers
 
 from resilient_loader import StatefulDataLoader
 from tests.support.faults import (
+    Augmented,
     AugmentedStream,
     Faults,
     StatefulStream,
@@ -56,10 +57,13 @@ class Plain(IterableDataset):
 
 
 class Positioned(IterableDataset):
+    """The first of several workers has a short share."""
+
     position = passes = 0
 
     def __iter__(self):
-        for index in share(SIZE + 10)[self.position :]:
+        items = share(40)
+        for index in items[self.position : 7 if items.step > 1 and not items.start else None]:
             self.position += 1
             yield index + 100 * self.passes
         self.position, self.passes = 0, self.passes + 1
@@ -222,14 +226,45 @@ def test_with_workers(set_up, steps, options):
     check_takeover(set_up, steps, again_after=[1], num_workers=2, **options)
 
 
-@pytest.mark.parametrize("steps", [3, 11])
+@pytest.mark.parametrize("steps", [3, 7])
 def test_epoch_after_the_takeover_is_whole_also_for_a_worker_whose_share_had_ended(steps):
-    options = {"num_workers": 2, "persistent_workers": True}
-    old = build(torchdata.StatefulDataLoader, "stateful stream", **options)
-    batches = iter(old)
+    def make(cls):
+        return build(cls, "stateful stream", num_workers=2, persistent_workers=True)
+
+    batches = iter(old := make(torchdata.StatefulDataLoader))
     list(itertools.islice(batches, steps))
-    new = loaded(build(StatefulDataLoader, "stateful stream", **options), old.state_dict())
-    assert plain([*new, *new]) == plain([*batches, *old])
+    rest = iter(new := loaded(make(StatefulDataLoader), old.state_dict()))
+    seen = plain(list(itertools.islice(rest, 2)))
+    again, expected = loaded(make(StatefulDataLoader), new.state_dict()), plain([*batches, *old])
+    assert seen + plain([*rest, *new]) == expected
+    assert seen + plain([*again, *again]) == expected
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_hugging_face_stream_goes_on_and_its_next_epoch_is_whole(workers):
+    import datasets
+
+    def make(cls):
+        return cls(datasets.Dataset.from_dict({"index": DATA}).to_iterable_dataset(4), 3, num_workers=workers)
+
+    state = state_after(make(torchdata.StatefulDataLoader), 3)
+    loader = loaded(make(StatefulDataLoader), state)
+    assert plain(list(loader)) == plain(list(loaded(make(torchdata.StatefulDataLoader), state)))
+    assert plain(list(loader)) == plain(list(make(torchdata.StatefulDataLoader)))
+
+
+@pytest.mark.filterwarnings("ignore:::lightning")
+def test_lightning_goes_on_from_a_checkpoint_with_torchdatas_state(tmp_path):
+    from tests.support.fitting import Model, fit
+
+    def make(cls):
+        return cls(Augmented(length=12), 3, shuffle=True)
+
+    fit(old := Model(tmp_path, [("batch", 1, 2)]), make(torchdata.StatefulDataLoader))
+    path, done = old.saved["batch", 1, 2]
+    fit(new := Model(), make(StatefulDataLoader), resume=path)
+    seen, expected = (indices(batch for batch, _ in steps) for steps in (new.seen, old.seen[done:]))
+    assert seen[:6] == expected[:6] and sorted(seen[6:]) == list(range(12))
 
 
 def test_faults_just_after_a_takeover_lose_nothing(tmp_path):

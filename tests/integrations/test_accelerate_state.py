@@ -47,11 +47,18 @@ def shuffled(cls, **options):
     return cls(Augmented(length=14), 3, shuffle=True, **options)
 
 
+def hugging_face_stream():
+    import datasets
+
+    return datasets.Dataset.from_dict({"index": range(14)}).to_iterable_dataset(4).shuffle(seed=0, buffer_size=3)
+
+
 JOBS = {
     "shuffled": (shuffled, {}),
     "seedable": (shuffled, {"use_seedable_sampler": True}),
     "dispatched": (shuffled, {"dispatch_batches": True}),
     "set_epoch": (lambda cls: cls(Augmented(), 3, sampler=DistributedSampler(range(14), 1, 0)), {}),
+    "hugging face": (lambda cls: cls(hugging_face_stream(), 3), {}),
     "stream": (lambda cls: cls(AugmentedStream(length=14), 3), {}),
     "stateful stream": (lambda cls: cls(StatefulStream(length=14), 3), {}),
     "undispatched stream": (lambda cls: cls(StatefulStream(length=12), 3), {"dispatch_batches": False}),
@@ -168,7 +175,7 @@ def test_trainer_with_the_mixin_goes_on_as_an_unbroken_one(tmp_path, caplog, dat
         )
         # A batch is read ahead. A stream reads one again as a check, and a few more after an epoch's end.
         assert len(data.read) <= 4 * (8 - step) + (12 if step == 6 else 4)
-    assert warnings_of(caplog) == [] or dataset is TokenStream  # It is given another epoch before that check.
+    assert warnings_of(caplog) == []
 
 
 def test_trainer_with_the_mixin_takes_a_checkpoint_without_the_loaders_state(tmp_path):
