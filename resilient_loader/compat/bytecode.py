@@ -101,6 +101,20 @@ def names_in_call(frame: FrameType) -> set[str]:
     return _operands(line, ("LOAD_ATTR", "LOAD_METHOD", "LOAD_GLOBAL", "LOAD_FAST"))
 
 
+def is_only_added_to(name: str, codes: Iterable[CodeType]) -> bool:
+    """Whether each line that loads a list appends to it, as to a log."""
+    lines = (line for code in codes if name in _names(code) for line in _lines(code))
+    loads = ([it.argval for it in line if it.opname.startswith((*_LOADS, "LOAD_METHOD"))] for line in lines)
+    uses = (after for names in loads for loaded, after in itertools.pairwise([*names, None]) if loaded == name)
+    return all(after in ("append", "extend") for after in uses)
+
+
+def ignores_argument(code: CodeType, position: int) -> bool:
+    if position >= code.co_argcount or (name := code.co_varnames[position]) in code.co_cellvars:
+        return False
+    return name not in _operands(list(dis.get_instructions(code)), ("LOAD_FAST", "STORE_FAST_LOAD_FAST"))
+
+
 def _names(code: CodeType) -> list[str]:
     return [*code.co_names, *code.co_freevars, *(constant for constant in code.co_consts if type(constant) is str)]
 

@@ -9,6 +9,8 @@ gets it from its own set-up. None of the user's code is run. Checkpoints store t
 A dataset may build or seed a generator on first use, and open a file in the same step. The loader cannot do that in
 its place. So "seeded" has the variables that record such a step, and once a new process has taken it again, the
 generators get their states and the batch is fetched a second time.
+
+Where fetching changes more than can be carried, "recorded" has two batches by which `takeover` checks a new process.
 """
 
 from __future__ import annotations
@@ -18,7 +20,7 @@ import operator
 import os
 import pickle
 import struct
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from resilient_loader.fetch import own_generators
@@ -71,6 +73,7 @@ class AttributeState:
         self.is_fetching = False
         self.is_cheap = True  # Whether a snapshot may be taken before every sample.
         self.never_rewound: set[str] = set()  # The paths of those with which an error comes back in every retry.
+        self.recorded: dict[str, Any] = {}
         self._has_begun = False
         self._generators: dict[str, OwnGenerator] = {}
         self._initial_states: dict[str, Any] = {}  # Of the generators that fetching has moved.
@@ -124,7 +127,8 @@ class AttributeState:
     def save(self) -> bytes | None:
         """None if fetching has changed nothing."""
         now = self.snapshot()
-        if not (self._initial_states or self.variables.changed or self._waiting or self._seeded or self._left_out):
+        has_loaded = self._waiting or self._seeded or self._left_out
+        if not (self._initial_states or self.variables.changed or self.recorded or has_loaded):
             return None
         moved = {path: state for path, state in zip(now.paths, now.states, strict=True) if path in self._initial_states}
         carried, left_out = self.variables.counters()
@@ -134,6 +138,7 @@ class AttributeState:
             "counters": {counter.path: counter.get() for counter in carried},
             "seeded": {**seeded, **self._seeded},
             "left_out": sorted({*self._left_out, *(counter.path for counter in left_out)}),
+            **({"recorded": self.recorded} if self.recorded else {}),
         }
         return pickle.dumps(state) if any(state.values()) else None
 
@@ -149,6 +154,7 @@ class AttributeState:
         self.ignore_changes()
         state = pickle.loads(saved) if saved else {"generators": {}, "counters": {}, "seeded": {}, "left_out": []}
         variables, generators = self.variables.by_path, state["generators"]
+        self.recorded = state.get("recorded", {})
         for counter in self.variables.counters()[0]:
             if type(counter.initial) is not tuple:
                 counter.set(counter.initial)
@@ -175,6 +181,9 @@ class AttributeState:
     def not_restored(self, *, for_good: bool = False) -> list[str]:
         """The paths that `load` has not set. `for_good` leaves out the generators that a first use may still build."""
         return sorted({*self._left_out, *(() if for_good and self._seeded else self._waiting)})
+
+    def note_restored(self, paths: Iterable[str]) -> None:
+        self._left_out.difference_update(paths)
 
     def expect_new_seeds(self) -> None:
         """Between epochs, the script may ask for seeding anew by resetting a flag, as `set_epoch` often does."""
@@ -272,7 +281,7 @@ class AttributeState:
 
 
 def leaves_out_counters(saved: bytes | None) -> bool:
-    return saved is not None and bool(pickle.loads(saved)["left_out"])
+    return saved is not None and bool((state := pickle.loads(saved))["left_out"] or state.get("recorded"))
 
 
 def _mark_of(value: Any) -> str | None:

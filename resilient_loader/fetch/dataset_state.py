@@ -132,7 +132,7 @@ class DatasetState:
                 self._advice = Advice("state_dict", message)
         return None
 
-    def restore(self, state: WorkerState, report: Callable[[Advice], None], *, is_last_chance: bool) -> None:
+    def restore(self, state: WorkerState, *, is_last_chance: bool) -> None:
         """Load all that a map-style dataset keeps for itself."""
         if state.state_dict_error is not None:
             cause = unpack_error(state.state_dict_error)
@@ -142,11 +142,14 @@ class DatasetState:
             self.attributes.load(state.attributes)
             if is_last_chance:
                 self.attributes.restart_tested_counters()
-            for path in self.attributes.not_restored(for_good=True) if state.saved is None else ():
-                remedy = "If samples depend on it, give the dataset state_dict() and load_state_dict()"
-                report(Advice(f"not carried: {path}", f"{path} starts over in a new worker or a resumed job. {remedy}"))
         if state.saved is not None:
             self.load(state.saved)
+
+    def report_not_restored(self, state: WorkerState, report: Callable[[Advice], None]) -> None:
+        if state.attributes is not None and state.saved is None:
+            for path in self.attributes.not_restored(for_good=True):
+                remedy = "If samples depend on it, give the dataset state_dict() and load_state_dict()"
+                report(Advice(f"not carried: {path}", f"{path} starts over in a new worker or a resumed job. {remedy}"))
 
     def take_advice(self) -> Advice | None:
         advice, self._advice = self._advice, None

@@ -20,6 +20,7 @@ from resilient_loader.fetch.sample import SampleFetcher, has_bulk_read, single_s
 from resilient_loader.fetch.sparing import SparingFetcher
 from resilient_loader.fetch.stream import StreamFetcher
 from resilient_loader.fetch.stream_reader import StreamSource
+from resilient_loader.fetch.takeover import BatchRecorder, can_fetch_again, check_takeover
 from resilient_loader.fetch.wait_inspector import WaitInspector
 from resilient_loader.resources.effects.tracker import EffectTracker
 from resilient_loader.resources.manager import ResourceManager
@@ -75,7 +76,7 @@ def build_fetcher(
     may_be_stale = config.in_worker and (resources.user_objects["worker_init_fn"] or resources.hooks(graph))
     dataset_state.attributes.begin(resources.graph() if may_be_stale else graph)
     if not config.is_stream:
-        dataset_state.restore(state, report, is_last_chance=is_last_chance)
+        dataset_state.restore(state, is_last_chance=is_last_chance)
     if state.rng is not None and config.in_worker:  # in the main process, the checkpoint decides about these
         random_state.restore(state.rng)
 
@@ -96,9 +97,17 @@ def build_fetcher(
     executor: Executor = ThreadExecutor(serial, samples, config, retrier, status) if config.num_threads > 1 else serial
     in_bulk = config.batched and config.num_threads == 1 and has_bulk_read(dataset)
     cls = BulkFetcher if in_bulk else MapFetcher
-    fetcher = cls(
-        dataset_state, config, samples, executor, lambda batch: serialize(checked_collate(batch)), retrier, status_row
-    )
+    recorder = BatchRecorder(dataset_state.attributes, in_worker=config.in_worker)
+
+    def finish(samples: Any) -> Any:
+        return serialize(recorder.see(checked_collate(samples)))
+
+    fetcher: Fetcher = cls(dataset_state, config, samples, executor, finish, retrier, status_row)
+    if (config.in_worker or config.for_checkpoints) and config.num_threads == 1 and state.saved is None:
+        if state.attributes is not None and not is_last_chance and can_fetch_again(graph, effects):
+            check_takeover(fetcher, recorder, dataset_state.attributes, state.attributes, batched=config.batched)
+        fetcher = recorder.follow(fetcher, state)
+    dataset_state.report_not_restored(state, report)
     tracked = _Tracked(fetcher, dataset_state, retrier)
     if config.in_worker and not config.for_checkpoints:
         return SparingFetcher(tracked, dataset_state, state, batched=config.batched)

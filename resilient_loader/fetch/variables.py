@@ -161,6 +161,19 @@ class Variables:
         free = [counter for counter in counters if self._stands_alone(counter, has_changed, has_grown)]
         return [*epochs, *free], [counter for counter in counters if counter not in free]
 
+    def members(self) -> list[Node]:
+        """The objects that instances of the user's own classes have as attributes."""
+        members = (node for node in self._nodes if node.step[:1] == "." and node.step[1:].isidentifier())
+        return [node for node in members if node.parent and is_user_module(type(node.parent.obj).__module__)]
+
+    def accumulators(self) -> list[Variable]:
+        """The changed variables that would be counters if they were numbers, as a running mean in an array."""
+        others = (variable for variable in self.changed if type(variable.get()) not in NUMBERS)
+        return [it for it in others if self._usage(it).is_advanced and self._usage(it).is_read and not is_seeding(it)]
+
+    def is_a_log(self, node: Node) -> bool:
+        return bytecode.is_only_added_to(node.step[1:], self._codes)
+
     def has_other_writers(self, variable: Variable) -> bool:
         return len(self._writers.get(variable.name, ())) > 1
 
