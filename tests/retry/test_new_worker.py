@@ -52,13 +52,13 @@ class Stream(data.IterableDataset):
 
 
 def logged(path, function):
-    """Counts the calls of `function` in all processes. A file would count as an unfinished one, so it makes folders."""
+    """Counts the calls of `function` in all processes. A file that is written would count as an unfinished one."""
     path.mkdir()
 
     def call(index):
         for count in itertools.count():
             if not (path / f"{index}-{count}").exists():
-                (path / f"{index}-{count}").mkdir()
+                (path / f"{index}-{count}").touch()
                 return function(index)
 
     return call, lambda index: len(list(path.glob(f"{index}-*")))

@@ -88,7 +88,8 @@ class FileWrites:
             return
         is_new = not os.path.lexists(path)
         if mode is None:  # `os.open` gives no object whose closing could be seen.
-            if is_new and "lock" not in os.path.basename(path):
+            is_a_marker = frame.f_code.co_name == "touch" or "lock" in os.path.basename(path)
+            if is_new and not is_a_marker:
                 self._add_unseen(path, frame, stamp)
         elif file := cpython.file_being_opened():
             appends, site = bool(flags & os.O_APPEND), _site(frame)
