@@ -17,6 +17,7 @@ from resilient_loader.fetch.config import FetchConfig
 from resilient_loader.fetch.hook_lock import HookLock
 from resilient_loader.resources.adapters import reopening
 from resilient_loader.resources.credentials import holds_credentials
+from resilient_loader.resources.effects.files import without_markers
 from resilient_loader.resources.effects.safety import Recovery
 from resilient_loader.resources.effects.tracker import EffectTracker, NeedsNewWorker
 from resilient_loader.resources.manager import ResourceManager
@@ -215,7 +216,7 @@ class _RetriedWork:
             self._leave_if_possible(error, "a fault may have left one of its clients dead")
 
     def _leave_if_possible(self, error: BaseException, reason: str) -> None:
-        if self.hooks and not self.unfinished_files and self.retrier.may_be_replaced(error):
+        if self.hooks and not without_markers(self.unfinished_files) and self.retrier.may_be_replaced(error):
             raise NeedsNewWorker(error, reason, self.retrier.effects.stamp(), gave_up=False)
 
     def raise_if_connection_was_cut(self, error: BaseException) -> None:

@@ -52,13 +52,13 @@ class Stream(data.IterableDataset):
 
 
 def logged(path, function):
-    """Counts the calls of `function` in all processes. A file that is written would count as an unfinished one."""
+    """Counts the calls of `function` in all processes. A file would count as an unfinished one, so it makes folders."""
     path.mkdir()
 
     def call(index):
         for count in itertools.count():
             if not (path / f"{index}-{count}").exists():
-                (path / f"{index}-{count}").touch()
+                (path / f"{index}-{count}").mkdir()
                 return function(index)
 
     return call, lambda index: len(list(path.glob(f"{index}-*")))

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from resilient_loader.reporting import log
-from resilient_loader.resources.effects.files import may_be_a_log, signature_of
+from resilient_loader.resources.effects.files import may_be_a_log, signature_of, without_markers
 from resilient_loader.transport.effects import Effect, EffectKind
 
 EARLIER_ITERATOR = -1  # in place of a task's number
@@ -20,7 +20,7 @@ _effects: dict[str, Effect] = {}  # by name. A file's `detail` is its signature.
 
 
 def remember(effects: Iterable[Effect]) -> None:
-    for effect in effects:
+    for effect in without_markers(effects):
         is_file = effect.kind is EffectKind.UNFINISHED_FILE and not may_be_a_log(effect)
         if is_file and (signature := signature_of(effect.name)):
             _effects[effect.name] = effect._replace(task=EARLIER_ITERATOR, detail=signature)

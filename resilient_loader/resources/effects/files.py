@@ -15,7 +15,7 @@ import sys
 import traceback
 import weakref
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from types import FrameType
 from typing import Any
@@ -30,6 +30,10 @@ _MAX_UNSEEN = 64
 _RAISE = dis.opmap["RAISE_VARARGS"]
 
 Stamp = tuple[int, int]  # a task, and a position in it
+
+
+class _OwnPath(str):
+    """A folder that the loader lists, which is no use of it by the dataset."""
 
 
 @dataclass(eq=False)
@@ -106,7 +110,7 @@ class FileWrites:
 
     def on_use(self, target: Any, *, reads: bool = True) -> None:
         """An existing file is opened, or a folder is listed."""
-        if not (self._leftovers or self.abandoned or self._unseen or self._writes):
+        if not (self._leftovers or self.abandoned or self._unseen or self._writes) or type(target) is _OwnPath:
             return
         path = _path_of(target)
         if (abandoned := self.abandoned.get(path)) and signature_of(path) == abandoned.detail:
@@ -313,6 +317,18 @@ def may_be_a_log(effect: Effect) -> bool:
 
 def has_unseen_end(effect: Effect) -> bool:
     return effect.detail.endswith(_END_UNSEEN)
+
+
+def without_markers(effects: Iterable[Effect]) -> list[Effect]:
+    """An empty file or folder whose end is not seen is likely a marker. It is checked, but holds up no recovery."""
+    return [effect for effect in effects if not (has_unseen_end(effect) and _is_empty(effect.name))]
+
+
+def _is_empty(path: str) -> bool:
+    try:
+        return not (os.listdir(_OwnPath(path)) if os.path.isdir(path) else os.path.getsize(path))
+    except OSError:
+        return True
 
 
 def signature_of(path: str) -> str | None:

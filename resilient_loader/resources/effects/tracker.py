@@ -13,7 +13,7 @@ from resilient_loader.compat import linux
 from resilient_loader.errors import ReplayError, ResourceError
 from resilient_loader.resources.effects import abandoned, connections
 from resilient_loader.resources.effects.channels import ChannelUse, follow_channels
-from resilient_loader.resources.effects.files import FileWrites, Stamp, has_unseen_end
+from resilient_loader.resources.effects.files import FileWrites, Stamp, has_unseen_end, without_markers
 from resilient_loader.resources.effects.requests import SEND_EVENT, RequestLog, follow_clients
 from resilient_loader.resources.effects.safety import Recovery, Safety, explain, hazard, judge
 from resilient_loader.resources.manager import ResourceManager, waits_on_processes
@@ -120,7 +120,7 @@ class EffectTracker:
         if self.requests.is_polling:  # The batch's earlier samples may have taken items from a server.
             return False
         files = self.files.unfinished(error, lambda obj: graph.path_of(obj) is not None, transient=True)
-        return judge(Recovery.RESTART, [*files, *self._table.effects()]).safety is Safety.SAFE
+        return judge(Recovery.RESTART, without_markers([*files, *self._table.effects()])).safety is Safety.SAFE
 
     def on_connect(self) -> None:
         self.connects += 1

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable
 
 from resilient_loader.fetch.config import FetchConfig
+from resilient_loader.resources.effects.files import without_markers
 from resilient_loader.supervision.launchers import TemplateGone
 from resilient_loader.supervision.restart_policy import RestartPolicy
 from resilient_loader.supervision.stalls.backup import Backup
@@ -103,7 +104,7 @@ class HealthCheck:
 
     def _start_backup(self, suspect: Alarm) -> None:
         status, policy = self._worker.status, self._policy
-        effects = policy.undelivered(status.effects.effects(), status.thread_states())
+        effects = without_markers(policy.undelivered(status.effects.effects(), status.thread_states()))
         if not allows_backup(policy.facts, effects, is_polling=bool(status.header[IS_POLLING])):
             self.close()
             return
