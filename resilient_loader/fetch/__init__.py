@@ -1,6 +1,6 @@
 """Indices in, a batch and a state out. Workers and `num_workers=0` use the same pipeline, from `build_fetcher`.
 
-pipeline     the `Fetcher` interface, and the one function that assembles it
+pipeline     the one function that assembles a `fetcher.Fetcher`
 map_style    a batch of a map-style dataset
 executors    how its samples are run: in turn, or on threads
 sample       what is done for each sample: retry it, rewind its random draws, replace it

@@ -18,7 +18,7 @@ from resilient_loader.transport.exceptions import pack_error
 from resilient_loader.transport.messages import Attempts, WorkerState
 from resilient_loader.transport.status import WHOLE_BATCH
 
-_LIFELESS_RETRIES = 3  # in a row; on the defaults, the new worker comes after 0.75 s
+_UNANSWERED_RETRIES = 3  # in a row; on the defaults, the new worker comes after 0.75 s
 _UNCLEAR_RETRIES = 6  # in a row, after 6 s: what connects may be another client than the one that fails
 
 
@@ -30,28 +30,28 @@ class ClientEvidence:
 
     def __init__(self) -> None:
         self._latest: BaseException | None = None
-        self._connects = self._retries = self._lifeless = self._unclear = 0
+        self._connects = self._retries = self._unanswered = self._unclear = 0
         self._is_outage = False
 
     def add(self, error: BaseException, connects: int) -> None:
         if self._latest is not None:
             self._retries += 1
-            self._lifeless = self._lifeless + 1 if self._is_lifeless(error, connects) else 0
+            self._unanswered = self._unanswered + 1 if self._is_unanswered(error, connects) else 0
             self._unclear = 0 if shows_a_live_client(error) or failed_to_connect(error) else self._unclear + 1
             self._is_outage = not self._unclear and connects != self._connects
         self._latest, self._connects = error, connects
 
     def calls_for_new_worker(self, *, is_last_attempt: bool) -> bool:
         """Even an answer may come from a cache, so only one on a new connection keeps the last attempt here."""
-        seems_dead = self._lifeless >= _LIFELESS_RETRIES or self._unclear >= _UNCLEAR_RETRIES
+        seems_dead = self._unanswered >= _UNANSWERED_RETRIES or self._unclear >= _UNCLEAR_RETRIES
         return seems_dead or (is_last_attempt and self._retries > 0 and not self._is_outage)
 
     def is_from_a_dead_client(self, error: BaseException, connects: int) -> bool:
         """For an error that would end the retries."""
         was_live = self._latest is None or shows_a_live_client(self._latest)
-        return not was_live and self._is_lifeless(error, connects)
+        return not was_live and self._is_unanswered(error, connects)
 
-    def _is_lifeless(self, error: BaseException, connects: int) -> bool:
+    def _is_unanswered(self, error: BaseException, connects: int) -> bool:
         is_remembered = error is self._latest
         return is_remembered or (connects == self._connects and not shows_a_live_client(error))
 

@@ -103,7 +103,7 @@ class AttributeState:
         return bool(self._initial_states)
 
     def snapshot(self) -> AttributeValues:
-        """What has changed since the last one is put down to fetching."""
+        """The current values. Whatever has changed since the last snapshot counts as changed by fetching."""
         return self._look(by_fetching=True)
 
     def ignore_changes(self) -> AttributeValues:
@@ -143,7 +143,7 @@ class AttributeState:
         return pickle.dumps(state) if any(state.values()) else None
 
     def save_between_batches(self) -> bytes | None:
-        """None during a batch, as when a signal handler asks."""
+        """Like `save`, but None in the middle of a batch, as when a signal handler asks."""
         if self.is_fetching:
             return None
         self.ignore_changes()
@@ -207,7 +207,7 @@ class AttributeState:
         self._write({path: self._waiting.pop(path) for path in self._waiting.keys() & self._generators.keys()})
 
     def _seeding_variables(self) -> list[Variable]:
-        """One that changes with most batches records no first use."""
+        """The variables that record a seeding on first use. One that changes with most batches is not among them."""
         return [
             variable
             for variable in self.variables.changed

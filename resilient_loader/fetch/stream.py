@@ -367,7 +367,7 @@ class StreamFetcher:
         return mutations.has_changed(self._dataset_state.dataset, ignored=self._attributes.carried_paths())
 
     def _watch_mutations(self) -> MutationDetector | None:
-        """None if there is no telling whether the dataset counts its epochs, or no need."""
+        """A detector of whether the dataset counts its epochs. None if that cannot be seen, or does not matter."""
         if not self._serves_many_epochs:
             return None
         mutations = MutationDetector(ObjectGraph({"dataset": self._dataset_state.dataset}))

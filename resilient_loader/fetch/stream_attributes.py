@@ -71,7 +71,7 @@ class StreamAttributes:
         self._has_rewound |= before.states != after.states or bool(before.changes_in(after))
 
     def carried_paths(self) -> set[str]:
-        """Those of the counters, and of the flags that `take_over` has the stream set again when it seeds."""
+        """The paths of the counters, and of the flags that `take_over` has the stream set again when it seeds."""
         self._attributes.snapshot()
         variables = self._attributes.variables
         flags = [it for it in variables.changed if is_seeding(it) and (type(it.get()) is bool or _counts_epochs(it))]

@@ -67,7 +67,7 @@ class Variable:
         return self.get()
 
 
-class Slot(Variable):
+class DescriptorVariable(Variable):
     """One of an instance's `__slots__`, or the cell in which a closure keeps a `nonlocal`."""
 
     def __init__(self, path: str, owner: Any, name: str, descriptor: Any, *, seeds: bool) -> None:
@@ -119,7 +119,7 @@ class Variables:
             for name in _stored_attributes(code):
                 self._writers.setdefault(name, []).append(code)
 
-        if self._writers:  # Only then does each of many like shards matter.
+        if self._writers:  # Any shard of a long list may then have state, so walk those that the graph has deferred.
             graph.take_up((Dataset, Callable))
             nodes = _nodes_of(graph)
         self.by_path: dict[str, Variable] = {}
@@ -215,7 +215,7 @@ class Variables:
             for name in sorted(names):
                 seeds = any(map(_seeds, self._writers.get(name, ())))
                 if name in slots:
-                    yield Slot(f"{path}.{name}", obj, name, slots[name], seeds=seeds)
+                    yield DescriptorVariable(f"{path}.{name}", obj, name, slots[name], seeds=seeds)
                 else:
                     yield Variable(f"{path}.{name}", owner, name, seeds=seeds)
 
@@ -242,7 +242,7 @@ def _nodes_of(graph: ObjectGraph) -> list[Node]:
 
 
 def _is_code_or_near(node: Node) -> bool:
-    """The rest of a long list is data."""
+    """Whether to search a node. Of the items that a long list has deferred, only datasets and callables count."""
     return not node.deferred or issubclass(type(node.obj), Dataset) or callable(node.obj)
 
 
@@ -252,7 +252,7 @@ def _is_followed(module: object) -> bool:
 
 
 def _bases(cls: Any) -> list[type]:
-    """Those whose code is followed. A metaclass with a hash of its own would run it here, or have none."""
+    """The bases whose code is read. There are none if the metaclass defines `__hash__`, which the cache would call."""
     return _followed_bases(cls) if type(cls).__hash__ is type.__hash__ else []  # type: ignore[comparison-overlap]
 
 
@@ -263,7 +263,7 @@ def _followed_bases(cls: type) -> list[type]:
 
 @functools.lru_cache(maxsize=1024)
 def _methods(cls: type) -> list[FunctionType]:
-    """Its own functions, with those inside descriptors and decorators."""
+    """The functions that a class defines, with those inside descriptors and decorators."""
     methods, members = [], list(vars(cls).values())
     for member in members:
         if type(member) is FunctionType and member not in methods:
@@ -312,7 +312,9 @@ def _cells(nodes: list[Node]) -> Iterator[Variable]:
             code = function.__code__
             cells = dict(zip(code.co_freevars, function.__closure__, strict=True))
             for name in sorted(bytecode.stored_cells(code)):
-                slot = Slot(f"{node.path}.<{name}>", cells[name], name, _CELL_CONTENTS, seeds=_seeds(code))
+                slot = DescriptorVariable(
+                    f"{node.path}.<{name}>", cells[name], name, _CELL_CONTENTS, seeds=_seeds(code)
+                )
                 found.setdefault(id(cells[name]), slot)
     return iter(found.values())
 

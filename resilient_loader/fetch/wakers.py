@@ -52,7 +52,7 @@ def _awaited_objects(top: FrameType) -> list[object]:
 
 
 def _reachable(roots: Iterable[object], depth: int) -> Iterator[object]:
-    """Breadth first."""
+    """The objects within `depth` references of `roots`, the nearest first."""
     seen: dict[int, object] = {}
     for _ in range(depth + 1):
         level = []

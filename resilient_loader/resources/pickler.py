@@ -73,6 +73,8 @@ class _Globals:
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Pickles the user's objects, and notes which classes and modules travel by value and which by name."""
+
     def __init__(
         self, file: IO[bytes], main_by_value: bool, keep_shared: Collection[object], alive: list[object]
     ) -> None:

@@ -54,6 +54,8 @@ class Work(Protocol):
 
 
 class RetryPolicy:
+    """Decides whether an error is retried, after what wait, and how often. It runs on the thread that failed."""
+
     def __init__(
         self,
         options: Options,

@@ -135,6 +135,8 @@ def _reduce_special_tensor(tensor: torch.Tensor) -> Any:
 
 
 class _BatchPickler(pickle.Pickler):
+    """Pickles one batch, and collects the shared buffers and the descriptors that must be sent with it."""
+
     def __init__(self, file: io.BytesIO, buffer_pool: BufferPool | None) -> None:
         self.dispatch_table = copyreg.dispatch_table | cpython.multiprocessing_reducers()
         super().__init__(file, _PROTOCOL)

@@ -232,7 +232,7 @@ class Worker:
         if size and self._began_with_replay and not self._memory_limit.was_within:
             # The replay that found the stream's place has leaked as much again, and so would the next.
             message = "a worker is past max_worker_memory, but replaying its stream fills a new one as much"
-            self._channel.send(Advice("leaking stream", f"{message}. Give the dataset state_dict(), or mend the leak"))
+            self._channel.send(Advice("leaking stream", f"{message}. Give the dataset state_dict(), or fix the leak"))
             self._memory_limit = MemoryLimit(None)
             return 0
         return size

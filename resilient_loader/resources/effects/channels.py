@@ -64,7 +64,7 @@ class ChannelUse:
         self.channels: list[SharedChannel] = []
 
     def effects(self, is_held: Callable[[object], bool]) -> list[Effect]:
-        """A pipe that the dataset no longer holds, as after a hook has restarted its program, can do no harm."""
+        """The items taken, and the open questions on the pipes that the dataset still holds after its hooks."""
         effects = []
         for channel, use in list(self._uses.items()):
             effects += [Effect(EffectKind.ITEM_TAKEN, *stamp, channel.name) for stamp in list(use.taken)]
@@ -73,14 +73,14 @@ class ChannelUse:
         return effects
 
     def end_task(self, task: int) -> None:
-        """Only the latest item is remembered beyond its batch, which is enough to know that a stream takes some."""
+        """Forget the items taken up to this task, except the latest, which shows that a stream takes some."""
         for use in list(self._uses.values()):
             for stamp in sorted(use.taken)[:-1]:
                 if stamp[0] <= task:
                     use.taken.pop(stamp, None)
 
     def has_no_leftovers(self, effect: Effect) -> bool:
-        """Other workers may be reading their own answers, so unread bytes count only if they stay."""
+        """Whether the pipe is empty, or soon becomes so: other workers may be reading their own answers."""
         readers = [channel.readers[0] for channel in self.channels if channel.name == effect.name and channel.readers]
         deadline = time.monotonic() + _LEFTOVER_SECONDS
         while any(map(linux.unread_bytes, readers)):

@@ -78,7 +78,7 @@ class FileWrites:
         self._random_names: deque[str] = deque(maxlen=64)
 
     def on_temporary_name(self, path: str | bytes) -> None:
-        """No later attempt can find a file that tempfile has named."""
+        """Note a name that tempfile has made up. No later attempt can find that file, so it does no harm."""
         self._random_names.append(os.path.abspath(os.fsdecode(path)))
 
     def on_open(self, target: Any, mode: str | None, flags: int, frame: FrameType, stamp: Stamp) -> None:
@@ -109,7 +109,7 @@ class FileWrites:
             self._see_close(file, write)
 
     def on_use(self, target: Any, *, reads: bool = True) -> None:
-        """An existing file is opened, or a folder is listed."""
+        """Note that an existing file was opened, or a folder listed: the dataset may now have read a leftover."""
         if not (self._leftovers or self.abandoned or self._unseen or self._writes) or type(target) is _OwnPath:
             return
         path = _path_of(target)
@@ -129,7 +129,7 @@ class FileWrites:
             self._add_unseen(path, frame, stamp)
 
     def on_map(self, fd: int, access: int, frame: FrameType, stamp: Stamp) -> None:
-        """A file that is mapped into memory is written after it has been closed."""
+        """Keep a new file unfinished if it is mapped into memory, because it can then be written after `close`."""
         is_writable = access in (mmap.ACCESS_DEFAULT, mmap.ACCESS_WRITE)
         if self._writes and is_writable and self._has_created(path := _path_of(fd), stamp):
             self._add_unseen(path, frame, stamp)
@@ -187,7 +187,11 @@ class FileWrites:
         return any(not write.closed or not os.path.lexists(write.path) for write in others) or not (others or redone)
 
     def end_task(self, task: int, *, keep_open_files: bool) -> None:
-        """A stream may write one file over many batches. In a map-style dataset, such a file is no sample's."""
+        """Forget the writes of the tasks up to this one.
+
+        `keep_open_files` is for a stream, which may write one file over many batches. In a map-style dataset, such a
+        file belongs to no sample.
+        """
         for write in list(self._writes):
             if write.stamp[0] <= task and (write.closed or not keep_open_files or write.writer() is None):
                 self._forget(write)
@@ -332,7 +336,7 @@ def _is_empty(path: str) -> bool:
 
 
 def signature_of(path: str) -> str | None:
-    """It changes when the file or folder is written to or replaced. None if there is neither."""
+    """A text that changes when the file or folder is written to or replaced. None if `path` is neither."""
     try:
         info = os.stat(path)
     except OSError:

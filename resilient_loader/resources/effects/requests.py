@@ -80,16 +80,16 @@ class RequestLog:
         return stamp in self._ended
 
     def acknowledge(self, stamp: Stamp) -> None:
-        """The error from the ended request has reached the loader."""
+        """Note that the error from an ended request has reached the loader, and so was not hidden."""
         self._ended.discard(stamp)
 
     def is_given_up(self, stamp: Stamp) -> bool:
-        """A position outside the samples stands for its whole batch."""
+        """Whether the watchdog has given this work up. A negative position stands for the whole batch."""
         given_up = self._given_up
         return given_up is not None and given_up[0] == stamp[0] and (stamp[1] < 0 or given_up[1] == stamp[1])
 
     def raise_if_hidden(self, task: int) -> None:
-        """If the dataset or its client has caught the error of an ended request, the batch may hold a stand-in."""
+        """Raise if the dataset has caught the error of an ended request, because the batch may hold a placeholder."""
         if self._may_have_lost_an_item:
             self._may_have_lost_an_item, self._ended_targets = False, set()
             raise ResourceError(

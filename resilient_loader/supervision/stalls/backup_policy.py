@@ -15,7 +15,7 @@ from resilient_loader.supervision.stalls.condition import Condition
 from resilient_loader.supervision.stalls.watchdog import Alarm
 from resilient_loader.transport.status import BOOT, IDLE, SETUP, Awaited, Order, ThreadState
 
-_FIRST_WAIT, _LEAD = 1 / 40, 1 / 120  # in limits
+_FIRST_WAIT, _LEAD = 1 / 40, 1 / 120  # as shares of the watchdog's limit
 _TIMES_THE_USUAL = 4
 _GROWTH = 4  # of the suspect's wait, from one backup to the next
 

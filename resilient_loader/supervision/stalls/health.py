@@ -90,7 +90,10 @@ class HealthCheck:
         return judge_alarm(alarm, self._policy, obstacle, auto=self._is_auto, is_starting=is_starting), obstacle
 
     def is_stuck_at_start(self, alarm: Alarm) -> bool:
-        """As a fork is that has inherited a held lock. Ask before the stack is dumped, which wakes the process."""
+        """Whether the worker hangs at its start, as a fork does that has inherited a held lock.
+
+        Ask before the stack is dumped, because that wakes the process.
+        """
         worker = self._worker
         return worker.is_at_start() and (worker.waits_on_lock() or (self._is_auto and not alarm.overtaken))
 

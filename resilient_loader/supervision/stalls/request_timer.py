@@ -16,7 +16,7 @@ from resilient_loader.supervision.stalls.condition import Condition
 from resilient_loader.supervision.stalls.watchdog import LONGEST_TICK, Alarm
 from resilient_loader.transport.status import Awaited, Order, ThreadState
 
-# In limits. Shorter silences are ordinary latency, and a sample may have any number of them.
+# As shares of the watchdog's limit. Shorter silences are ordinary latency, and a sample may have any number of them.
 _COUNTED_SILENCE, _ENDED_SILENCE, _LAST_SILENCE = 1 / 6, 1 / 2, 1 / 30
 _PATIENCE = {Awaited.RESPONSE: 1, Awaited.RESPONSE_AFTER_SIDE_EFFECT: 2}
 _GIVE_UP, _STALLED = 4, 5

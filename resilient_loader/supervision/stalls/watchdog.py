@@ -79,7 +79,7 @@ class Watchdog:
         self._patient, self._sees_deadlocks, self._is_stream = patient, patient or sees_deadlocks, is_stream
         self._thread_states: Sequence[ThreadState] = ()
         self.clocks: list[float] = []  # how long each thread has stood still
-        self._next_alarm: list[float] = []  # in limits
+        self._next_alarm: list[float] = []  # in multiples of `limit`
         self._forget_evidence()
 
     def _forget_evidence(self) -> None:
