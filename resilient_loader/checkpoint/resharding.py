@@ -80,7 +80,7 @@ def reshard(checkpoint: Checkpoint, loader: DataLoader[Any], spec: LoaderSpec, r
 
 
 class _Refused(Exception):
-    """Its text gives the reason and the remedy."""
+    """The checkpoint cannot be resharded. The text gives the reason and the remedy."""
 
 
 def _changes(checkpoint: Checkpoint, spec: LoaderSpec, replay: SamplerReplay) -> list[_Change]:

@@ -108,7 +108,7 @@ def anonymous_bytes() -> int:
 
 
 def bytes_moved(pid: int) -> int:
-    """By reading and writing files. psutil cannot parse the count of older gVisors, which say "char" for "rchar"."""
+    """The bytes read from and written to files. psutil fails on older gVisors, which say "char" for "rchar"."""
     return sum(map(int, re.findall(rb"(?:char|read_bytes): (\d+)", read_proc(f"{pid}/io"))))
 
 
@@ -228,7 +228,7 @@ def peer_of(fd: int) -> tuple[int, Any]:
 
 
 def unread_bytes(fd: int) -> int:
-    """Those that wait in a socket, or in a pipe, which tells at both of its ends."""
+    """The number of bytes that wait in a socket, or in a pipe, which tells at both of its ends."""
     with contextlib.suppress(NameError, OSError):  # Windows has no fcntl.
         return int(struct.unpack("i", fcntl.ioctl(fd, termios.FIONREAD, bytes(4)))[0])
     return 0

@@ -34,7 +34,7 @@ def is_connection(fd: int) -> bool:
 
 
 def facts_of(fd: int) -> TcpFacts | None:
-    """None for any other descriptor, and where the kernel does not tell, as in gVisor."""
+    """The facts of a TCP socket. None for any other descriptor, and where the kernel does not tell, as in gVisor."""
     try:
         with borrowed_socket(fd) as connection:
             fields = _INFO.unpack(connection.getsockopt(socket.SOL_TCP, socket.TCP_INFO, _INFO.size))

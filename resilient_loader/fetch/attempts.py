@@ -47,7 +47,7 @@ class ClientEvidence:
         return seems_dead or (is_last_attempt and self._retries > 0 and not self._is_outage)
 
     def is_from_a_dead_client(self, error: BaseException, connects: int) -> bool:
-        """For an error that would end the retries."""
+        """Whether an error that would end the retries may come from a client that an earlier fault has left dead."""
         was_live = self._latest is None or shows_a_live_client(self._latest)
         return not was_live and self._is_unanswered(error, connects)
 

@@ -119,13 +119,13 @@ class AttributeState:
         return any(map(is_seeding, changed)) or not changed.isdisjoint(self.variables.counters()[0])
 
     def set_generators(self, states: Mapping[str, Any]) -> AttributeValues:
-        """By path, because a generator may have been replaced by another object since."""
+        """Set each generator by its path, because another object may have taken its place since."""
         self.ignore_changes()
         self._write(states)
         return self._latest
 
     def save(self) -> bytes | None:
-        """None if fetching has changed nothing."""
+        """The generators and counters, for `load`. None if fetching has changed nothing."""
         now = self.snapshot()
         has_loaded = self._waiting or self._seeded or self._left_out
         if not (self._initial_states or self.variables.changed or self.recorded or has_loaded):
@@ -171,7 +171,7 @@ class AttributeState:
         self._write({**self._initial_states, **generators})
 
     def restart_tested_counters(self) -> None:
-        """After `load`. A counter that is part of a condition may be what ends each worker, like a limit on calls."""
+        """After `load`, reset the counters that conditions test: one may end each worker, like a limit on calls."""
         for counter in self.variables.counters()[0]:
             if self.variables.is_tested(counter) and type(counter.initial) is not tuple:
                 counter.set(counter.initial)

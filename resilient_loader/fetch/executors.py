@@ -39,7 +39,7 @@ class Executor(Protocol):
         """Each sample or its `Lost`, in order. The iterable is lazy where samples may be lost."""
 
     def new_run(self) -> SampleRun:
-        """For a sample that is fetched on the caller's thread."""
+        """A run for a sample that is fetched on the caller's thread."""
 
     def end(self, request: BatchRequest) -> None: ...
 

@@ -209,7 +209,7 @@ class _RetriedWork:
         self.status_row[BEATS] += 1
 
     def leave_if_client_died(self, error: BaseException) -> None:
-        """After an error that is not retried. A client that a fault has left dead may raise anything."""
+        """Ask for a new worker if an error that is not retried comes from a dead client, which may raise anything."""
         is_retry = 0 < self.failures < self.retrier.options.max_attempts - 1 and not self.retrier.closed
         if is_retry and self.evidence.is_from_a_dead_client(error, self.retrier.effects.connects):
             self.retrier.attempts.note(self.retrier.effects.stamp(), self.failures + 1)

@@ -67,7 +67,7 @@ class Rewind:
         self._go_to(self._rewound())
 
     def undo_global_draws(self) -> None:
-        """For work that is given up. A draw from an own generator may be what failed, and would fail the next too."""
+        """Rewind only the global generators, for work that is given up: an own generator's draw may fail again."""
         random_state.rewind(self._before.rng)
         for variable, value in self._guards.items():
             variable.set(value)

@@ -48,7 +48,7 @@ class Snapshots:
             self.older, self._next_older = waiting, snapshot
 
     def strategies(self, delivered: int, *, can_roll_back: bool, repeats_from: int) -> list[Strategy]:
-        """In the order to try them. A replay from before batch `repeats_from` draws other numbers."""
+        """The strategies, in the order to try them. A replay from before batch `repeats_from` draws other numbers."""
         start, older, previous = self.opened_by(Strategy.START), self.older, self.previous
         can_go_further = (older or start).batches >= repeats_from
         possible = {

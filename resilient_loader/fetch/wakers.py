@@ -77,7 +77,7 @@ def _referents(obj: Any) -> Iterable[object]:
 
 
 def _named(code: CodeType, namespace: dict[str, Any]) -> list[object]:
-    """With the attributes of modules and classes that it names, as in `state.items`."""
+    """The globals that `code` names, and the attributes of modules and classes, as in `state.items`."""
     if str(namespace.get("__name__")).partition(".")[0] in sys.stdlib_module_names:  # `threading` lists every thread.
         return []
     values = [namespace.get(name) for name in code.co_names]

@@ -129,7 +129,7 @@ class ObjectGraph:
 
     @property
     def nodes(self) -> list[Node]:
-        """Those walked so far. Every class within reach has an instance among them."""
+        """The nodes walked so far. Every class within reach has an instance among them."""
         return list(self._seen.values())
 
     def instances(self, cls: Any) -> list[Node]:
@@ -273,7 +273,7 @@ def _width_inside(container: Node) -> int:
 
 
 def _modules_of_dataset(node: Node) -> Iterator[object]:
-    """Those that define it, if it is a dataset or a function that a dataset holds."""
+    """The modules that define a node, if it is a dataset or a function that a dataset holds."""
     if _is_dataset(node):
         yield from (base.__module__ for base in type(node.obj).__mro__)
     elif type(node.obj) is FunctionType and node.parent is not None and _is_dataset(node.parent):

@@ -29,7 +29,7 @@ def _http_client(names: dict[str, Any]) -> PendingRequest:
 
 
 def _urllib3(names: dict[str, Any]) -> PendingRequest:
-    """It reads a chunked body from the socket itself."""
+    """urllib3 reads a chunked body from the socket itself."""
     return _http_client({"self": names["self"]._fp})
 
 

@@ -155,7 +155,7 @@ class _Snapshot:
         return frozenset(path for path, _ in self._changes())
 
     def restore(self, paths: Collection[str]) -> None:
-        """Only these are put back, because any other change is the work of another thread."""
+        """Put back only these paths, because any other change is the work of another thread."""
         for path, undo in list(self._changes()):
             if path in paths:
                 undo()

@@ -51,7 +51,7 @@ def _widen(end: socket.socket) -> None:
 
 
 def own_descriptors() -> set[int]:
-    """Those of the loader's own sockets in this process."""
+    """The descriptors of the loader's own sockets in this process."""
     return {end.fileno() for end in list(_closed_in_forks)}
 
 

@@ -25,7 +25,7 @@ def _gcsfs_error(error: Any) -> Verdict:
 
 
 def _default_credentials_error(error: BaseException) -> Verdict:
-    """Its subclasses are for malformed values."""
+    """Only the class itself means that credentials are missing. Its subclasses are for malformed values."""
     return NO_CREDENTIALS if type(error).__name__ == "DefaultCredentialsError" else UNKNOWN
 
 

@@ -21,7 +21,7 @@ _GROWTH = 4  # of the suspect's wait, from one backup to the next
 
 
 class BackupPolicy:
-    """For one worker of a map-style dataset, under "auto"."""
+    """Decides on backups for one worker of a map-style dataset, under "auto"."""
 
     def __init__(self, limit: float) -> None:
         self._limit = limit
