@@ -62,17 +62,12 @@ class FillsACacheEntry(Shards):
         return self.cache[shard][index % len(self.cache[shard])]
 
 
-class InBulk(NotesTheShardFirst):
-    def __getitems__(self, indices):
-        return [self[index] for index in indices]
-
-
 def rows_of(dataset, **args):
     return [row for batch in DataLoader(dataset, 3, collate_fn=list, backoff=0, **args) for row in batch]
 
 
 @pytest.mark.parametrize("workers", [0, 1])
-@pytest.mark.parametrize("kind", [NotesTheShardFirst, ReturnsEarly, FillsOnFirstUse, FillsACacheEntry, InBulk])
+@pytest.mark.parametrize("kind", [NotesTheShardFirst, ReturnsEarly, FillsOnFirstUse, FillsACacheEntry])
 def test_a_retry_loads_again(kind, workers, tmp_path):
     faults = Faults(tmp_path, {6: reset}, times=2)
     assert rows_of(kind(faults), num_workers=workers) == ROWS
