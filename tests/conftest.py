@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.start_methods import use_forkserver
+
 pytest_plugins = ["tests.support.services", "tests.support.store"]
 
 # Whatever the machine's own settings, no client in a test may find real credentials or leave loopback.
@@ -24,7 +26,9 @@ os.environ.update(
 )
 os.environ.update(HF_HUB_OFFLINE="1", HF_DATASETS_OFFLINE="1")
 
-if sys.version_info >= (3, 14):
+if os.environ.get("TEST_START_METHOD") == "forkserver":
+    use_forkserver()
+elif sys.version_info >= (3, 14):
     folder = Path(__file__).parent / "support" / "fork_by_default"
     runpy.run_path(str(folder / "sitecustomize.py"))
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import errno
 import io
 import os
@@ -36,10 +37,18 @@ class CutConnections:
         self._descriptors = isolation.cut if isolation else set()
         self._bare = isolation.bare_connections if isolation else []
         self._drivers = {_package(type(node.obj).__module__) for node in self._bare}
-        self._written_to = False
+        self._written_to = self._misses_writes = False
         self._reasons: dict[str, str] = {}  # for those that were cut after an error, by path
         if self._bare and signal.getsignal(signal.SIGPIPE) == signal.SIG_IGN:
             signal.signal(signal.SIGPIPE, lambda *_: setattr(self, "_written_to", True))
+            self._misses_writes = not self._notices_a_write()
+
+    def _notices_a_write(self) -> bool:
+        """gVisor sends no SIGPIPE for a socket."""
+        with socket.socket() as dead, contextlib.suppress(OSError):
+            dead.send(b"?")
+        noticed, self._written_to = self._written_to, False
+        return noticed
 
     def cut(self, node: Node, reason: str) -> bool:
         """Make any further use of a connection fail, and say whether that was possible. A pool will replace it."""
@@ -75,15 +84,16 @@ class CutConnections:
         return None
 
     def hidden_error_warning(self, roots: Mapping[str, Any]) -> str | None:
-        """After a batch that succeeded, a warning if the dataset wrote to a cut connection and still holds it."""
-        if not self._written_to:
+        """After a batch that succeeded, a warning if the dataset may have written to a cut connection that it holds."""
+        if not (self._written_to or self._misses_writes):
             return None
-        self._written_to = False
+        hiding = f"The dataset {'seems to' if self._written_to else 'may'} use it and hide the error"
+        self._written_to = self._misses_writes = False
         graph = ObjectGraph(roots)
         for node in self._bare:
             if graph.path_of(node.obj):
                 signal.signal(signal.SIGPIPE, signal.SIG_IGN)
-                return f"{node.path} {_CAUSE}. The dataset seems to use it and hide the error. {_REMEDY}"
+                return f"{node.path} {_CAUSE}. {hiding}. {_REMEDY}"
         return None
 
     def _met_a_cut_socket(self, error: BaseException, frame: FrameType) -> bool:
