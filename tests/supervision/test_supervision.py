@@ -130,7 +130,8 @@ def test_the_epoch_survives_the_loss_of_the_template(number):
     seed_all(0)
     expected = plain(list(data.DataLoader(Augmented(), **ARGS)))
     seed_all(0)
-    batches = iter(DataLoader(Augmented(), **ARGS))
+    context = "fork" if number == signal.SIGSTOP else None  # Nothing resumes a fork server that has been stopped.
+    batches = iter(DataLoader(Augmented(), **ARGS, multiprocessing_context=context))
     head = [next(batches), next(batches)]
     worker = psutil.Process(batches._workers[0].pid)
     worker.parent().send_signal(number)

@@ -2,8 +2,6 @@
 
 import multiprocessing
 
-import pytest
-
 
 def use_forkserver():
     import torch.multiprocessing
@@ -14,7 +12,3 @@ def use_forkserver():
     # torch's loader is the ground truth. It goes on forking, because it cannot send the tests' lambdas.
     for name in ("Process", "Queue", "Event"):
         setattr(torch.multiprocessing, name, getattr(multiprocessing.get_context("fork"), name))
-
-
-def needs_fork(reason):
-    return pytest.mark.skipif("multiprocessing.get_start_method() != 'fork'", reason=reason)
