@@ -8,9 +8,15 @@ where it is. A live client connects anew or gets an answer, and a dead one does 
 from __future__ import annotations
 
 import contextlib
+import itertools
+import weakref
 from collections.abc import Iterable
 
-from resilient_loader.fetch.attribute_state import leaves_out_counters
+import torch
+
+from resilient_loader.compat.torch_internals import writes_to
+from resilient_loader.fetch.attribute_state import AttributeState, leaves_out_counters
+from resilient_loader.fetch.variables import Variable
 from resilient_loader.resources.effects.files import Stamp
 from resilient_loader.resources.object_graph import ObjectGraph
 from resilient_loader.retry.transient import failed_to_connect, shows_a_live_client
@@ -20,6 +26,7 @@ from resilient_loader.transport.status import WHOLE_BATCH
 
 _UNANSWERED_RETRIES = 3  # in a row; on the defaults, the new worker comes after 0.75 s
 _UNCLEAR_RETRIES = 6  # in a row, after 6 s: what connects may be another client than the one that fails
+_PARTS_READ = 8  # of a sample that is a tuple, a list or a dict
 
 
 class ClientEvidence:
@@ -54,6 +61,32 @@ class ClientEvidence:
     def _is_unanswered(self, error: BaseException, connects: int) -> bool:
         is_remembered = error is self._latest
         return is_remembered or (connects == self._connects and not shows_a_live_client(error))
+
+
+class HeldArrays:
+    """Tells whether fetching changes an array or an image that the dataset keeps, as mixup keeps the last sample."""
+
+    def __init__(self, attributes: AttributeState) -> None:
+        self._attributes = attributes
+        members = (node.obj for node in attributes.variables.members())
+        self._writes = [(weakref.ref(it), writes_to(it)) for it in members if type(it) is torch.Tensor]
+
+    def have_changed(self) -> bool:
+        if any((tensor := held()) is not None and writes_to(tensor) != writes for held, writes in self._writes):
+            return True
+        return any(
+            _holds_an_array(it.get()) and self._changes(it) for it in self._attributes.variables.by_path.values()
+        )
+
+    def _changes(self, variable: Variable) -> bool:
+        """One change may be a load on first use, which a new worker repeats."""
+        return variable.changes > 1 or self._attributes.variables.is_updated(variable)
+
+
+def _holds_an_array(value: object) -> bool:
+    parts = value.values() if type(value) is dict else value if type(value) is tuple or type(value) is list else [value]
+    types = {type(part) for part in itertools.islice(parts, _PARTS_READ)}
+    return any(hasattr(cls, "__array__") or hasattr(cls, "__array_interface__") for cls in types)
 
 
 def carries_over(state: WorkerState, graph: ObjectGraph, *, is_stream: bool) -> bool:

@@ -11,16 +11,18 @@ from typing import TypeVar
 
 from resilient_loader import random_state
 from resilient_loader.errors import ReplayError, annotate, describe
-from resilient_loader.fetch.attempts import AttemptLog, ClientEvidence, carries_over
+from resilient_loader.fetch.attempts import AttemptLog, ClientEvidence, HeldArrays, carries_over
 from resilient_loader.fetch.batch import WorkLabel
 from resilient_loader.fetch.config import FetchConfig
 from resilient_loader.fetch.hook_lock import HookLock
+from resilient_loader.fetch.takeover import can_fetch_again
 from resilient_loader.resources.adapters import reopening
 from resilient_loader.resources.credentials import holds_credentials
 from resilient_loader.resources.effects.files import without_markers
 from resilient_loader.resources.effects.safety import Recovery
 from resilient_loader.resources.effects.tracker import EffectTracker, NeedsNewWorker
 from resilient_loader.resources.manager import ResourceManager
+from resilient_loader.resources.object_graph import ObjectGraph
 from resilient_loader.resources.thread_safety import ThreadSafety
 from resilient_loader.retry.policy import Failure, Fatal, GaveUp, RetryPolicy
 from resilient_loader.retry.transient import ended_its_connection, forget_failures
@@ -50,6 +52,7 @@ class Retrier:
         self.options = options = replace(config.options, retry_on=resources.user_objects["retry_on"])
         self.resources, self.effects, self.report, self.attempts = resources, effects, report, attempts
         self.latest_state = state  # what a replacement would start from
+        self.held_arrays: HeldArrays | None = None  # once the worker has been set up
         self.has_fetched = config.has_delivered or (config.in_worker and state.rng is not None)
         self._config, self._has_given_up = config, False
         self.policy = RetryPolicy(
@@ -109,8 +112,9 @@ class Retrier:
         if not (self._config.in_worker and self.options.max_restarts):
             return False
         graph = self.resources.graph()
-        is_carried = carries_over(self.latest_state, graph, is_stream=self._config.is_stream)
-        return is_carried and self.effects.allows_restart(error, graph)
+        if not (carries_over(self.latest_state, graph, is_stream=self._config.is_stream) and self._may_forget(graph)):
+            return False
+        return self.effects.allows_restart(error, graph)
 
     def run_hooks(self, hooks: list[Hook]) -> None:
         try:
@@ -146,6 +150,12 @@ class Retrier:
                 self._pools_renewed_at = time.monotonic()
             self._run_hooks_exclusively(self.resources.hooks(graph), status_row)
             self._renewed_at = time.monotonic()
+
+    def _may_forget(self, graph: ObjectGraph) -> bool:
+        """False if a map-style dataset's samples may depend on those that this worker has fetched."""
+        if self._config.is_stream or self.latest_state.saved is not None:
+            return True
+        return can_fetch_again(graph, self.effects) and not (self.held_arrays and self.held_arrays.have_changed())
 
     def _has_had_credentials(self) -> bool:
         """A job that has read a sample has had whatever credentials it needs."""

@@ -143,6 +143,10 @@ class Variables:
     def is_advanced(self, variable: Variable) -> bool:
         return type(variable.get()) in NUMBERS and self._usage(variable).is_advanced
 
+    def is_updated(self, variable: Variable) -> bool:
+        """Whether the code computes it from its old value, even in place, whatever its type."""
+        return self._usage(variable).is_advanced
+
     def is_tested(self, variable: Variable) -> bool:
         return self._usage(variable).is_tested
 

@@ -6,7 +6,9 @@ import os
 import random
 import urllib.request
 
+import numpy as np
 import pytest
+import torch
 from torch.utils import data
 
 from resilient_loader import DataLoader
@@ -160,3 +162,50 @@ def test_retries_stay_in_the_worker_if_a_new_one_could_do_harm(obstacle, store, 
     loader = DataLoader(dataset, None, num_workers=1, backoff=0, max_restarts=3 * (obstacle != "max_restarts"))
     values, pids = zip(*loader, strict=True)
     assert (values, len(set(pids)), loader.stats.retries) == ((0, 1, 2, 3), 1, 14)
+
+
+class Remembers:
+    """Each sample depends on the earlier ones, through something that a new worker would lack."""
+
+    def __init__(self, faults):
+        self.faults, self.previous, self.tensor, self.array = faults, None, torch.zeros(1), np.zeros(1)
+
+    def __len__(self):
+        return 16
+
+
+class MixesWithPrevious(Remembers):
+    def __getitem__(self, index):
+        self.faults(index)
+        other, _ = self.previous or (torch.zeros(1), 0)
+        self.previous = torch.full([1], index), index
+        return other + index
+
+
+class AddsToTensor(Remembers):
+    def __getitem__(self, index):
+        self.faults(index)
+        return self.tensor.add_(index).clone()
+
+
+class AddsToArray(Remembers):
+    def __getitem__(self, index):
+        self.faults(index)
+        self.array += index
+        return self.array.copy()
+
+
+class ReadsOn(Remembers):
+    file = None
+
+    def __getitem__(self, index):
+        self.faults(self.file.tell() if self.file else 0)
+        self.file = self.file or open(__file__, "rb")  # noqa: SIM115
+        return self.file.read(1)
+
+
+@pytest.mark.parametrize("dataset", [MixesWithPrevious, AddsToTensor, AddsToArray, ReadsOn])
+def test_a_dataset_that_remembers_earlier_samples_keeps_its_worker(dataset, tmp_path):
+    loader = DataLoader(dataset(Faults(tmp_path, {10: reset}, times=4)), 4, num_workers=1, backoff=0)
+    assert run(loader) == run(data.DataLoader(dataset(Faults()), 4, num_workers=1))
+    assert (loader.stats.retries, loader.stats.restarts) == (4, 0)
