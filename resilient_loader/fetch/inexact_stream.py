@@ -17,6 +17,8 @@ from resilient_loader.compat import torch_internals
 from resilient_loader.errors import annotate
 from resilient_loader.fetch.batch import BatchRequest, FetchedBatch, WorkLabel
 from resilient_loader.fetch.config import FetchConfig
+from resilient_loader.fetch.dataset_state import state_checksum
+from resilient_loader.fetch.start_trial import StartTrial
 from resilient_loader.fetch.stream_attributes import StreamAttributes
 from resilient_loader.fetch.stream_reader import Outcome, ReplayMismatch, StreamReader, StreamSource, stream_label
 from resilient_loader.retry.policy import Failure, GaveUp
@@ -38,8 +40,11 @@ class InexactStreamFetcher:
         self._attributes = StreamAttributes(self._dataset_state.attributes, self._peek)
         self._progress = state.progress or StreamProgress(epoch=-1)
         self._start, self._latest, self._inherited = state.epoch_start, state.latest, state.attributes
+        if state.latest and state.previous and state.latest.samples % (source.batch_size or 1):
+            self._latest = state.previous  # "exact" takes a snapshot after a short last batch too: see `_record`.
         self._reader: StreamReader | None = None
         self._takes_over = self._is_recovering = state.progress is not None
+        self._restarts_anew = config.options.stream_recovery == "restart"
         self._restarts = self._furthest_sample = 0
 
     def state(self) -> WorkerState:
@@ -56,6 +61,8 @@ class InexactStreamFetcher:
         if epoch == self._progress.epoch:
             return
         if self._takes_over:
+            if self._latest and not self._restarts_anew:
+                self._with_retries(self._end_inherited_pass)
             self._attributes.take_over(self._inherited)
         saved = self._dataset_state.save()
         self._start = StreamSnapshot(0, 0, 0, random_state.save(), saved, self._attributes.begin_pass())
@@ -101,8 +108,8 @@ class InexactStreamFetcher:
                 return reader.read_batch()
             except ReplayMismatch:  # An earlier epoch's load has lingered into this one.
                 self._dataset_state.undo_loads()
-                self._reader = None
-                return self._current_reader().read_batch()
+                self._reader = self._open_here() if self._restarts_anew else self._approximate()
+                return self._reader.read_batch()
         except Exception:
             self._furthest_sample = max(self._furthest_sample, self._reader.samples if self._reader else 0)
             self._reader, self._is_recovering = None, True
@@ -113,8 +120,7 @@ class InexactStreamFetcher:
             self._reader = reader = self._open_here()
             reader.refuse_a_lingering_load()
         elif self._reader is None:
-            restarts = self._config.options.stream_recovery == "restart"
-            self._reader = self._restart() if restarts else self._approximate()
+            self._reader = self._restart() if self._restarts_anew else self._approximate()
         return self._reader
 
     def _open_here(self) -> StreamReader:
@@ -139,13 +145,28 @@ class InexactStreamFetcher:
         snapshot, delivered, rng = self._latest or self._start, self._progress.batches, random_state.save()
         self._attributes.rewind(self._start, snapshot, counters=self._takes_over)
         try:
-            self._reader = reader = StreamReader(self._source, snapshot, load=snapshot.saved is not None)
+            load = snapshot.saved is not None and (snapshot.samples > 0 or self._start_needs_load(snapshot))
+            self._reader = reader = StreamReader(self._source, snapshot, load=load)
             while reader.batches < delivered and reader.read_batch() is not None:
                 pass
         finally:
             if not self._config.in_worker:  # The training loop's draws since the snapshot must not be made again.
                 random_state.restore(rng)
         return reader
+
+    def _start_needs_load(self, start: StreamSnapshot) -> bool:
+        """A state from before `__iter__` ran may be the end of the pass before, and would leave this epoch empty."""
+        self._dataset_state.undo_loads()
+        if state_checksum(self._dataset_state.save()) == state_checksum(start.saved):
+            return False
+        starts_over = StartTrial(self._source, self._attributes, start, compares_samples=False).repeats()
+        self._attributes.rewind(start, start, counters=self._takes_over)
+        return not starts_over
+
+    def _end_inherited_pass(self) -> None:
+        """Leave the dataset as another process's last epoch did, since the next one may go on from its state."""
+        with random_state.preserved():
+            self._approximate().read_batch()
 
     def _peek(self) -> None:
         with random_state.preserved():
@@ -155,7 +176,7 @@ class InexactStreamFetcher:
         """A restart must not lengthen an epoch that webdataset's `with_epoch` has fixed: ranks that differ deadlock."""
         length = vars(self._dataset_state.dataset).get("nsamples") if self._is_webdataset() else None
         size, batches = self._source.batch_size or 1, self._progress.batches
-        if self._config.options.stream_recovery != "restart" or not isinstance(length, int) or length <= 0:
+        if not self._restarts_anew or not isinstance(length, int) or length <= 0:
             return False
         return (batches + 1) * size > length if self._source.drop_last else batches * size >= length
 
@@ -174,12 +195,13 @@ class InexactStreamFetcher:
             batches=reader.batches, checksum=reader.checksum, first_checksum=first, ended=outcome is None
         )
         is_due = reader.batches % self._config.snapshot_every == 0 and self._dataset_state.is_due
-        if is_due and outcome is not None and self._config.options.stream_recovery == "approximate":
+        # After a short last batch the stream may have rewound itself, and that state would give the epoch again.
+        if is_due and outcome is not None and not reader.ended and not self._restarts_anew:
             self._latest = reader.snapshot(random_state.save(), with_held=False) or self._latest
         self._dataset_state.attributes.snapshot()
 
     def _report_recovery(self) -> None:
-        if self._config.options.stream_recovery == "restart":
+        if self._restarts_anew:
             how = "by starting anew"
         else:
             how = "from its latest state_dict()" if self._latest else "by reading as many samples again"

@@ -21,6 +21,7 @@ class StartTrial:
     source: StreamSource
     attributes: StreamAttributes
     start: StreamSnapshot
+    compares_samples: bool = True  # Otherwise only the states after them are compared.
 
     def repeats(self, restore: Callable[[], None] = lambda: None) -> bool:
         repeats = (first := self._first_sample(restore)) is not None and first == self._first_sample(restore)
@@ -43,4 +44,6 @@ class StartTrial:
         self.attributes.rewind(self.start, self.start, counters=False)
         reader = StreamReader(self.source, self.start, load=False)
         sample = next(reader.iterator, _END)
-        return None if sample is _END else checksum_of(sample, state_checksum(reader.save()))
+        if sample is _END:
+            return None
+        return checksum_of(sample if self.compares_samples else None, state_checksum(reader.save()))

@@ -67,7 +67,7 @@ class StreamReader:
         self.broken = False
         self.saves_each_sample = False  # which lets `step_back` work
         self.after_first_sample: Callable[[], None] | None = None
-        self._ended = False
+        self.ended = False
         self._lost: list[tuple[int, Exception]] = []
         self._just_failed: Exception | None = None
         self._spare: list[Any] = []  # a good sample, for a batch that loses all of its dataset_state
@@ -158,7 +158,7 @@ class StreamReader:
     def _fill(self, expected: tuple[int, int] | None) -> bool:
         size = self._source.batch_size or 1
         count, checksum = expected or (-1, 0)
-        while self.tried < size and not self._ended:
+        while self.tried < size and not self.ended:
             if self.saves_each_sample and not self._recent_states:
                 self._recent_states.append(self.snapshot(random_state.save()))
             self._read_sample()
@@ -175,7 +175,7 @@ class StreamReader:
         try:
             self.partial_batch.append(self._read_ahead.pop() if self._read_ahead else next(self.iterator))
         except StopIteration:
-            self._ended = True
+            self.ended = True
             self._run_first_sample_check()
             if self._just_failed is not None:
                 annotate(self._just_failed, _CANNOT_PASS)

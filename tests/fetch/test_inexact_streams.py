@@ -142,3 +142,55 @@ def test_a_resampled_webdataset_goes_on_and_keeps_its_length(fault, tmp_path):
     dataset = dataset.map(lambda sample: faults(next(calls)) or {"key": int(sample["__key__"])}).with_epoch(40)
     assert len(list(DataLoader(dataset, 4, num_workers=1, stream_recovery="restart"))) == 10
     assert faults.struck()
+
+
+class Cursor(data.IterableDataset):
+    """It rewinds itself as it ends, and only its state tells which epoch is next."""
+
+    def __init__(self, faults=NO_FAULTS):
+        self.faults, self.state = faults, {"next": 0, "epoch": "I"}
+
+    def __iter__(self):
+        while self.state["next"] < 10:
+            self.faults(sample := 10 * len(self.state["epoch"]) - 10 + self.state["next"])
+            self.state["next"] += 1
+            yield sample
+        self.state = {"next": 0, "epoch": self.state["epoch"] + "I"}
+
+    def state_dict(self):
+        return dict(self.state)
+
+    def load_state_dict(self, state):
+        self.state = dict(state)
+
+
+def hugging_face(faults=NO_FAULTS):
+    """Between epochs, its state is the end of the last one."""
+    calls, rows = itertools.count(), datasets.Dataset.from_dict({"id": range(10)}).to_iterable_dataset(2)
+    return rows.map(lambda row: faults(next(calls)) or row)
+
+
+def epochs_of(loader, count):
+    return [plain(list(loader)) for _ in range(count)]
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("kind", [Cursor, hugging_face])
+def test_approximate_keeps_an_epoch_whose_first_batch_fails(kind, workers, tmp_path):
+    faults, args = Faults(tmp_path, {11: reset}), {"num_workers": workers, "persistent_workers": workers > 0}
+    loader = DataLoader(kind(faults), 4, stream_recovery="approximate", **args)
+    assert epochs_of(loader, 3) == epochs_of(data.DataLoader(kind(), 4, **args), 3)
+    assert faults.struck()
+
+
+@pytest.mark.parametrize("saved_under", ["exact", "approximate"])
+@pytest.mark.parametrize(("epochs", "steps"), [(0, 3), (1, None), (1, 0)], ids=["last batch", "end", "start"])
+@pytest.mark.parametrize("kind", [Cursor, hugging_face])
+def test_approximate_resumes_where_two_epochs_meet(kind, epochs, steps, saved_under):
+    first = StatefulDataLoader(kind(), 4, stream_recovery=saved_under)
+    seen = epochs_of(first, epochs)
+    begun = [] if steps is None else plain(list(itertools.islice(first, steps)))
+    second = StatefulDataLoader(kind(), 4, stream_recovery="approximate")
+    second.load_state_dict(first.state_dict())
+    seen += [begun + plain(list(second)), *epochs_of(second, 2 - epochs)]
+    assert seen == epochs_of(data.DataLoader(kind(), 4), 3)
