@@ -57,7 +57,7 @@ def reshard(checkpoint: Checkpoint, loader: DataLoader[Any], spec: LoaderSpec, r
     """Raises ValueError, with the remedy, if the rest of the epoch cannot be dealt out. Changes nothing."""
     dealer, saved, changes = Dealer(replay.sampler), checkpoint.position, _changes(checkpoint, spec, replay)
     try:
-        if not dealer.is_distributed:
+        if not dealer.is_distributed and _depends_on_saved_pass(checkpoint):
             raise _Refused(_STREAM if spec.kind == STREAM else _OTHER_SAMPLER)
         if saved is None or saved.finished:
             remainder, samples_left = None, 0
@@ -73,14 +73,20 @@ def reshard(checkpoint: Checkpoint, loader: DataLoader[Any], spec: LoaderSpec, r
     epochs = epochs_in(remainder.rng_states if remainder else checkpoint.rngs)
     trace = SamplerTrace(None, {}, remainder=remainder)
     return Resharded(
-        Checkpoint(NO_RANK, 0, spec, epochs, trace, None, position, shard=dealer.shard),
-        dealer.count(samples_left, dealer.shard, dealer.batch_size),
+        Checkpoint(NO_RANK, 0, spec, epochs, trace, None, position, shard=replay.shard),
+        dealer.count(samples_left, dealer.shard, dealer.batch_size) if remainder else 0,
         _describe(changes, samples_left if remainder else None, saved),
     )
 
 
 class _Refused(Exception):
     """The checkpoint cannot be resharded. The text gives the reason and the remedy."""
+
+
+def _depends_on_saved_pass(checkpoint: Checkpoint) -> bool:
+    """Whether an epoch is under way, or the next goes on from the sampler's or the stream's own state."""
+    has_stream_state = checkpoint.spec.kind == STREAM and checkpoint.holds_stream_position
+    return not checkpoint.between_epochs or checkpoint.sampler is not None or has_stream_state
 
 
 def _changes(checkpoint: Checkpoint, spec: LoaderSpec, replay: SamplerReplay) -> list[_Change]:

@@ -13,7 +13,7 @@ from torchdata.stateful_dataloader.sampler import StatefulDistributedSampler
 from resilient_loader import StatefulDataLoader
 from tests.checkpoint.test_resume import PERSISTENT, Noisy, SelfAdvancing, each
 from tests.fixtures.states import dealt, path_of, run_to_the_dealt_checkpoint
-from tests.support.faults import Augmented, StatefulStream, plain, seed_all
+from tests.support.faults import Augmented, AugmentedStream, StatefulStream, plain, seed_all
 from tests.support.resuming import indices, rest_of, saved_after, through_json
 
 LENGTH, EPOCH = 120, 3
@@ -243,3 +243,15 @@ def test_unbatched_samples_are_dealt_out():
 def test_other_dataset_is_still_refused():
     with pytest.raises(ValueError, match="dataset length is 200, and here it is 120"):
         StatefulDataLoader(range(LENGTH), 6, sampler=usual(2, 0)).load_state_dict(play(4, 3, steps=2)[1][0])
+
+
+@pytest.mark.parametrize("options", [{"dataset": range(LENGTH), "shuffle": True}, {"dataset": AugmentedStream()}])
+def test_any_order_takes_another_batch_size_after_an_epochs_end(options, caplog):
+    list(first := StatefulDataLoader(batch_size=3, **options))
+    second = StatefulDataLoader(batch_size=4, **options)
+    second.load_state_dict(through_json(first.state_dict()))
+    seed_all(1)
+    resumed = plain(list(second))
+    seed_all(1)
+    assert resumed == plain(list(DataLoader(batch_size=4, **options)))
+    assert "from 3 to 4, so the next epoch is an ordinary one" in caplog.text

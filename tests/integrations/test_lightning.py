@@ -124,6 +124,8 @@ def test_other_batch_size_is_refused_in_mid_epoch_and_allowed_after_it(tmp_path,
         fit(Model(), StatefulDataLoader(Augmented(length=9), 9), resume=model.saved["batch", 1, 1][0])
     fit(resumed := Model(), StatefulDataLoader(Augmented(length=9), 9), resume=model.saved["epoch", 1, None][0])
     assert indices(batch for batch, _ in resumed.seen) == list(range(9))
+    assert "the next epoch is an ordinary one" in caplog.text
+    fit(Model(), StatefulDataLoader(Augmented(length=6), 3), resume=model.saved["epoch", 1, None][0])
     assert "starts without the loader's state" in caplog.text
 
 
