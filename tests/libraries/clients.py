@@ -53,6 +53,11 @@ def encoded(index, kind):
 
         Image.frombytes("L", (SIDE, SIDE), data).save(file := io.BytesIO(), "TIFF")
         return file.getvalue()
+    if kind == "parquet":
+        from pyarrow import parquet, table
+
+        parquet.write_table(table({"content": [data]}), file := io.BytesIO())
+        return file.getvalue()
     if kind == "mkv":
         import av
 

@@ -131,3 +131,19 @@ def test_a_client_that_the_main_process_has_used_serves_workers_and_threads(clie
     get(names[0])
     loader = DataLoader(Indexed(32, lambda index: get(names[index])), None, num_workers=2, concurrency=concurrency)
     assert list(loader) == [payload(index, SIZE) for index in range(32)]
+
+
+def test_polars_reads_through_passing_faults_and_raises_mistakes_at_once(server):
+    def read(index):
+        import polars
+
+        options = {"endpoint": server.url(), "region": "us-east-1", "skip_signature": "true", "max_retries": 0}
+        rows = polars.scan_parquet(f"s3://data/{names[index]}", storage_options=options, credential_provider=None)
+        return rows.collect()["content"].item()
+
+    faults, events = ["drop", "cut", "429", "503", "400", "403", "404"], []
+    names = [name(index, fault, 8, "parquet") for index, fault in enumerate(faults)]
+    options = {"backoff": 0, "on_error": "skip", "on_event": events.append}
+    loader = DataLoader(Indexed(7, read), 7, num_workers=1, collate_fn=list, **options)
+    assert list(loader) == [[payload(index, SIZE) for index in range(4)]]
+    assert ({event.index for event in events if event.kind == "retry"}, loader.stats.restarts) == ({0, 1, 2, 3}, 0)

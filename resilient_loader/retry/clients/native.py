@@ -34,6 +34,12 @@ _gdal_error = transient_if_says(
     rf"|^(?:{'|'.join(sorted(aws.CODES))})(?::|$)"
     r"|Please reduce your request rate|We encountered an internal error"
 )
+# These are the words of Rust's object_store, on which obstore and polars are built.
+_OBJECT_STORE_FAULT = (
+    r"non-2xx status code: (\d{3})|HttpError \{\s*kind: (?:Connect|Request|Timeout|Interrupted)"
+    r"|error sending request|request or response body error"
+)
+_polars_error = transient_if_says(rf"Generic \w+ error: .*?(?:{_OBJECT_STORE_FAULT})")
 
 
 def _by_curl_code(
@@ -110,14 +116,10 @@ CLIENTS = (
         },
         reconnects_unseen=True,
     ),
+    Client("obstore", {"GenericError": transient_if_says(_OBJECT_STORE_FAULT)}, reconnects_unseen=True),
     Client(
-        "obstore",
-        {
-            "GenericError": transient_if_says(
-                r"non-2xx status code: (\d{3})|HttpError \{\s*kind: (?:Connect|Request|Timeout|Interrupted)"
-                r"|error sending request|request or response body error"
-            )
-        },
+        "polars",
+        borrowed={"builtins.ConnectionError": _polars_error, "builtins.OSError": _polars_error},
         reconnects_unseen=True,
     ),
     Client(
