@@ -8,9 +8,11 @@ where it is. A live client connects anew or gets an answer, and a dead one does 
 from __future__ import annotations
 
 import contextlib
+import io
 import itertools
 import weakref
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 
@@ -63,24 +65,42 @@ class ClientEvidence:
         return is_remembered or (connects == self._connects and not shows_a_live_client(error))
 
 
-class HeldArrays:
-    """Tells whether fetching changes an array or an image that the dataset keeps, as mixup keeps the last sample."""
+class UncarriedState:
+    """What a map-style dataset keeps from one sample to the next, and a new worker would lack.
+
+    That is an array or an image that fetching changes, as mixup keeps the last sample, or the position in a file.
+    """
 
     def __init__(self, attributes: AttributeState) -> None:
         self._attributes = attributes
         members = (node.obj for node in attributes.variables.members())
         self._writes = [(weakref.ref(it), writes_to(it)) for it in members if type(it) is torch.Tensor]
 
-    def have_changed(self) -> bool:
+    def may_decide_samples(self) -> bool:
+        return self._changes_an_array() or self._reads_on()
+
+    def _changes_an_array(self) -> bool:
         if any((tensor := held()) is not None and writes_to(tensor) != writes for held, writes in self._writes):
             return True
         return any(
             _holds_an_array(it.get()) and self._changes(it) for it in self._attributes.variables.by_path.values()
         )
 
+    def _reads_on(self) -> bool:
+        """Whether it holds a file in which its code never seeks."""
+        variables = self._attributes.variables
+        held = [*(node.obj for node in variables.members()), *(it.get() for it in variables.by_path.values())]
+        return any(map(_has_a_read_position, held)) and not variables.mentions("seek")
+
     def _changes(self, variable: Variable) -> bool:
         """One change may be a load on first use, which a new worker repeats."""
         return variable.changes > 1 or self._attributes.variables.is_updated(variable)
+
+
+def _has_a_read_position(value: Any) -> bool:
+    with contextlib.suppress(OSError, ValueError):  # It is closed, or detached from its buffer.
+        return issubclass(type(value), io.IOBase) and value.readable() and value.seekable()
+    return False
 
 
 def _holds_an_array(value: object) -> bool:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from resilient_loader import random_state
-from resilient_loader.fetch.attempts import AttemptLog, HeldArrays
+from resilient_loader.fetch.attempts import AttemptLog, UncarriedState
 from resilient_loader.fetch.batch import BatchRequest, FetchedBatch
 from resilient_loader.fetch.config import FetchConfig
 from resilient_loader.fetch.dataset_state import DatasetState
@@ -76,7 +76,7 @@ def build_fetcher(
     may_be_stale = config.in_worker and (resources.user_objects["worker_init_fn"] or resources.hooks(graph))
     dataset_state.attributes.begin(resources.graph() if may_be_stale else graph)
     if not config.is_stream:
-        retrier.held_arrays = HeldArrays(dataset_state.attributes)
+        retrier.uncarried = UncarriedState(dataset_state.attributes)
         dataset_state.restore(state, is_last_chance=is_last_chance)
     if state.rng is not None and config.in_worker:  # in the main process, the checkpoint decides about these
         random_state.restore(state.rng)

@@ -11,7 +11,7 @@ from typing import TypeVar
 
 from resilient_loader import random_state
 from resilient_loader.errors import ReplayError, annotate, describe
-from resilient_loader.fetch.attempts import AttemptLog, ClientEvidence, HeldArrays, carries_over
+from resilient_loader.fetch.attempts import AttemptLog, ClientEvidence, UncarriedState, carries_over
 from resilient_loader.fetch.batch import WorkLabel
 from resilient_loader.fetch.config import FetchConfig
 from resilient_loader.fetch.hook_lock import HookLock
@@ -52,7 +52,7 @@ class Retrier:
         self.options = options = replace(config.options, retry_on=resources.user_objects["retry_on"])
         self.resources, self.effects, self.report, self.attempts = resources, effects, report, attempts
         self.latest_state = state  # what a replacement would start from
-        self.held_arrays: HeldArrays | None = None  # once the worker has been set up
+        self.uncarried: UncarriedState | None = None  # once the worker has been set up
         self.has_fetched = config.has_delivered or (config.in_worker and state.rng is not None)
         self._config, self._has_given_up = config, False
         self.policy = RetryPolicy(
@@ -155,7 +155,7 @@ class Retrier:
         """False if a map-style dataset's samples may depend on those that this worker has fetched."""
         if self._config.is_stream or self.latest_state.saved is not None:
             return True
-        return can_fetch_again(graph, self.effects) and not (self.held_arrays and self.held_arrays.have_changed())
+        return can_fetch_again(graph, self.effects) and not (self.uncarried and self.uncarried.may_decide_samples())
 
     def _has_had_credentials(self) -> bool:
         """A job that has read a sample has had whatever credentials it needs."""

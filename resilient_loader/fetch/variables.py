@@ -178,6 +178,9 @@ class Variables:
     def is_a_log(self, node: Node) -> bool:
         return bytecode.is_only_added_to(node.step[1:], self._codes)
 
+    def mentions(self, name: str) -> bool:
+        return any(name in code.co_names for code in self._codes)
+
     def has_other_writers(self, variable: Variable) -> bool:
         return len(self._writers.get(variable.name, ())) > 1
 

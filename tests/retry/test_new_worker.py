@@ -199,12 +199,21 @@ class ReadsOn(Remembers):
     file = None
 
     def __getitem__(self, index):
-        self.faults(self.file.tell() if self.file else 0)
+        self.faults(index)
         self.file = self.file or open(__file__, "rb")  # noqa: SIM115
         return self.file.read(1)
 
 
-@pytest.mark.parametrize("dataset", [MixesWithPrevious, AddsToTensor, AddsToArray, ReadsOn])
+class IgnoresItsIndex(ReadsOn):
+    def __getitem__(self, index):
+        if self.file is None:
+            self.file = open(__file__, "rb")  # noqa: SIM115
+            self.file.seek(0)
+        self.faults(self.file.tell())
+        return self.file.read(1)
+
+
+@pytest.mark.parametrize("dataset", [MixesWithPrevious, AddsToTensor, AddsToArray, ReadsOn, IgnoresItsIndex])
 def test_a_dataset_that_remembers_earlier_samples_keeps_its_worker(dataset, tmp_path):
     loader = DataLoader(dataset(Faults(tmp_path, {10: reset}, times=4)), 4, num_workers=1, backoff=0)
     assert run(loader) == run(data.DataLoader(dataset(Faults()), 4, num_workers=1))
