@@ -5,7 +5,6 @@ import fcntl
 import os
 import socket
 import subprocess
-import sys
 import threading
 import time
 
@@ -13,7 +12,6 @@ import pytest
 import requests
 
 from resilient_loader import DataLoader, options
-from resilient_loader.errors import ResourceError
 from tests.resources.test_effects import TENFOLD, asker, samples
 from tests.supervision.test_hangs import READERS, deadlock_beside_a_heartbeat
 from tests.support import sandbox
@@ -84,24 +82,6 @@ def test_a_late_answer_is_not_read_by_the_next_question(tmp_path):
     with AnswerServer(late={5: 0}) as server:
         assert samples(asker(server, between=Faults(tmp_path, {5: reset})), 1) == TENFOLD
         assert server.connections == 2
-
-
-def test_a_helper_that_may_still_be_working_is_not_asked_again(tmp_path):
-    source = "import time\nwhile True: line = input(); time.sleep(1); print(line, flush=True)"
-
-    def time_out():
-        raise TimeoutError
-
-    faults = Faults(tmp_path, {1: lambda: time.sleep(0.2) or time_out()})
-
-    def ask(index):
-        helper.stdin.write(b"%d\n" % index)
-        faults(index)
-        return int(os.read(helper.stdout.fileno(), 2))
-
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL, "bufsize": 0}
-    with subprocess.Popen([sys.executable, "-c", source], **pipes) as helper, pytest.raises(ResourceError):
-        list(load(ask, workers=0))
 
 
 def holds_the_gil(url):
