@@ -15,7 +15,7 @@ from resilient_loader.fetch.attribute_state import NOTHING, AttributeState
 from resilient_loader.fetch.batch import BatchRequest
 from resilient_loader.fetch.config import FetchConfig
 from resilient_loader.fetch.retrier import Retrier
-from resilient_loader.fetch.rewind import Snapshot, take_snapshot
+from resilient_loader.fetch.rewind import RewindPoint, take_snapshot
 from resilient_loader.fetch.rng_turns import RngTurns, ThreadedRun
 from resilient_loader.fetch.sample import SampleFetcher, SampleRun
 from resilient_loader.fetch.thread_pool import FetchThreadPool
@@ -32,10 +32,10 @@ class Executor(Protocol):
 
     def submit(self, request: BatchRequest) -> None: ...
 
-    def begin(self, request: BatchRequest) -> Snapshot:
+    def begin(self, request: BatchRequest) -> RewindPoint:
         """Returns the generators and counters as the batch finds them."""
 
-    def run(self, request: BatchRequest, before: Snapshot) -> Iterable[Any]:
+    def run(self, request: BatchRequest, before: RewindPoint) -> Iterable[Any]:
         """Each sample or its `Lost`, in order. The iterable is lazy where samples may be lost."""
 
     def new_run(self) -> SampleRun:
@@ -67,12 +67,12 @@ class SerialExecutor:
     def submit(self, request: BatchRequest) -> None:
         pass
 
-    def begin(self, request: BatchRequest) -> Snapshot:
-        self._before = Snapshot(random_state.save(), self.attributes.ignore_changes())
+    def begin(self, request: BatchRequest) -> RewindPoint:
+        self._before = RewindPoint(random_state.save(), self.attributes.ignore_changes())
         self._began = time.perf_counter()
         return self._before
 
-    def run(self, request: BatchRequest, before: Snapshot) -> Iterable[Any]:
+    def run(self, request: BatchRequest, before: RewindPoint) -> Iterable[Any]:
         if not request.failed and self._samples.on_error == "raise":
             return self._run_without_losses(request, before)
         return (self._samples.fetch(request, position, self.new_run()) for position in range(len(request.indices)))
@@ -91,7 +91,7 @@ class SerialExecutor:
     def close(self) -> None:
         pass
 
-    def _run_without_losses(self, request: BatchRequest, before: Snapshot) -> list[Any]:
+    def _run_without_losses(self, request: BatchRequest, before: RewindPoint) -> list[Any]:
         """The usual case. The first attempt is made inline, because each call here shows beside near-free samples."""
         source, status_row, attributes, samples = self._samples.source, self._status_row, self.attributes, []
         saves_rng = self._can_afford_saving or self._has_drawn or self._redoes_batch
@@ -113,7 +113,7 @@ class SerialExecutor:
                 if unsaved and self._samples.retrier.policy.is_retryable(error):
                     self._redoes_batch = True
                     raise RedoBatch(error) from None
-                run = SampleRun(status_row, attributes, Snapshot(rng, values))
+                run = SampleRun(status_row, attributes, RewindPoint(rng, values))
                 samples.append(self._samples.retry(request, position, run, error))
         return samples
 
@@ -153,7 +153,7 @@ class ThreadExecutor:
             else:
                 self._start(request)
 
-    def begin(self, request: BatchRequest) -> Snapshot:
+    def begin(self, request: BatchRequest) -> RewindPoint:
         self._current, self._gathered = self._started.pop(request.number, None), False
         if self._current is None:
             return self._serial.begin(request)
@@ -163,7 +163,7 @@ class ThreadExecutor:
         self._turns.open_until(self._current.tickets.stop)
         return before
 
-    def run(self, request: BatchRequest, before: Snapshot) -> Iterable[Any]:
+    def run(self, request: BatchRequest, before: RewindPoint) -> Iterable[Any]:
         if self._current is None or self._gathered:
             return self._serial.run(request, before)
         self._gathered = True

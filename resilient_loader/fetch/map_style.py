@@ -15,7 +15,7 @@ from resilient_loader.fetch.dataset_state import DatasetState
 from resilient_loader.fetch.executors import Executor, RedoBatch
 from resilient_loader.fetch.losses import Lost, limit_losses
 from resilient_loader.fetch.retrier import Retrier
-from resilient_loader.fetch.rewind import Rewind, Snapshot, take_snapshot
+from resilient_loader.fetch.rewind import Rewind, RewindPoint, take_snapshot
 from resilient_loader.fetch.sample import SampleFetcher, labelled
 from resilient_loader.fetch.variables import Variable
 from resilient_loader.retry.policy import Failure, Fatal, GaveUp
@@ -82,10 +82,10 @@ class MapFetcher:
     def close(self) -> None:
         self._executor.close()
 
-    def _rewind(self, before: Snapshot, keep: Iterable[Variable] = ()) -> Rewind:
+    def _rewind(self, before: RewindPoint, keep: Iterable[Variable] = ()) -> Rewind:
         return Rewind(self._attributes, before, one_sample=False, counters=not self._threaded, keep=keep)
 
-    def _fetch_with_retries(self, request: BatchRequest, before: Snapshot) -> FetchedBatch:
+    def _fetch_with_retries(self, request: BatchRequest, before: RewindPoint) -> FetchedBatch:
         try:
             return self._attempt(request, before)
         except Failure:
@@ -93,7 +93,7 @@ class MapFetcher:
         except Exception as error:
             return self._retry_batch(request, before, error.args[0] if isinstance(error, RedoBatch) else error)
 
-    def _retry_batch(self, request: BatchRequest, before: Snapshot, error: Exception) -> FetchedBatch:
+    def _retry_batch(self, request: BatchRequest, before: RewindPoint, error: Exception) -> FetchedBatch:
         """A collate function may read what the samples left open, or edit them, so they are fetched again too."""
         rewind = self._rewind(before)
 
@@ -112,7 +112,7 @@ class MapFetcher:
             annotate(failure.error, f"Raised while collating or sending {request.label().name}.")
             raise
 
-    def _attempt(self, request: BatchRequest, before: Snapshot) -> FetchedBatch:
+    def _attempt(self, request: BatchRequest, before: RewindPoint) -> FetchedBatch:
         for position in request.failed:
             if position < 0:  # the batch as a whole has used up its restarts
                 raise Fatal(request.failure_at(position).error)
@@ -122,7 +122,7 @@ class MapFetcher:
             batch = self._collate_fn(samples if self._config.batched else samples[0])
         return FetchedBatch(batch, len(request.indices), count, losses)
 
-    def _read(self, request: BatchRequest, before: Snapshot) -> tuple[Any, int, tuple[SampleFailure, ...]]:
+    def _read(self, request: BatchRequest, before: RewindPoint) -> tuple[Any, int, tuple[SampleFailure, ...]]:
         """What the collate function is given, the number of samples in that, and the losses."""
         outcomes = self._executor.run(request, before)
         if self._samples.on_error == "raise":
@@ -149,7 +149,7 @@ class MapFetcher:
 class BulkFetcher(MapFetcher):
     """For a dataset with `__getitems__`. It may return whatever `collate_fn` takes, so it is retried whole."""
 
-    def _read(self, request: BatchRequest, before: Snapshot) -> tuple[Any, int, tuple[SampleFailure, ...]]:
+    def _read(self, request: BatchRequest, before: RewindPoint) -> tuple[Any, int, tuple[SampleFailure, ...]]:
         if not request.failed and not request.one_at_a_time:
             try:
                 return self._read_together(request, request.item, before), len(request.indices), ()
@@ -168,7 +168,7 @@ class BulkFetcher(MapFetcher):
         except GaveUp as failure:
             raise labelled(failure, request.label()) from None
 
-    def _read_together(self, request: BatchRequest, indices: Any, before: Snapshot) -> Any:
+    def _read_together(self, request: BatchRequest, indices: Any, before: RewindPoint) -> Any:
         def read() -> Any:
             self._status_row[POSITION] = WHOLE_BATCH
             # The dataset may edit the list, and a retry needs it as it was.

@@ -22,18 +22,18 @@ class _OwnState(NamedTuple):
     generators: dict[str, Any]  # by path
 
 
-class Snapshot(NamedTuple):
+class RewindPoint(NamedTuple):
     """The global generators, and the generators and counters of the user's objects."""
 
     rng: GlobalRngState
     attributes: AttributeValues
 
-    def has_same_draws(self, other: Snapshot) -> bool:
+    def has_same_draws(self, other: RewindPoint) -> bool:
         return self.rng.has_same_draws(other.rng) and self.attributes.states == other.attributes.states
 
 
-def take_snapshot(attributes: AttributeState) -> Snapshot:
-    return Snapshot(random_state.save(), attributes.snapshot())
+def take_snapshot(attributes: AttributeState) -> RewindPoint:
+    return RewindPoint(random_state.save(), attributes.snapshot())
 
 
 class Rewind:
@@ -48,7 +48,7 @@ class Rewind:
     def __init__(
         self,
         attributes: AttributeState,
-        before: Snapshot,
+        before: RewindPoint,
         *,
         one_sample: bool,
         counters: bool = True,

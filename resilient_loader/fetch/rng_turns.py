@@ -10,7 +10,7 @@ from typing import Any
 from resilient_loader.fetch import ordering
 from resilient_loader.fetch.attribute_state import AttributeState
 from resilient_loader.fetch.hook_lock import HookLock
-from resilient_loader.fetch.rewind import Rewind, Snapshot, take_snapshot
+from resilient_loader.fetch.rewind import Rewind, RewindPoint, take_snapshot
 from resilient_loader.fetch.sample import SampleRun
 from resilient_loader.transport.messages import Advice
 from resilient_loader.transport.status import IDLE, POSITION, watchdog_paused
@@ -78,7 +78,7 @@ class RngTurns:
         """The draws since the latest turn were in order."""
         self.expected = take_snapshot(self.attributes)
 
-    def check_draws(self) -> Snapshot:
+    def check_draws(self) -> RewindPoint:
         """Warn if a thread has drawn outside its turn. Returns the generators as they are now."""
         now = take_snapshot(self.attributes)
         if not now.has_same_draws(self.expected):

@@ -14,7 +14,7 @@ from resilient_loader.fetch.batch import BatchRequest, WorkLabel
 from resilient_loader.fetch.config import FetchConfig
 from resilient_loader.fetch.losses import Lost, limit_losses
 from resilient_loader.fetch.retrier import Retrier
-from resilient_loader.fetch.rewind import Rewind, Snapshot, take_snapshot
+from resilient_loader.fetch.rewind import Rewind, RewindPoint, take_snapshot
 from resilient_loader.retry.policy import Fatal, GaveUp
 from resilient_loader.transport.status import POSITION
 
@@ -24,7 +24,7 @@ class SampleRun:
 
     began: float | None = None  # when the latest attempt began, if other threads fetch too
 
-    def __init__(self, status_row: memoryview, attributes: AttributeState, before: Snapshot | None) -> None:
+    def __init__(self, status_row: memoryview, attributes: AttributeState, before: RewindPoint | None) -> None:
         self.status_row, self._attributes, self._before = status_row, attributes, before
 
     def read(self, source: Any, index: Any) -> Any:

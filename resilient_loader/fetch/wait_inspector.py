@@ -14,7 +14,7 @@ from resilient_loader.fetch.thread_pool import thread_of
 from resilient_loader.fetch.wakers import classify_wait
 from resilient_loader.resources.effects.requests import RequestLog, package_of
 from resilient_loader.resources.pending_requests import PendingRequest, coroutine_frames, requests_in, stack_of
-from resilient_loader.transport.status import AWAITED, IDLE, ORDER, Awaited, Order, StatusPage, ThreadState
+from resilient_loader.transport.status import AWAITED, IDLE, ORDER, Awaited, RequestOrder, StatusPage, ThreadState
 
 SILENCE_SECONDS = 1.0
 _FIRST_SEARCH = 4  # calls of `inspect` for which a thread has stood still
@@ -50,7 +50,7 @@ class WaitInspector:
         self._silences = {row: clock for row, clock in self._silences.items() if still[row]}
         fetching: dict[int, Awaited] = {}
         for row, (status_row, thread_state) in enumerate(zip(self._status.status_rows, self._before, strict=True)):
-            awaited, order = Awaited.UNKNOWN, Order(status_row[ORDER])
+            awaited, order = Awaited.UNKNOWN, RequestOrder(status_row[ORDER])
             if log and still[row]:
                 stack = stack_of(tops.get(thread := thread_of(status_row) or first_thread or 0))
                 requests = self._silent_requests(row, self._frames_at_work(stack, tops))
@@ -59,13 +59,13 @@ class WaitInspector:
                     awaited = self._classify_lock_wait(stack, tops, thread_state)
                 fetching[thread] = awaited
                 if order and awaited.is_response and ThreadState.of(status_row) == thread_state:
-                    log.on_ended(thread_state[:2], give_up=order is Order.GIVE_UP)
+                    log.on_ended(thread_state[:2], give_up=order is RequestOrder.GIVE_UP)
                     for request in requests:
                         tcp.shut_down(request.socket.fileno())
                     awaited = Awaited.UNKNOWN
             status_row[AWAITED] = awaited
             if order:
-                status_row[ORDER] = Order.NONE
+                status_row[ORDER] = RequestOrder.NONE
         reads_stacks = bool(tops) and self._in_worker and not thread_waits.are_reported()
         self.all_wait_for_locks = reads_stacks and stack_waits.all_wait_for_locks(tops, fetching)
         return any(still)

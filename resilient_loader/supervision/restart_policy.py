@@ -33,7 +33,7 @@ class WorkUnit(NamedTuple):
 START_UP = WorkUnit(-1, SETUP)
 
 
-class Verdict(enum.Enum):
+class RestartVerdict(enum.Enum):
     """What becomes of the work that a worker was doing when it ended."""
 
     RETRY = enum.auto()  # The replacement does it again.
@@ -165,13 +165,13 @@ class RestartPolicy:
             and ((effect.task, effect.position) in busy or not has_unseen_end(effect))
         ]
 
-    def judge_restart_request(self, unit: WorkUnit, request: RestartRequest) -> Verdict:
+    def judge_restart_request(self, unit: WorkUnit, request: RestartRequest) -> RestartVerdict:
         """A worker that leaves in order to retry uses up no restart. Its replacement goes on counting attempts."""
         self.attempts = tuple(work for work in request.attempts if work.error is None)
         for work in request.attempts:
             if work.error is not None:
                 self.mark_failed(WorkUnit(work.task, work.position), work.error)
-        return self._give_up_on(unit) if request.gave_up else Verdict.RETRY
+        return self._give_up_on(unit) if request.gave_up else RestartVerdict.RETRY
 
     def needs_fresh_interpreter(self, thread_state: ThreadState, *, stopped: bool, stuck_at_start: bool) -> bool:
         """Whether a stall points to something that every fork inherits. Ask before `judge_failure` counts it."""
@@ -186,7 +186,7 @@ class RestartPolicy:
     def _culprit(self, suspects: list[ThreadState]) -> WorkUnit:
         return min(map(self.unit_at, suspects), default=START_UP)
 
-    def judge_failure(self, suspects: list[ThreadState], *, stalled_for: float = 0) -> tuple[WorkUnit, Verdict]:
+    def judge_failure(self, suspects: list[ThreadState], *, stalled_for: float = 0) -> tuple[WorkUnit, RestartVerdict]:
         """Count a worker's end against one unit of work. `suspects` are its busy threads, or none if it never ran."""
         self.facts.lost_a_worker |= bool(suspects)
         unit = self._culprit(suspects)
@@ -200,16 +200,16 @@ class RestartPolicy:
             unclear = tasks & {task.number for task in self.pending if not task.one_at_a_time}
             if unclear and (self._max_restarts or self._tolerates_losses):
                 self.pending = deque(task._replace(one_at_a_time=True) for task in self.pending)
-                return unit, Verdict.RETRY
+                return unit, RestartVerdict.RETRY
         self._restart_counts[unit] += 1
         if self.restarts_for(unit) <= self._max_restarts and sum(self._stalls.get(unit, ())) < self._give_up_seconds:
-            return unit, Verdict.RETRY
+            return unit, RestartVerdict.RETRY
         return unit, self._give_up_on(unit)
 
-    def _give_up_on(self, unit: WorkUnit) -> Verdict:
+    def _give_up_on(self, unit: WorkUnit) -> RestartVerdict:
         if unit == START_UP or self._is_stream:
-            return Verdict.FAIL_EPOCH
-        return Verdict.FAIL_TASK if unit.position == IDLE else Verdict.FAIL_UNIT
+            return RestartVerdict.FAIL_EPOCH
+        return RestartVerdict.FAIL_TASK if unit.position == IDLE else RestartVerdict.FAIL_UNIT
 
     def mark_failed(self, unit: WorkUnit, error: bytes) -> None:
         self.pending = deque(

@@ -20,7 +20,7 @@ from resilient_loader.supervision.process_handles import Process, poll_interval
 from resilient_loader.supervision.restart_policy import (
     START_UP,
     RestartPolicy,
-    Verdict,
+    RestartVerdict,
     WorkUnit,
 )
 from resilient_loader.supervision.slot_context import SlotContext
@@ -238,7 +238,7 @@ class WorkerSlot:
         self._record("restart", f"{incident.summary}.", incident.sample, error)
 
         def act() -> None:
-            if verdict is not Verdict.RETRY:
+            if verdict is not RestartVerdict.RETRY:
                 self._fail(unit, verdict, request.error)
 
         self._await_exit(SlotState.RETIRING, worker, _RETIRE_SECONDS, then=lambda: self._kill(then=act))
@@ -306,7 +306,7 @@ class WorkerSlot:
         incident = self._describe(what, unit, stack)
 
         def act() -> None:
-            if verdict is not Verdict.RETRY:
+            if verdict is not RestartVerdict.RETRY:
                 self._give_up(unit, verdict, incident)
                 return
             # A stall's stack has been logged already.
@@ -325,7 +325,7 @@ class WorkerSlot:
         else:
             act()
 
-    def _give_up(self, unit: WorkUnit, verdict: Verdict, incident: wording.Incident) -> None:
+    def _give_up(self, unit: WorkUnit, verdict: RestartVerdict, incident: wording.Incident) -> None:
         self._candidate_launcher = None
         reason = incident.out_of_restarts(
             max(self._policy.restarts_for(unit) - 1, 0),
@@ -333,15 +333,15 @@ class WorkerSlot:
             in_stream=self._config.is_stream and unit.position >= 0,
             while_spawning=unit == START_UP and isinstance(self._context.launcher, SpawnLauncher),
         )
-        if verdict is not Verdict.FAIL_EPOCH:
+        if verdict is not RestartVerdict.FAIL_EPOCH:
             self._record("restart", incident.given_up(), incident.sample)
         self._fail(unit, verdict, pack_error(WorkerError(reason)))
 
-    def _fail(self, unit: WorkUnit, verdict: Verdict, error: bytes) -> None:
-        if verdict is Verdict.FAIL_EPOCH:
+    def _fail(self, unit: WorkUnit, verdict: RestartVerdict, error: bytes) -> None:
+        if verdict is RestartVerdict.FAIL_EPOCH:
             self._policy.fail_epoch(error)
             self._deliver_failed_results()
-        elif verdict is Verdict.FAIL_UNIT:
+        elif verdict is RestartVerdict.FAIL_UNIT:
             self._policy.mark_failed(unit, error)
         else:
             self._deliver(TaskResult(unit.task, {}, error=error), [])
@@ -387,7 +387,7 @@ class WorkerSlot:
         self._context.emit(ReceivedResult(self.id, result, storages, self._policy.worker_state))
 
     def _fail_epoch(self, error: BaseException) -> None:
-        self._fail(START_UP, Verdict.FAIL_EPOCH, pack_error(error))
+        self._fail(START_UP, RestartVerdict.FAIL_EPOCH, pack_error(error))
 
     def _deliver_failed_results(self) -> None:
         while result := self._policy.failed_result():

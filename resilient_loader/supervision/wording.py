@@ -16,7 +16,7 @@ from resilient_loader.supervision.stalls.policy import StallVerdict
 from resilient_loader.supervision.stalls.watchdog import Alarm
 from resilient_loader.transport.batches import unpack
 from resilient_loader.transport.effects import Effect
-from resilient_loader.transport.status import COLLATE, IDLE, Order
+from resilient_loader.transport.status import COLLATE, IDLE, RequestOrder
 
 _SET_A_NUMBER = "If that is not healthy, give the call a timeout, or set watchdog_timeout to a number of seconds"
 _FAILURES = {
@@ -66,8 +66,8 @@ class Incident(NamedTuple):
         remedy = "If that is not healthy, give the call a timeout, or use workers, which can be replaced"
         return self.with_stack(f"{self.summary}, and without workers it can only wait. {remedy}.")
 
-    def request_ended(self, order: Order) -> str:
-        sequel = "giving the sample up" if order is Order.GIVE_UP else "trying again"
+    def request_ended(self, order: RequestOrder) -> str:
+        sequel = "giving the sample up" if order is RequestOrder.GIVE_UP else "trying again"
         return self.with_stack(f"{self.summary}; ending the request, and {sequel}.")
 
     def cannot_restart(self, obstacle: Effect) -> str:

@@ -33,7 +33,7 @@ from resilient_loader.transport.status import (
     THREAD,
     WANTS_DUMP,
     Awaited,
-    Order,
+    RequestOrder,
     StatusPage,
     ThreadState,
 )
@@ -140,7 +140,7 @@ class WorkerProcess:
         main = thread_waits.threads_of(self.pid).get(self.pid)
         return main is not None and main.wait is thread_waits.Wait.LOCK
 
-    def order(self, row: int, order: Order) -> None:
+    def order(self, row: int, order: RequestOrder) -> None:
         self.status.status_rows[row][ORDER] = order
 
     def dump_stack(self) -> StackDump:

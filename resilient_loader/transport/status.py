@@ -39,7 +39,7 @@ _HEADER_CELLS = 15
     REACHED_POSITION,
 ) = range(_HEADER_CELLS)
 # A row's cells: the task's number, the position in it, a count of heartbeats, the kernel's id for its thread unless
-# that is the main one, an `Awaited`, and the watchdog's `Order`.
+# that is the main one, an `Awaited`, and the watchdog's `RequestOrder`.
 _ROW_CELLS = 6
 TASK, POSITION, BEATS, THREAD, AWAITED, ORDER = range(_ROW_CELLS)
 # A position is that of a sample in its batch or stream, or else one of these.
@@ -79,7 +79,9 @@ class Awaited(enum.IntEnum):
         return self in (Awaited.RESPONSE, Awaited.RESPONSE_AFTER_SIDE_EFFECT)
 
 
-class Order(enum.IntEnum):
+class RequestOrder(enum.IntEnum):
+    """What the watchdog tells a worker to do with an HTTP request that gets no answer."""
+
     NONE = 0
     END_REQUEST = 1
     GIVE_UP = 2  # End it, and do not try the sample again.

@@ -12,7 +12,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 from resilient_loader.options import Options
 from resilient_loader.supervision import slot as slot_module
 from resilient_loader.supervision.outputs import ReceivedResult
-from resilient_loader.supervision.restart_policy import PoolFacts, RestartPolicy, Verdict, WorkUnit
+from resilient_loader.supervision.restart_policy import PoolFacts, RestartPolicy, RestartVerdict, WorkUnit
 from resilient_loader.supervision.scheduler import Scheduler
 from resilient_loader.supervision.slot import WorkerSlot
 from resilient_loader.supervision.slot_context import SlotContext
@@ -307,11 +307,11 @@ def test_of_the_samples_in_flight_only_the_guilty_one_fails(guilty, others, max_
         None,
         0,
     )
-    while verdict in (None, Verdict.RETRY):
+    while verdict in (None, RestartVerdict.RETRY):
         beside = [] if policy.task(guilty.task).one_at_a_time else others[deaths]
         unit, verdict = policy.judge_failure([*beside, guilty])
         deaths += 1
-    assert (unit, verdict) == (WorkUnit(guilty.task, guilty.position), Verdict.FAIL_UNIT)
+    assert (unit, verdict) == (WorkUnit(guilty.task, guilty.position), RestartVerdict.FAIL_UNIT)
     assert max_restarts < deaths <= max_restarts + 2
 
 
@@ -320,4 +320,4 @@ def test_of_the_samples_in_flight_only_the_guilty_one_fails(guilty, others, max_
 def test_a_replay_that_dies_somewhere_else_each_time_is_given_up(positions, max_restarts):
     policy = policy_with_tasks(2, max_restarts=max_restarts, is_stream=True, tolerates_losses=False)
     verdicts = [policy.judge_failure([ThreadState(0, position, 0)])[1] for position in positions[: max_restarts + 1]]
-    assert verdicts == [*[Verdict.RETRY] * max_restarts, Verdict.FAIL_EPOCH]
+    assert verdicts == [*[RestartVerdict.RETRY] * max_restarts, RestartVerdict.FAIL_EPOCH]

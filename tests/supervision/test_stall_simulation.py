@@ -22,7 +22,7 @@ from resilient_loader.supervision.stalls.watchdog import LONGEST_TICK
 from resilient_loader.transport.batches import pack, unpack
 from resilient_loader.transport.channel import frame
 from resilient_loader.transport.messages import Payload, Task, TaskResult, WorkerState
-from resilient_loader.transport.status import IDLE, Awaited, Order
+from resilient_loader.transport.status import IDLE, Awaited, RequestOrder
 from tests.supervision.test_simulation import SEEDED
 from tests.support.simulated import SimulatedWorker
 
@@ -48,7 +48,7 @@ class TimedWorker(SimulatedWorker):
     """Its samples take time, and show the watchdog what they are doing."""
 
     def __init__(self, job):
-        self.job, self.sample, self.spent, self.ordered = job, None, 0.0, Order.NONE
+        self.job, self.sample, self.spent, self.ordered = job, None, 0.0, RequestOrder.NONE
         self.cpu = self.moved = 0.0
         self.header = Counter()
         super().__init__(None, {})
@@ -70,7 +70,7 @@ class TimedWorker(SimulatedWorker):
 
     def _fetch(self, index):
         while True:
-            sample, self.spent, self.ordered = self.job.samples[index], 0.0, Order.NONE
+            sample, self.spent, self.ordered = self.job.samples[index], 0.0, RequestOrder.NONE
             self.sample, hangs = sample, self.job.tries[index] < sample.hangs
             self.job.tries[index] += 1
             self.job.runs[index] += not self.is_backup
@@ -82,8 +82,8 @@ class TimedWorker(SimulatedWorker):
                     sample.does, 0
                 )
             self.sample = None
-            if self.ordered is not Order.END_REQUEST:
-                return self.ordered is Order.NONE
+            if self.ordered is not RequestOrder.END_REQUEST:
+                return self.ordered is RequestOrder.NONE
             self._thread_state = self._thread_state._replace(beats=self._thread_state.beats + 1)
             yield
 

@@ -13,7 +13,7 @@ from collections.abc import Callable, Sequence
 
 from resilient_loader.supervision.stalls.condition import Condition
 from resilient_loader.supervision.stalls.watchdog import Alarm
-from resilient_loader.transport.status import BOOT, IDLE, SETUP, Awaited, Order, ThreadState
+from resilient_loader.transport.status import BOOT, IDLE, SETUP, Awaited, RequestOrder, ThreadState
 
 _FIRST_WAIT, _LEAD = 1 / 40, 1 / 120  # as shares of the watchdog's limit
 _TIMES_THE_USUAL = 4
@@ -90,5 +90,5 @@ class BackupPolicy:
         if self._lead < _LEAD * (self._limit if suspect.condition is Condition.AWAITS_RESPONSE else 6 * self._limit):
             return None
         self.suspect = None
-        order = Order.END_REQUEST if suspect.condition is Condition.AWAITS_RESPONSE else Order.NONE
+        order = RequestOrder.END_REQUEST if suspect.condition is Condition.AWAITS_RESPONSE else RequestOrder.NONE
         return suspect._replace(seconds=clocks[suspect.row], stalled=True, overtaken=True, order=order)

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from resilient_loader.supervision.stalls.condition import Condition
 from resilient_loader.supervision.stalls.watchdog import LONGEST_TICK, Alarm
-from resilient_loader.transport.status import Awaited, Order, ThreadState
+from resilient_loader.transport.status import Awaited, RequestOrder, ThreadState
 
 # As shares of the watchdog's limit. Shorter silences are ordinary latency, and a sample may have any number of them.
 _COUNTED_SILENCE, _ENDED_SILENCE, _LAST_SILENCE = 1 / 6, 1 / 2, 1 / 30
@@ -31,7 +31,7 @@ class Timeout(NamedTuple):
 class _Sample:
     first_beats: int  # A retry moves these on.
     waited: float = 0.0
-    ordered: Order = Order.NONE
+    ordered: RequestOrder = RequestOrder.NONE
     has_stalled: bool = False
 
 
@@ -64,22 +64,26 @@ class RequestTimer:
         if row in self._silences:
             thread_state, seconds = self._silences.pop(row)
             sample = self._sample(thread_state)
-            if sample.ordered is Order.GIVE_UP or seconds >= _COUNTED_SILENCE * self._limit:
+            if sample.ordered is RequestOrder.GIVE_UP or seconds >= _COUNTED_SILENCE * self._limit:
                 sample.waited += seconds
 
     def _judge(self, row: int, awaited: Awaited) -> Timeout | None:
         thread_state, seconds = self._silences[row]
         sample = self._sample(thread_state)
         silence, waited = seconds / self._limit, (sample.waited + seconds) / self._limit
-        has_failed = sample.ordered is not Order.NONE or thread_state.beats != sample.first_beats
+        has_failed = sample.ordered is not RequestOrder.NONE or thread_state.beats != sample.first_beats
         alarm = Alarm(row, thread_state, waited * self._limit, True, Condition.AWAITS_RESPONSE)
         if waited >= _STALLED and has_failed and not sample.has_stalled:
             sample.has_stalled = True
             return Timeout(alarm, True)
         if has_failed and waited >= _GIVE_UP and silence >= _LAST_SILENCE:
-            order = Order.GIVE_UP
-        elif sample.ordered is Order.NONE and silence >= _ENDED_SILENCE and waited >= _PATIENCE.get(awaited, _GIVE_UP):
-            order = Order.END_REQUEST
+            order = RequestOrder.GIVE_UP
+        elif (
+            sample.ordered is RequestOrder.NONE
+            and silence >= _ENDED_SILENCE
+            and waited >= _PATIENCE.get(awaited, _GIVE_UP)
+        ):
+            order = RequestOrder.END_REQUEST
         else:
             return None
         is_news, sample.ordered = sample.ordered is not order, order

@@ -22,7 +22,7 @@ from typing import NamedTuple, Protocol
 
 from resilient_loader.options import Options
 from resilient_loader.supervision.stalls.condition import Activity, Condition, diagnose
-from resilient_loader.transport.status import BOOT, IDLE, Awaited, Order, ThreadState
+from resilient_loader.transport.status import BOOT, IDLE, Awaited, RequestOrder, ThreadState
 
 TICK = 0.1  # seconds
 LONGEST_TICK = 3 * TICK
@@ -39,7 +39,7 @@ class Alarm(NamedTuple):
     stalled: bool  # If false, the work is only slow so far.
     condition: Condition = Condition.IDLE
     overtaken: bool = False  # A backup has done the same work in the meantime.
-    order: Order = Order.NONE  # for a request that gets no answer
+    order: RequestOrder = RequestOrder.NONE  # for a request that gets no answer
 
 
 def give_up_seconds(options: Options) -> float:
