@@ -87,6 +87,7 @@ def build_fetcher(
 
     if config.is_stream:
         state = begin_at_given_state(state, dataset_state, config)
+        effects.requests.is_replaying = interrupted or state.progress is not None
         source = StreamSource(dataset_state, config.batch_size, config.drop_last, checked_collate, retrier, status_row)
         if config.options.stream_recovery != "exact":
             return _Tracked(InexactStreamFetcher(source, config, serialize, state), dataset_state, retrier, state)

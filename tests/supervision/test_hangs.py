@@ -29,7 +29,20 @@ from torch.utils import data
 
 from resilient_loader import DataLoader, options, ordered
 from resilient_loader.errors import WorkerError
-from tests.support.faults import Augmented, AugmentedStream, Faults, Indexed, kill, notes, run, run_script, share, stall
+from tests.support.faults import (
+    Augmented,
+    AugmentedStream,
+    Faults,
+    Indexed,
+    StatefulStream,
+    kill,
+    notes,
+    reset,
+    run,
+    run_script,
+    share,
+    stall,
+)
 from tests.support.slow_server import NEVER, NEVER_FINISHES, SlowServer
 from tests.support.store import payload
 
@@ -362,3 +375,15 @@ def test_a_library_that_cannot_be_forked_is_cured_for_later_epochs_too(fault, ki
 def test_or_else_the_errors_first_line_names_the_attribute_and_the_remedy(fault, tmp_path):
     first_line, _ = run_script(tmp_path, UNFORKABLE, fault, "unsendable")
     assert "dataset.epoch" in first_line and "get_context('spawn')" in first_line
+
+
+def test_a_streams_replay_is_not_taken_for_the_polling_of_a_queue(limit, tmp_path):
+    faults = Faults(tmp_path, {5: reset, 6: reset}, times=2)
+
+    def read(index):
+        requests.get(f"{server.url}/{index}")
+        faults(index)
+
+    with SlowServer({7: [NEVER]}) as server:
+        loader = DataLoader(StatefulStream(read, length=12), 4, num_workers=1, backoff=0, timeout=20)
+        assert [index for batch in loader for index in batch[0].tolist()] == list(range(12))

@@ -28,6 +28,7 @@ class RequestLog:
     """Hears of what `http.client` sends, as for urllib3, requests and boto3, and of what httpx and aiohttp do."""
 
     def __init__(self) -> None:
+        self.is_replaying = False  # A stream that is finding its place asks for the same things again.
         self._targets: dict[Stamp, set[bytes]] = {}  # of the latest samples that have sent a GET
         self._repeats: deque[bool] = deque(maxlen=_RECENT)
         self._ended_targets: set[bytes] = set()  # of the latest sample whose request was ended
@@ -47,7 +48,7 @@ class RequestLog:
             return
         if line[1] != b"GET":
             self.on_side_effect(stamp)
-        elif not _OF_A_STORED_OBJECT.search(line.string, 0, _HEAD_BYTES):
+        elif not (self.is_replaying or _OF_A_STORED_OBJECT.search(line.string, 0, _HEAD_BYTES)):
             self._on_get(line[2], stamp)
 
     def _on_get(self, target: bytes, stamp: Stamp) -> None:

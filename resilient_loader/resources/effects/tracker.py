@@ -91,6 +91,7 @@ class EffectTracker:
 
         Raises `Fatal` if it must not go on, and `NeedsNewWorker` if only another process may.
         """
+        self.requests.is_replaying = self._is_stream
         graph = functools.cache(self._resources.graph)
 
         def is_held(obj: object) -> bool:
@@ -135,6 +136,7 @@ class EffectTracker:
         """Raises if this task was a predecessor's, and a file that it left unfinished may have reached the batch."""
         self.files.end_task(task, keep_open_files=self._is_stream)
         self.channels.end_task(task)
+        self.requests.is_replaying = False
         self.requests.raise_if_hidden(task)
         if read := self.files.abandoned_and_read:
             self.files.abandoned_and_read = []
