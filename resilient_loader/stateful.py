@@ -8,14 +8,14 @@ from typing import Any, TypeVar
 
 from resilient_loader.checkpoint import format, main_process, peers, resharding
 from resilient_loader.checkpoint.records import Checkpoint, FirstBatch, LoaderSpec
+from resilient_loader.checkpoint.resume_policy import STREAM, check_compatible, rank_of, spec_of
 from resilient_loader.checkpoint.rng_registry import GLOBAL, RngStates, epochs_in
 from resilient_loader.checkpoint.sampler_replay import SamplerReplay
 from resilient_loader.checkpoint.takeover import torchdata
 from resilient_loader.checkpoint.takeover.tracker import Takeover, take_over
 from resilient_loader.checkpoint.tracker import EpochTracker
-from resilient_loader.checkpoint.validation import STREAM, check_compatible, rank_of, spec_of
 from resilient_loader.compat import torch_internals
-from resilient_loader.fetch.dataset_state import raise_if_incomplete
+from resilient_loader.fetch.state.dataset_state import raise_if_incomplete
 from resilient_loader.integrations import accelerate, distributed_checkpoint, lightning
 from resilient_loader.iterators.base import BaseIterator
 from resilient_loader.iterators.factory import make_iterator

@@ -17,7 +17,7 @@ from typing import Any
 
 from resilient_loader.checkpoint import integrity, schema
 from resilient_loader.checkpoint.records import Checkpoint
-from resilient_loader.checkpoint.validation import STREAM
+from resilient_loader.checkpoint.resume_policy import STREAM
 
 Body = dict[str, Any]
 

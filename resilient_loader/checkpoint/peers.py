@@ -11,11 +11,11 @@ from typing import Any
 from torch.utils.data import DataLoader, RandomSampler, SequentialSampler
 
 from resilient_loader.checkpoint.records import NO_RANK, Checkpoint, FirstBatch
+from resilient_loader.checkpoint.resume_policy import STREAM, rank_of, world_size_of
 from resilient_loader.checkpoint.rng_registry import RngStates, changed
 from resilient_loader.checkpoint.sampler_replay import SamplerReplay
 from resilient_loader.checkpoint.takeover.tracker import Takeover
 from resilient_loader.checkpoint.tracker import EpochTracker
-from resilient_loader.checkpoint.validation import STREAM, rank_of, world_size_of
 from resilient_loader.iterators.context import IteratorContext, LoaderHistory
 from resilient_loader.iterators.factory import make_iterator
 from resilient_loader.options import Options

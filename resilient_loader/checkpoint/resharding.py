@@ -15,9 +15,9 @@ from torch.utils.data import DataLoader
 
 from resilient_loader.checkpoint.dealing import Dealer, Remainder, Shard
 from resilient_loader.checkpoint.records import NO_RANK, Checkpoint, EpochPosition, LoaderSpec
+from resilient_loader.checkpoint.resume_policy import STREAM, misfit
 from resilient_loader.checkpoint.rng_registry import epochs_in
 from resilient_loader.checkpoint.sampler_replay import SamplerReplay, SamplerTrace
-from resilient_loader.checkpoint.validation import STREAM, misfit
 from resilient_loader.checksum import BY_VERSION, VERSION
 from resilient_loader.transport.messages import WorkerState
 

@@ -20,7 +20,7 @@ from resilient_loader import random_state
 from resilient_loader.checkpoint.dealing import Dealer, Remainder, Shard
 from resilient_loader.checkpoint.rng_registry import RngRegistry, RngStates, changed, epochs_in
 from resilient_loader.checksum import BY_VERSION, VERSION, checksum_of
-from resilient_loader.fetch.dataset_state import dump_state, is_stateful, state_checksum
+from resilient_loader.fetch.state.dataset_state import dump_state, is_stateful, state_checksum
 from resilient_loader.reporting import log
 from resilient_loader.resources.attribute_snapshot import AttributeSnapshot
 

@@ -25,7 +25,7 @@ from resilient_loader.checkpoint.dealing import Remainder, Shard
 from resilient_loader.checkpoint.records import Checkpoint, EpochPosition, FirstBatch, LoaderSpec
 from resilient_loader.checkpoint.sampler_replay import RngEntry, SamplerPosition, SamplerTrace
 from resilient_loader.checksum import BY_VERSION
-from resilient_loader.fetch.dataset_state import dump_state
+from resilient_loader.fetch.state.dataset_state import dump_state
 from resilient_loader.random_state import GlobalRngState
 from resilient_loader.transport.messages import HeldChecksums, StreamProgress, StreamSnapshot, WorkerState
 

@@ -6,22 +6,22 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from resilient_loader import random_state
-from resilient_loader.fetch.attempts import AttemptLog, UncarriedState
 from resilient_loader.fetch.batch import BatchRequest, FetchedBatch
 from resilient_loader.fetch.config import FetchConfig
-from resilient_loader.fetch.dataset_state import DatasetState
-from resilient_loader.fetch.executors import Executor, SerialExecutor, ThreadExecutor
 from resilient_loader.fetch.fetcher import Fetcher
-from resilient_loader.fetch.given_start import begin_at_given_state, keep_given_end
-from resilient_loader.fetch.inexact_stream import InexactStreamFetcher
-from resilient_loader.fetch.map_style import BulkFetcher, MapFetcher
-from resilient_loader.fetch.retrier import Retrier
-from resilient_loader.fetch.sample import SampleFetcher, has_bulk_read, single_samples
-from resilient_loader.fetch.sparing import SparingFetcher
-from resilient_loader.fetch.stream import StreamFetcher
-from resilient_loader.fetch.stream_reader import StreamSource
-from resilient_loader.fetch.takeover import BatchRecorder, can_fetch_again, check_takeover
-from resilient_loader.fetch.wait_inspector import WaitInspector
+from resilient_loader.fetch.map_style.carry_check import BatchRecorder, can_fetch_again, check_takeover
+from resilient_loader.fetch.map_style.executors import Executor, SerialExecutor, ThreadExecutor
+from resilient_loader.fetch.map_style.fetcher import BulkFetcher, MapFetcher
+from resilient_loader.fetch.map_style.lazy_state import SparingFetcher
+from resilient_loader.fetch.map_style.sample import SampleFetcher, has_bulk_read, single_samples
+from resilient_loader.fetch.retrying.attempts import AttemptLog, UncarriedState
+from resilient_loader.fetch.retrying.retrier import Retrier
+from resilient_loader.fetch.state.dataset_state import DatasetState
+from resilient_loader.fetch.streams.exact import StreamFetcher
+from resilient_loader.fetch.streams.given_start import begin_at_given_state, keep_given_end
+from resilient_loader.fetch.streams.inexact import InexactStreamFetcher
+from resilient_loader.fetch.streams.reader import StreamSource
+from resilient_loader.fetch.waits.inspector import WaitInspector
 from resilient_loader.resources.effects.tracker import EffectTracker
 from resilient_loader.resources.manager import ResourceManager
 from resilient_loader.transport.effects import Effect

@@ -15,11 +15,11 @@ from typing import Any, NamedTuple
 from resilient_loader import random_state
 from resilient_loader.checkpoint import format
 from resilient_loader.checkpoint.records import Checkpoint
+from resilient_loader.checkpoint.resume_policy import STREAM, misfit, rank_of, spec_of, world_size_of
 from resilient_loader.checkpoint.rng_registry import GLOBAL, RngStates, epochs_in, global_states
 from resilient_loader.checkpoint.takeover import torchdata
 from resilient_loader.checkpoint.takeover.tracker import Takeover
-from resilient_loader.checkpoint.validation import STREAM, misfit, rank_of, spec_of, world_size_of
-from resilient_loader.fetch.dataset_state import raise_if_incomplete
+from resilient_loader.fetch.state.dataset_state import raise_if_incomplete
 from resilient_loader.iterators.context import history_of
 
 _KEY = "accelerate"

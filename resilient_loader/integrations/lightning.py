@@ -17,9 +17,9 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 
 from resilient_loader.checkpoint import format
 from resilient_loader.checkpoint.records import Checkpoint, EpochPosition
+from resilient_loader.checkpoint.resume_policy import STREAM
 from resilient_loader.checkpoint.tracker import EpochTracker
-from resilient_loader.checkpoint.validation import STREAM
-from resilient_loader.fetch.dataset_state import is_stateful
+from resilient_loader.fetch.state.dataset_state import is_stateful
 from resilient_loader.integrations import patching
 from resilient_loader.reporting import log
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
-from resilient_loader.fetch.dataset_state import DatasetState
+from resilient_loader.fetch.state.dataset_state import DatasetState
 from resilient_loader.options import Options
 from resilient_loader.reporting import Reporter
 from resilient_loader.supervision.pool import LaunchHistory

@@ -15,9 +15,9 @@ from resilient_loader import random_state
 from resilient_loader.events import Event
 from resilient_loader.fetch.batch import BatchRequest
 from resilient_loader.fetch.config import FetchConfig
-from resilient_loader.fetch.stream_reader import stream_label
-from resilient_loader.fetch.thread_pool import thread_of
-from resilient_loader.fetch.wait_inspector import WaitInspector
+from resilient_loader.fetch.map_style.thread_pool import thread_of
+from resilient_loader.fetch.streams.reader import stream_label
+from resilient_loader.fetch.waits.inspector import WaitInspector
 from resilient_loader.iterators.base import tell_user
 from resilient_loader.reporting import Reporter
 from resilient_loader.supervision.stacks import format_threads

@@ -12,10 +12,10 @@ from torch.utils.data import DataLoader
 from resilient_loader import random_state
 from resilient_loader.fetch.batch import BatchRequest, FetchedBatch, list_indices
 from resilient_loader.fetch.config import collect_user_objects
-from resilient_loader.fetch.dataset_state import DatasetState
 from resilient_loader.fetch.fetcher import Fetcher
-from resilient_loader.fetch.idleness import IdleMeter
 from resilient_loader.fetch.pipeline import build_fetcher
+from resilient_loader.fetch.state.dataset_state import DatasetState
+from resilient_loader.fetch.waits.idleness import IdleMeter
 from resilient_loader.iterators.base import END, BaseIterator
 from resilient_loader.iterators.context import IteratorContext
 from resilient_loader.iterators.monitor import FetchMonitor

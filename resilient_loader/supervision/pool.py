@@ -12,7 +12,7 @@ from typing import Any, cast
 from resilient_loader.compat.torch_internals import Pinner
 from resilient_loader.events import Event
 from resilient_loader.fetch.config import FetchConfig
-from resilient_loader.fetch.dataset_state import is_stateful
+from resilient_loader.fetch.state.dataset_state import is_stateful
 from resilient_loader.reporting import Reporter
 from resilient_loader.resources.manager import waits_on_processes
 from resilient_loader.supervision.launcher_selector import LauncherSelector, LaunchHistory

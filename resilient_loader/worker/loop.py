@@ -10,15 +10,15 @@ from typing import Any
 from resilient_loader import random_state
 from resilient_loader.compat import torch_internals
 from resilient_loader.errors import ResourceError, annotate, describe
-from resilient_loader.fetch.attempts import AttemptLog
 from resilient_loader.fetch.batch import BatchRequest, WorkLabel, list_indices
 from resilient_loader.fetch.config import FetchConfig, UserObjects
-from resilient_loader.fetch.dataset_state import DatasetState
 from resilient_loader.fetch.fetcher import Fetcher
-from resilient_loader.fetch.idleness import IdleMeter
 from resilient_loader.fetch.pipeline import build_fetcher
-from resilient_loader.fetch.retrier import Retrier
-from resilient_loader.fetch.wait_inspector import WaitInspector
+from resilient_loader.fetch.retrying.attempts import AttemptLog
+from resilient_loader.fetch.retrying.retrier import Retrier
+from resilient_loader.fetch.state.dataset_state import DatasetState
+from resilient_loader.fetch.waits.idleness import IdleMeter
+from resilient_loader.fetch.waits.inspector import WaitInspector
 from resilient_loader.resources.attribute_snapshot import AttributeSnapshot
 from resilient_loader.resources.effects.tracker import NeedsNewWorker
 from resilient_loader.resources.isolation import Isolation

@@ -12,7 +12,7 @@ from multiprocessing.connection import wait
 from types import FrameType
 
 from resilient_loader.compat import linux, tcp, torch_internals
-from resilient_loader.fetch.wait_inspector import SILENCE_SECONDS
+from resilient_loader.fetch.waits.inspector import SILENCE_SECONDS
 from resilient_loader.transport.endpoints import WorkerEndpoints
 from resilient_loader.transport.status import (
     ALL_WAIT_FOR_LOCKS,

@@ -10,8 +10,8 @@ import threading
 import time
 from typing import Any
 
-from resilient_loader.fetch.retrier import Retrier
-from resilient_loader.fetch.rng_turns import SampleCancelled
+from resilient_loader.fetch.map_style.rng_turns import SampleCancelled
+from resilient_loader.fetch.retrying.retrier import Retrier
 from resilient_loader.resources.object_graph import ObjectGraph
 from resilient_loader.transport.messages import TaskResult
 from resilient_loader.transport.status import IDLE, POSITION

@@ -146,7 +146,7 @@ def test_second_change_repeats_no_augmentation():
 
 
 def test_other_degree_of_tensor_parallelism_is_a_change_too(monkeypatch):
-    monkeypatch.setattr("resilient_loader.checkpoint.validation.world_size_of", lambda _: 4)
+    monkeypatch.setattr("resilient_loader.checkpoint.resume_policy.world_size_of", lambda _: 4)
     first, states = play(4, 3, steps=2)
     assert sorted(itertools.chain(*first, *play(2, 3, states[0])[0])) == list(range(LENGTH))
 

@@ -121,7 +121,7 @@ def test_approximate_resumes_a_shuffled_stream_as_torchdata_does_and_the_next_ep
 
 
 def test_exact_does_not_ask_for_a_state_dict_that_is_there(tmp_path, caplog, monkeypatch):
-    monkeypatch.setattr("resilient_loader.fetch.stream._LONG_REPLAY", 100)
+    monkeypatch.setattr("resilient_loader.fetch.streams.exact._LONG_REPLAY", 100)
     first, second = (StatefulDataLoader(shuffled_rows(tmp_path, []), 4) for _ in range(2))
     list(itertools.islice(first, 100))
     second.load_state_dict(first.state_dict())

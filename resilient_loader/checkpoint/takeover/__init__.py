@@ -4,5 +4,5 @@ Such a position has no checksums and no generator states. So it is not turned in
 there, and is recorded like any other from then on.
 
 - `torchdata.read` turns torchdata's dict into a `tracker.Takeover`, or says which part of it does not fit.
-- `tracker.take_over` begins the epoch. A stream's own state is loaded in `fetch/given_start.py`.
+- `tracker.take_over` begins the epoch. A stream's own state is loaded in `fetch/streams/given_start.py`.
 """

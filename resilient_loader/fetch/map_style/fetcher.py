@@ -1,0 +1,217 @@
+"""Fetch one batch of a map-style dataset."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any
+
+from resilient_loader import random_state
+from resilient_loader.errors import annotate
+from resilient_loader.fetch.batch import BatchRequest, FetchedBatch, WorkLabel
+from resilient_loader.fetch.config import FetchConfig
+from resilient_loader.fetch.losses import Lost, limit_losses
+from resilient_loader.fetch.map_style.executors import Executor, RedoBatch
+from resilient_loader.fetch.map_style.sample import SampleFetcher, labelled
+from resilient_loader.fetch.retrying.retrier import Retrier
+from resilient_loader.fetch.state.dataset_state import DatasetState
+from resilient_loader.fetch.state.rewind import Rewind, RewindPoint, take_snapshot
+from resilient_loader.fetch.state.variables import Variable
+from resilient_loader.retry.policy import Failure, Fatal, GaveUp
+from resilient_loader.transport.messages import SampleFailure, WorkerState
+from resilient_loader.transport.status import COLLATE, POSITION, WHOLE_BATCH
+
+
+class MapFetcher:
+    """A `Fetcher` that has an executor run a batch's samples, and collates them on the caller's thread.
+
+    A sample that fails is retried by itself. Only a failure outside the samples makes it fetch the batch again.
+    """
+
+    def __init__(
+        self,
+        dataset_state: DatasetState,
+        config: FetchConfig,
+        samples: SampleFetcher,
+        executor: Executor,
+        collate: Callable[[Any], Any],
+        retrier: Retrier,
+        status_row: memoryview,
+    ) -> None:
+        self._dataset_state, self._config, self._samples, self._executor = dataset_state, config, samples, executor
+        self._collate_fn, self._retrier, self._status_row = collate, retrier, status_row
+        self._attributes = dataset_state.attributes
+        self._threaded = config.num_threads > 1
+
+    def begin_epoch(self, epoch: int) -> None:
+        pass
+
+    def submit(self, request: BatchRequest) -> None:
+        self._executor.submit(request)
+
+    def fetch(self, request: BatchRequest) -> FetchedBatch:
+        before = self._executor.begin(request)
+        self._attributes.is_fetching = True
+        try:
+            fetched = self._fetch_with_retries(request, before)
+            while seeded := self._attributes.seeded_again(before.attributes):
+                self._rewind(before, keep=seeded).undo()
+                self._attributes.load_waiting()
+                before = take_snapshot(self._attributes)
+                fetched = self._fetch_with_retries(request, before)
+            return fetched
+        except Failure as failure:
+            users_error = failure.error
+        except KeyboardInterrupt:
+            self._rewind(before).undo()  # without workers, the next call fetches this batch again
+            raise
+        finally:
+            self._executor.end(request)
+            self._attributes.batches += 1
+            self._attributes.is_fetching = False
+        try:
+            raise _without_stop_iteration(users_error)
+        finally:
+            del users_error  # or the traceback would keep its own error, and the iterator, alive
+
+    def state(self) -> WorkerState:
+        rng = random_state.save() if self._config.in_worker else None
+        return WorkerState(rng, self._dataset_state.save(), attributes=self._attributes.save())
+
+    def close(self) -> None:
+        self._executor.close()
+
+    def _rewind(self, before: RewindPoint, keep: Iterable[Variable] = ()) -> Rewind:
+        return Rewind(self._attributes, before, one_sample=False, counters=not self._threaded, keep=keep)
+
+    def _fetch_with_retries(self, request: BatchRequest, before: RewindPoint) -> FetchedBatch:
+        try:
+            return self._attempt(request, before)
+        except Failure:
+            raise
+        except Exception as error:
+            return self._retry_batch(request, before, error.args[0] if isinstance(error, RedoBatch) else error)
+
+    def _retry_batch(self, request: BatchRequest, before: RewindPoint, error: Exception) -> FetchedBatch:
+        """A collate function may read what the samples left open, or edit them, so they are fetched again too."""
+        rewind = self._rewind(before)
+
+        def fetch_again() -> FetchedBatch:
+            return self._attempt(request, take_snapshot(self._attributes))
+
+        def attempt() -> FetchedBatch:
+            try:
+                return rewind.redo(fetch_again, self._retrier.may_repeat)
+            except GaveUp as failure:
+                raise Fatal(failure.error) from None
+
+        try:
+            return self._retrier.retry(error, attempt, request.label, self._status_row)
+        except GaveUp as failure:
+            annotate(failure.error, f"Raised while collating or sending {request.label().name}.")
+            raise
+
+    def _attempt(self, request: BatchRequest, before: RewindPoint) -> FetchedBatch:
+        for position in request.failed:
+            if position < 0:  # the batch as a whole has used up its restarts
+                raise Fatal(request.failure_at(position).error)
+        samples, count, losses = self._read(request, before)
+        self._status_row[POSITION] = COLLATE
+        with self._retrier.hook_lock.shared(self._status_row) if self._threaded else contextlib.nullcontext():
+            batch = self._collate_fn(samples if self._config.batched else samples[0])
+        return FetchedBatch(batch, len(request.indices), count, losses)
+
+    def _read(self, request: BatchRequest, before: RewindPoint) -> tuple[Any, int, tuple[SampleFailure, ...]]:
+        """What the collate function is given, the number of samples in that, and the losses."""
+        outcomes = self._executor.run(request, before)
+        if self._samples.on_error == "raise":
+            return list(outcomes), len(request.indices), ()
+        return self._apply_losses(request, outcomes, self._samples)
+
+    def _apply_losses(
+        self, request: BatchRequest, outcomes: Iterable[Any], source: SampleFetcher
+    ) -> tuple[list[Any], int, tuple[SampleFailure, ...]]:
+        samples: list[Any] = []
+        losses, last_lost = [], None
+        for position, outcome in enumerate(limit_losses(outcomes)):
+            if type(outcome) is Lost:
+                samples += outcome.replacements
+                losses.append(outcome.report(request.label(position), position))
+                last_lost = outcome
+            else:
+                samples.append(outcome)
+        if last_lost is not None and not samples:  # a rank with fewer batches than the others would deadlock them
+            samples.append(source.replacement(request, 0, last_lost, self._executor.new_run()))
+        return samples, len(samples), tuple(losses)
+
+
+class BulkFetcher(MapFetcher):
+    """For a dataset with `__getitems__`. It may return whatever `collate_fn` takes, so it is retried whole."""
+
+    def _read(self, request: BatchRequest, before: RewindPoint) -> tuple[Any, int, tuple[SampleFailure, ...]]:
+        if not request.failed and not request.one_at_a_time:
+            try:
+                return self._read_together(request, request.item, before), len(request.indices), ()
+            except GaveUp as failure:
+                if self._samples.on_error == "raise":
+                    raise labelled(failure, self._find_culprit(request, failure)) from None
+        # Find out which samples can be had, one at a time, and then ask for those together.
+        probe = SampleFetcher(_ReadableIndices(self._dataset_state.dataset), self._config, self._retrier)
+        outcomes = (
+            probe.fetch(request, position, self._executor.new_run()) for position in range(len(request.indices))
+        )
+        indices, count, losses = self._apply_losses(request, outcomes, probe)
+        self._rewind(before).undo()
+        try:
+            return self._read_together(request, indices, before), count, losses
+        except GaveUp as failure:
+            raise labelled(failure, request.label()) from None
+
+    def _read_together(self, request: BatchRequest, indices: Any, before: RewindPoint) -> Any:
+        def read() -> Any:
+            self._status_row[POSITION] = WHOLE_BATCH
+            # The dataset may edit the list, and a retry needs it as it was.
+            return self._dataset_state.dataset.__getitems__(indices.copy() if type(indices) is list else indices)
+
+        try:
+            return read()
+        except Exception as error:
+            attempt = partial(self._rewind(before).redo, read, self._retrier.may_repeat)
+            return self._retrier.retry(error, attempt, request.label, self._status_row)
+
+    def _find_culprit(self, request: BatchRequest, failure: GaveUp) -> WorkLabel:
+        """The first sample that raises the same error by itself, or else the whole batch."""
+        if not failure.exhausted and len(request.indices) > 1:
+            before = take_snapshot(self._attributes)
+            try:
+                for position, index in enumerate(request.indices):
+                    try:
+                        self._status_row[POSITION] = position
+                        self._dataset_state.dataset.__getitems__([index])
+                    except Exception as error:
+                        if type(error) is type(failure.error):
+                            return request.label(position)
+            finally:
+                self._rewind(before).undo()
+        return request.label()
+
+
+class _ReadableIndices:
+    """`[index]` reads that sample, and gives the index back."""
+
+    def __init__(self, dataset: Any) -> None:
+        self._dataset = dataset
+
+    def __getitem__(self, index: Any) -> Any:
+        self._dataset.__getitems__([index])
+        return index
+
+
+def _without_stop_iteration(error: BaseException) -> BaseException:
+    if not isinstance(error, StopIteration):
+        return error
+    notes = " ".join(getattr(error, "__notes__", ()))
+    wrapped = RuntimeError(f"StopIteration escaped from the dataset, and would have ended the epoch early. {notes}")
+    wrapped.__cause__ = error
+    return wrapped

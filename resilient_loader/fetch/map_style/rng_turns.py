@@ -1,0 +1,124 @@
+"""Under `concurrency`, samples take turns at the random generators, in the order of a serial run."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+from resilient_loader.fetch import ordering
+from resilient_loader.fetch.map_style.sample import SampleRun
+from resilient_loader.fetch.retrying.hook_lock import HookLock
+from resilient_loader.fetch.state.attribute_state import AttributeState
+from resilient_loader.fetch.state.rewind import Rewind, RewindPoint, take_snapshot
+from resilient_loader.transport.messages import Advice
+from resilient_loader.transport.status import IDLE, POSITION, watchdog_paused
+
+_STRAY_DRAWS = Advice(
+    "stray draws",
+    "under concurrency, threads drew random numbers in whatever order they ran, so this run cannot be repeated. "
+    "Wrap the random transform in resilient_loader.ordered(), and let hooks and per_worker factories draw "
+    "from random.SystemRandom()",
+)
+
+
+class SampleCancelled(BaseException):
+    """This sample's batch is no longer wanted. Not an Exception: many datasets catch those and try again for ever."""
+
+
+class RngTurns:
+    """Each sample has a ticket. Its turn comes when all earlier ones are done and its batch is being waited for."""
+
+    def __init__(self, attributes: AttributeState, report: Callable[[Advice], None]) -> None:
+        self.attributes = attributes
+        self.expected = take_snapshot(attributes)  # the generators as the latest turn left them
+        self._report = report
+        self._lock = threading.Lock()
+        self._next = self._open_until = 0
+        self._done: set[int] = set()
+        self._cancelled: set[int] = set()
+        self._all_cancelled = False
+        self._waiting: dict[int, threading.Event] = {}
+
+    def wait(self, ticket: int) -> None:
+        with self._lock:
+            self._waiting[ticket] = woken = threading.Event()
+            self._wake()
+        woken.wait()
+        if self._all_cancelled or ticket in self._cancelled:
+            raise SampleCancelled
+
+    def finish(self, ticket: int) -> None:
+        with self._lock:
+            self._done.add(ticket)
+            self._cancelled.discard(ticket)
+            while self._next in self._done:
+                self._done.remove(self._next)
+                self._next += 1
+            self._wake()
+
+    def open_until(self, ticket: int) -> None:
+        with self._lock:
+            self._open_until = ticket
+            self._wake()
+
+    def cancel(self, tickets: range) -> None:
+        """Those that are not done must not draw: their batch has failed, so a serial run would not reach them."""
+        with self._lock:
+            self._cancelled.update(ticket for ticket in tickets if ticket >= self._next and ticket not in self._done)
+            self._wake()
+
+    def cancel_all(self) -> None:
+        with self._lock:
+            self._all_cancelled = True
+            self._wake()
+
+    def accept_draws(self) -> None:
+        """The draws since the latest turn were in order."""
+        self.expected = take_snapshot(self.attributes)
+
+    def check_draws(self) -> RewindPoint:
+        """Warn if a thread has drawn outside its turn. Returns the generators as they are now."""
+        now = take_snapshot(self.attributes)
+        if not now.has_same_draws(self.expected):
+            self._report(_STRAY_DRAWS)
+        self.expected = now
+        return now
+
+    def _wake(self) -> None:
+        cancelled = self._waiting if self._all_cancelled else self._cancelled
+        for ticket in [*cancelled, *([self._next] if self._next < self._open_until else [])]:
+            if woken := self._waiting.pop(ticket, None):
+                woken.set()
+
+
+class ThreadedRun(SampleRun):
+    """The attempts at one sample, among other threads. Only the draws that it makes in its turn can be undone."""
+
+    def __init__(self, status_row: memoryview, ticket: int, turns: RngTurns, hook_lock: HookLock) -> None:
+        super().__init__(status_row, turns.attributes, None)
+        self._ticket, self._turns, self._hook_lock = ticket, turns, hook_lock
+        ordering.current.take_turn = self._take_turn
+
+    def read(self, source: Any, index: Any) -> Any:
+        with self._hook_lock.shared(self.status_row):
+            self.began = time.monotonic()
+            return source[index]
+
+    def rewind(self) -> Rewind | None:
+        return self._before and Rewind(self._attributes, self._before, one_sample=False, counters=False)
+
+    def finish(self) -> None:
+        if self._before is not None:
+            self._turns.accept_draws()
+        self.status_row[POSITION] = IDLE
+        self._turns.finish(self._ticket)
+
+    def _take_turn(self) -> None:
+        if self._before is None:
+            with watchdog_paused(self.status_row):
+                self._hook_lock.release_shared()  # an earlier sample may have to run the hooks before it can finish
+                self._turns.wait(self._ticket)
+                self._hook_lock.acquire_shared()
+            self._before = self._turns.check_draws()

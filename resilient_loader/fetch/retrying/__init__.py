@@ -1,0 +1,1 @@
+"""Carry a retry out. `retry/` says which errors get one, and when."""

@@ -1,0 +1,1 @@
+"""See what the fetching threads are waiting for."""

@@ -1,0 +1,121 @@
+"""Show the watchdog what a slow sample is waiting for, and end its HTTP request when the watchdog says so."""
+
+from __future__ import annotations
+
+import sys
+import threading
+import weakref
+from collections.abc import Sequence
+from types import FrameType
+
+from resilient_loader.compat import tcp, thread_waits
+from resilient_loader.fetch.map_style.thread_pool import thread_of
+from resilient_loader.fetch.waits import stack_waits
+from resilient_loader.fetch.waits.wakers import classify_wait
+from resilient_loader.resources.effects.requests import RequestLog, package_of
+from resilient_loader.resources.pending_requests import PendingRequest, coroutine_frames, requests_in, stack_of
+from resilient_loader.transport.status import AWAITED, IDLE, ORDER, Awaited, RequestOrder, StatusPage, ThreadState
+
+SILENCE_SECONDS = 1.0
+_FIRST_SEARCH = 4  # calls of `inspect` for which a thread has stood still
+
+# These wait for another process by sleeping in a loop.
+_LOCK_MODULES = ("filelock", "fasteners", "portalocker", "torch.utils.file_baton")
+
+
+class WaitInspector:
+    """Runs on a watching thread beside the fetcher's: a worker's monitor, or the main process's watcher.
+
+    Only a thread that has stood still since the last call is looked at, so healthy work costs nothing.
+    """
+
+    def __init__(self, status: StatusPage, *, is_stream: bool, in_worker: bool) -> None:
+        self._status, self._is_stream, self._in_worker = status, is_stream, in_worker
+        self._before = status.thread_states()
+        self._lock_waits: dict[ThreadState, tuple[int, Awaited]] = {}  # with how often each has been looked at
+        self._log: weakref.ref[RequestLog] | None = None
+        self._silences: dict[int, stack_waits.SilenceClock] = {}  # by row
+        self.all_wait_for_locks = False  # as far as the stacks show, if the kernel does not tell
+
+    def follow(self, log: RequestLog) -> None:
+        self._log = weakref.ref(log)
+
+    def inspect(self, first_thread: int | None) -> bool:
+        """`first_thread` writes the first row. Returns whether any thread stands still in the user's code."""
+        before, self._before = self._before, self._status.thread_states()
+        still = [old == new and new.position != IDLE for old, new in zip(before, self._before, strict=True)]
+        log = self._log and self._log()
+        tops = sys._current_frames() if log and any(still) else {}
+        self._lock_waits = {state: wait for state, wait in self._lock_waits.items() if state in self._before}
+        self._silences = {row: clock for row, clock in self._silences.items() if still[row]}
+        fetching: dict[int, Awaited] = {}
+        for row, (status_row, thread_state) in enumerate(zip(self._status.status_rows, self._before, strict=True)):
+            awaited, order = Awaited.UNKNOWN, RequestOrder(status_row[ORDER])
+            if log and still[row]:
+                stack = stack_of(tops.get(thread := thread_of(status_row) or first_thread or 0))
+                requests = self._silent_requests(row, self._frames_at_work(stack, tops))
+                awaited = self._classify(stack, requests, thread_state, log)
+                if awaited is Awaited.UNKNOWN and self._in_worker and stack:
+                    awaited = self._classify_lock_wait(stack, tops, thread_state)
+                fetching[thread] = awaited
+                if order and awaited.is_response and ThreadState.of(status_row) == thread_state:
+                    log.on_ended(thread_state[:2], give_up=order is RequestOrder.GIVE_UP)
+                    for request in requests:
+                        tcp.shut_down(request.socket.fileno())
+                    awaited = Awaited.UNKNOWN
+            status_row[AWAITED] = awaited
+            if order:
+                status_row[ORDER] = RequestOrder.NONE
+        reads_stacks = bool(tops) and self._in_worker and not thread_waits.are_reported()
+        self.all_wait_for_locks = reads_stacks and stack_waits.all_wait_for_locks(tops, fetching)
+        return any(still)
+
+    def _silent_requests(self, row: int, frames: list[FrameType]) -> list[PendingRequest]:
+        def seconds_quiet(request: PendingRequest) -> float:
+            if facts := tcp.facts_of(request.socket.fileno()):
+                return facts.seconds_quiet
+            return self._silences.setdefault(row, stack_waits.SilenceClock()).seconds(frames)
+
+        return [request for request in requests_in(frames) if seconds_quiet(request) >= SILENCE_SECONDS]
+
+    def _frames_at_work(self, stack: list[FrameType], tops: dict[int, FrameType]) -> list[FrameType]:
+        """A thread that waits on a lock has handed its request to another. In the main process, not any other."""
+        if requests_in(own := [*stack, *coroutine_frames(stack)]):
+            return own
+        if not (self._in_worker and stack and package_of(stack[0]) == "threading"):
+            return []
+        fetching = {thread_of(status_row) for status_row in self._status.status_rows} | {threading.main_thread().ident}
+        fetching.add(threading.get_ident())
+        others = [frame for thread, top in tops.items() if thread not in fetching for frame in stack_of(top)]
+        return [*others, *coroutine_frames(others)]
+
+    def _classify_lock_wait(
+        self, stack: list[FrameType], tops: dict[int, FrameType], thread_state: ThreadState
+    ) -> Awaited:
+        """The search takes time, so it is repeated ever less often."""
+        looks, awaited = self._lock_waits.get(thread_state, (1, Awaited.UNKNOWN))
+        if looks >= _FIRST_SEARCH and looks.bit_count() == 1:
+            others = (stack_of(top) for top in tops.values() if top is not stack[0])
+            awaited = classify_wait(stack, filter(_may_wake, others))
+        self._lock_waits[thread_state] = looks + 1, awaited
+        return awaited
+
+    def _classify(
+        self, stack: list[FrameType], silent: Sequence[PendingRequest], thread_state: ThreadState, log: RequestLog
+    ) -> Awaited:
+        if any(str(frame.f_globals.get("__name__")).startswith(_LOCK_MODULES) for frame in stack):
+            return Awaited.PROGRAM
+        if stack and package_of(stack[0]) in ("subprocess", "selectors") and "subprocess" in map(package_of, stack):
+            return Awaited.SUBPROCESS
+        if not silent:
+            may_wait = stack and not thread_waits.are_reported() and stack_waits.may_wait_for_a_program(stack[0])
+            return Awaited.PROGRAM if may_wait else Awaited.UNKNOWN
+        if log.is_polling or any(not each.is_repeatable or (each.is_endless and self._is_stream) for each in silent):
+            return Awaited.PROGRAM
+        return Awaited.RESPONSE_AFTER_SIDE_EFFECT if log.had_side_effect(thread_state[:2]) else Awaited.RESPONSE
+
+
+def _may_wake(stack: Sequence[FrameType]) -> bool:
+    """The loader's own threads reach the whole dataset, but use it only while they run a sample."""
+    packages = [package for package in map(package_of, stack) if package not in sys.stdlib_module_names]
+    return packages[:1] != ["resilient_loader"]
