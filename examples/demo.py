@@ -6,15 +6,14 @@ Everything runs on 127.0.0.1. The runs differ only in the loader's class and in 
 import argparse
 import io
 import logging
-import os
 import random
-import signal
 import sys
 import textwrap
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+import psutil
 import torch
 from PIL import Image
 from s3_endpoint import S3Endpoint
@@ -93,15 +92,12 @@ def accuracy(model: torch.nn.Module, loader: DataLoader[Any]) -> float:
 def run(loader_class: type, endpoint: S3Endpoint, epochs: int, *, faults: bool, **options: Any) -> dict[str, Tensor]:
     """Train, test on the digits held out, and return the weights."""
     keys = list(endpoint.objects)
-    pids = torch.zeros(WORKERS, dtype=torch.int64).share_memory_()
-
-    def note_pid(worker_id: int) -> None:
-        pids[worker_id] = os.getpid()
 
     def sabotage(step: int) -> None:
         if faults and step == KILL_AT_STEP:
-            tqdm.write("   killing worker 0")
-            os.kill(int(pids[0]), signal.SIGKILL)
+            tqdm.write("   killing a worker")
+            children = psutil.Process().children(recursive=True)
+            next(child for child in children if child.name() == "pt_data_worker").kill()
         if faults and step == STALL_AT_STEP:
             tqdm.write("   stalling a response for ever")
             proxy.fail_next("stall")
@@ -110,7 +106,7 @@ def run(loader_class: type, endpoint: S3Endpoint, epochs: int, *, faults: bool, 
         # These clients have botocore's own retries off: their jitter draws from `random`, as `augment` does.
         training = Digits(endpoint.client(proxy.port), keys[:1500], augment)
         held_out = Digits(endpoint.client(proxy.port), keys[1500:], to_tensor)
-        workers = {"num_workers": WORKERS, "worker_init_fn": note_pid, "multiprocessing_context": "fork"}
+        workers = {"num_workers": WORKERS, "multiprocessing_context": "fork"}
         model = train(loader_class(training, batch_size=32, shuffle=True, **workers, **options), epochs, sabotage)
         print(f"   accuracy on {len(held_out)} held-out digits: {accuracy(model, loader_class(held_out, 64)):.1%}")
     print(f"   network faults: {', '.join(f'{count} {kind}' for kind, count in proxy.faults.items()) or 'none'}")

@@ -43,7 +43,7 @@ def test_faults_leave_no_wrong_batch_hang_or_leak():
 def test_the_soak_notices_a_broken_loader_and_prints_the_seed(symptom):
     deadline = "30" if symptom == "hangs" else "100"
     result = soak(
-        "--round", "100007", "--faults", "1", "--lanes", "1", "--deadline", deadline, sabotage=SABOTAGE[symptom]
+        "--round", "100011", "--faults", "1", "--lanes", "1", "--deadline", deadline, sabotage=SABOTAGE[symptom]
     )
     assert result.returncode == 1
-    assert symptom in result.stdout.partition("FAILED with seed 100007")[2] and "--round 100007" in result.stdout
+    assert symptom in result.stdout.partition("FAILED with seed 100011")[2] and "--round 100011" in result.stdout

@@ -137,7 +137,9 @@ def test_a_sample_that_always_hangs_is_given_up_after_two_tries(hang, limit):
 
 
 def s3_reader(url):
-    client = boto3.client("s3", endpoint_url=url, region_name="us-east-1", config=Config(signature_version=UNSIGNED))
+    # More attempts would bring backoffs of seconds, which look like a stall on the scaled clock.
+    config = Config(signature_version=UNSIGNED, retries={"total_max_attempts": 2})
+    client = boto3.client("s3", endpoint_url=url, region_name="us-east-1", config=config)
     return lambda index: client.get_object(Bucket="data", Key=str(index))["Body"].read()
 
 

@@ -174,8 +174,7 @@ def test_a_wait_for_what_a_polling_thread_receives_is_never_ended(kind, limit):
 IN_A_PROCESS_GROUP = """
     import os, pathlib, torch.distributed
     from resilient_loader import DataLoader, options
-    from resilient_loader.resources.pending_requests import requests_in, stack_of
-from tests.support.faults import Faults, Indexed
+    from tests.support.faults import Faults, Indexed
     from tests.support.services import free_ports
 
     def spin():

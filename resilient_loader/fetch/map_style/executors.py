@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import queue
 import threading
 import time
 from collections import deque
@@ -207,7 +208,7 @@ class ThreadExecutor:
 
     def _gather(self, futures: list[Future[Any]]) -> Iterator[Any]:
         self._status_row[POSITION] = IDLE  # the watchdog judges the threads that this one waits for
-        yield from (future.result() for future in futures)
+        yield from map(_result_of, futures)
         self._turns.check_draws()
         try:
             self._retrier.thread_safety.check_periodically()
@@ -233,3 +234,12 @@ class ThreadExecutor:
             self._header[FINISHED_A_SAMPLE] = 1
             run.finish()
             future.set_result(outcome)
+
+
+def _result_of(future: Future[Any]) -> Any:
+    """It waits in C. Ctrl-C inside the wait of `Future.result` can come out as an error about a lock."""
+    if not future.done():
+        done: queue.SimpleQueue[object] = queue.SimpleQueue()
+        future.add_done_callback(done.put)
+        done.get()
+    return future.result()
