@@ -6,6 +6,7 @@ import itertools
 import multiprocessing
 import os
 import shutil
+import signal
 import socket
 import subprocess
 import tempfile
@@ -22,6 +23,8 @@ from torch.utils.data import IterableDataset
 from resilient_loader import DataLoader, options, per_worker
 from resilient_loader.errors import ReplayError, ResourceError
 from resilient_loader.testing import FaultProxy
+from resilient_loader.transport.channel import Channel
+from resilient_loader.transport.messages import TaskResult
 from tests.support.faults import Faults, Indexed, corrupt, kill, reset, segfault, stall, wait_for
 from tests.support.peers import AnswerServer, helper_program
 from tests.support.store import payload
@@ -453,6 +456,34 @@ def test_a_file_that_an_error_has_named_is_not_served_later(workers, fault, pers
         samples(lambda index: (tmp_path / "5.bin").read_bytes(), workers)
     (tmp_path / "5.bin").unlink()
     assert list(loader) == [20_000] * 8
+
+
+@pytest.mark.parametrize("fault", [reset, corrupt])
+def test_a_half_written_file_is_not_forgotten_if_its_worker_dies_before_it_can_report(fault, tmp_path, monkeypatch):
+    faults, send = Faults(tmp_path, {5: fault, "report": kill}), Channel.send
+
+    def die_before_an_error_is_sent(channel, message, *args):
+        faults("report" if isinstance(message, TaskResult) and message.error else None)
+        return send(channel, message, *args)
+
+    monkeypatch.setattr(Channel, "send", die_before_an_error_is_sent)
+    with pytest.raises(ResourceError, match=r"5\.bin was being written"):
+        samples(cached(tmp_path, WRITERS["open"], faults), 1)
+
+
+def test_a_worker_that_is_stopped_with_a_question_open_is_an_error_and_no_hang(tmp_path, monkeypatch):
+    def ask(index):
+        helper.stdin.write(b"%d\n" % index)
+        index == 5 and os.kill(os.getpid(), signal.SIGSTOP)
+        return int(helper.stdout.read(9))
+
+    monkeypatch.setattr(options, "AUTO_SECONDS", 1.0)
+    with helper_program(bufsize=0) as helper:
+        try:
+            with pytest.raises(ResourceError, match="has not answered"):
+                samples(ask, 1, timeout=15)
+        finally:
+            helper.kill()
 
 
 def test_a_skipped_sample_does_not_leave_half_a_file_for_the_next_epoch(tmp_path):

@@ -75,6 +75,7 @@ class FileWrites:
         self._leftovers: dict[str, _Leftover] = {}
         self.abandoned: dict[str, Effect] = {}  # by an earlier iterator's workers
         self.abandoned_and_read: list[Effect] = []
+        self._undelivered: deque[tuple[int, int | None]] = deque()  # tasks, each with an entry of the table
         self._random_names: deque[str] = deque(maxlen=64)
 
     def on_temporary_name(self, path: str | bytes) -> None:
@@ -171,8 +172,13 @@ class FileWrites:
 
     def is_harmless(self, effect: Effect, *, redone: bool) -> bool:
         """Whether no sample can have come, or can come, from the unfinished file. Ends the watch on it."""
-        leftover, now = self._leftovers.pop(effect.name, None), signature_of(effect.name)
+        if not (harmless := self._judge(effect, self._leftovers.pop(effect.name, None), redone=redone)):
+            self._list_until_delivered(effect)
         self._forget_closed(effect.name)
+        return harmless
+
+    def _judge(self, effect: Effect, leftover: _Leftover | None, *, redone: bool) -> bool:
+        now = signature_of(effect.name)
         if leftover is None or now is None or now != leftover.signature or leftover.was_rewritten:
             return True
         if leftover.was_read:
@@ -192,12 +198,22 @@ class FileWrites:
         `keep_open_files` is for a stream, which may write one file over many batches. In a map-style dataset, such a
         file belongs to no sample.
         """
+        while self._undelivered and self._undelivered[0][0] < task:
+            self._table.release(self._undelivered.popleft()[1])
         for write in list(self._writes):
             if write.stamp[0] <= task and (write.closed or not keep_open_files or write.writer() is None):
+                if write.interrupted:
+                    self._list_until_delivered(write.effect._replace(task=task))
                 self._forget(write)
         for effect, _ in list(self._unseen.values()):
             if effect.task <= task:
                 self._forget_unseen(effect.name)
+
+    def _list_until_delivered(self, effect: Effect) -> None:
+        """The worker may die before its error has reached the main process. Its replacement must then know."""
+        entry = self._table.reserve(effect.name, effect.detail)
+        self._table.set(entry, effect.kind, effect.task, effect.position)
+        self._undelivered.append((effect.task, entry))
 
     def _note_changes_to(self, path: str, *, anew: bool) -> None:
         for name, leftover in list(self._leftovers.items()):

@@ -50,7 +50,7 @@ def judge_alarm(
         is_late = facts.start_seconds is not None and alarm.seconds > 2 * facts.start_seconds
         if is_starting and is_late and not policy.stalls_at(alarm.thread_state):
             return StallVerdict.FAIL_LATE_START
-    if obstacle is not None:
+    if obstacle is not None and condition is not Condition.STOPPED:  # Killing a stopped one ends in an error.
         return StallVerdict.KEEP_UNSAFE
     if facts.shares_locks and condition is not Condition.BLOCKED:
         return StallVerdict.KEEP_MAY_HOLD_LOCK
