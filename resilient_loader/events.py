@@ -1,14 +1,14 @@
 """The records that users read: one for each recovery, and the running totals."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any, Literal
 
-Kind = Literal["retry", "stall", "restart", "lost", "inexact"]
+Kind = Literal["retry", "stall", "restart", "lost", "inexact", "hedge"]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Event:
-    """One retry, stall, worker restart, lost sample, or inexact recovery of a stream."""
+    """One retry, stall, worker restart, lost sample, hedge, or inexact recovery of a stream."""
 
     kind: Kind
     message: str
@@ -31,7 +31,19 @@ class Stats:
     retries: int = 0
     stalls: int = 0
     restarts: int = 0
+    lost: int = 0
+    """Samples that `on_error` replaced or skipped."""
+    hedges: int = 0
+    """Slow samples that `hedge` fetched a second time."""
     wait_seconds: float = 0.0
     """Time that the training loop spent waiting for batches."""
     failures: tuple[Event, ...] = ()
-    """The latest 1,000 samples that `on_error` replaced or skipped."""
+    """The latest 1,000 of the lost samples."""
+
+    def as_dict(self) -> dict[str, float]:
+        """The numbers by name, for a metrics logger or for JSON. `failures` is left out."""
+        return {field.name: getattr(self, field.name) for field in fields(self) if field.name != "failures"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A pickle from an earlier release has the failures, but not their count."""
+        vars(self).update({"lost": len(state["failures"]), **state})

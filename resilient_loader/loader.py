@@ -13,7 +13,15 @@ from resilient_loader.integrations import accelerate, patching
 from resilient_loader.iterators.base import BaseIterator
 from resilient_loader.iterators.context import IteratorContext, history_of
 from resilient_loader.iterators.factory import check_concurrency, make_iterator
-from resilient_loader.options import OnError, Options, RetryOn, StreamRecovery, WatchdogTimeout, describe_options
+from resilient_loader.options import (
+    Concurrency,
+    OnError,
+    Options,
+    RetryOn,
+    StreamRecovery,
+    WatchdogTimeout,
+    describe_options,
+)
 
 T_co = TypeVar("T_co", covariant=True)
 
@@ -36,6 +44,8 @@ class ResilientDataLoader(torch.utils.data.DataLoader[T_co]):
 
     Args:\n{describe_options(indent=8)}
     """
+
+    hedge = False  # for a loader that an earlier release has pickled
 
     def __init__(
         self,
@@ -70,7 +80,8 @@ class ResilientDataLoader(torch.utils.data.DataLoader[T_co]):
         on_error: OnError = "raise",
         max_failure_rate: float = 0.01,
         stream_recovery: StreamRecovery = "exact",
-        concurrency: int = 1,
+        concurrency: Concurrency = 1,
+        hedge: bool = False,
         on_event: Callable[[Event], object] | None = None,
     ) -> None:
         super().__init__(
@@ -106,6 +117,7 @@ class ResilientDataLoader(torch.utils.data.DataLoader[T_co]):
         self.max_failure_rate = max_failure_rate
         self.stream_recovery = stream_recovery
         self.concurrency = concurrency
+        self.hedge = hedge
         self.on_event = on_event
         patching.check_iterator_factory()
         check_concurrency(self, self._iterator_context())

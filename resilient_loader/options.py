@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import numbers
 import textwrap
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence, Set
 from dataclasses import dataclass, field, fields
 from functools import partial
 from typing import Any, Literal, NamedTuple, get_args
@@ -16,8 +16,10 @@ StreamRecovery = Literal["exact", "approximate", "restart"]
 OnError = Literal["raise", "replace", "skip"]
 RetryOn = type[BaseException] | Collection[type[BaseException]] | Callable[[BaseException], bool]
 WatchdogTimeout = float | Literal["auto"] | None
+Concurrency = int | Literal["auto"]
 
 AUTO_SECONDS = 60.0
+MAX_AUTO_CONCURRENCY = 64
 
 
 class OptionSpec(NamedTuple):
@@ -52,6 +54,11 @@ def _is_number(value: object, whole: bool = False) -> bool:
     return isinstance(value, numbers.Integral if whole else numbers.Real) and not isinstance(value, bool)
 
 
+def _is_list(value: object) -> bool:
+    """Any sequence or set will do, since a configuration library such as OmegaConf has its own. Text will not."""
+    return isinstance(value, Sequence | Set) and not isinstance(value, str | bytes | bytearray)
+
+
 def _check_callback(name: str, value: object) -> None:
     _require(value is None or callable(value), TypeError, name, "a callable or None", value)
 
@@ -73,6 +80,12 @@ def _check_timeout(name: str, value: Any) -> None:
         _require(0 < float(value) < math.inf, ValueError, name, wanted, value)
 
 
+def _check_concurrency(name: str, value: Any) -> None:
+    wanted = 'an integer of at least 1, or "auto"'
+    _require(isinstance(value, str) or _is_number(value, whole=True), TypeError, name, wanted, value)
+    _require(value == "auto" if isinstance(value, str) else value >= 1, ValueError, name, wanted, value)
+
+
 def _check_stream_recovery(name: str, value: object) -> None:
     _require(value in get_args(StreamRecovery), ValueError, name, '"exact", "approximate" or "restart"', value)
 
@@ -81,20 +94,19 @@ def _check_on_error(name: str, value: object) -> None:
     _require(value in get_args(OnError), ValueError, name, '"raise", "replace" or "skip"', value)
 
 
-def _check_retry_on(name: str, value: object) -> None:
+def _check_retry_on(name: str, value: Any) -> None:
     is_predicate = callable(value) and not isinstance(value, type)
-    types = value if isinstance(value, tuple | list | set | frozenset) else (value,)
+    types = value if _is_list(value) else (value,)
     holds = is_predicate or all(isinstance(cls, type) and issubclass(cls, BaseException) for cls in types)
     _require(holds, TypeError, name, "exception types, or a predicate", value)
 
 
-def _check_keep_shared(name: str, value: object) -> None:
-    def is_address(item: object) -> bool:
-        return isinstance(item, tuple) and len(item) == 2 and isinstance(item[0], str) and _is_number(item[1], True)
+def _is_address(item: object) -> bool:
+    return isinstance(item, Sequence) and len(item) == 2 and isinstance(item[0], str) and _is_number(item[1], True)
 
-    holds = isinstance(value, tuple | list | set | frozenset) and all(
-        hasattr(item, "fileno") or is_address(item) for item in value
-    )
+
+def _check_keep_shared(name: str, value: Any) -> None:
+    holds = _is_list(value) and all(hasattr(item, "fileno") or _is_address(item) for item in value)
     _require(holds, TypeError, name, "a list of files, sockets or (host, port) pairs", value)
 
 
@@ -165,10 +177,16 @@ class Options:
         'trusts its latest state, and "restart" begins it anew.',
         metavar="HOW",
     )
-    concurrency: int = _option(
+    concurrency: Concurrency = _option(
         1,
-        partial(check_number, least=1, whole=True),
-        "Samples in flight at once in each worker, on threads. For map-style datasets.",
+        _check_concurrency,
+        'Samples in flight at once in each worker, on threads, or "auto" to find the number. For map-style datasets.',
+        per_dataset=True,
+    )
+    hedge: bool = _option(
+        False,
+        _check_bool,
+        "Under `concurrency`, fetch a sample a second time if it is far slower than its peers. The first answer wins.",
         per_dataset=True,
     )
     on_event: Callable[[Event], object] | None = _option(
@@ -180,6 +198,12 @@ class Options:
     def __post_init__(self) -> None:
         for name, spec in OPTIONS.items():
             spec.check(name, getattr(self, name))
+        shared = tuple(tuple(item) if _is_address(item) else item for item in self.keep_shared)
+        object.__setattr__(self, "keep_shared", shared)
+
+    @property
+    def max_concurrency(self) -> int:
+        return MAX_AUTO_CONCURRENCY if self.concurrency == "auto" else self.concurrency
 
     @property
     def stall_seconds(self) -> float | None:

@@ -57,6 +57,8 @@ class _Totals:
                 retries=self.events["retry"],
                 stalls=self.events["stall"],
                 restarts=self.events["restart"],
+                lost=self.events["lost"],
+                hedges=self.events["hedge"],
                 wait_seconds=self.wait_seconds,
                 failures=tuple(self.failures),
             )

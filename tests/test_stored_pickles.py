@@ -71,6 +71,7 @@ def test_accelerates_copy_keeps_its_hook(load):
 def test_stats_and_events(load):
     (failure,) = load("stats").failures
     assert (failure.kind, failure.index, str(failure.error)) == ("lost", 2, "corrupt sample")
+    assert (load("stats").lost, load("stats").as_dict()["hedges"]) == (1, 0)
 
 
 def test_public_functions_and_classes(load):

@@ -42,7 +42,7 @@ class FetchConfig:
     @property
     def num_threads(self) -> int:
         """The threads that run user code: the one that collates, and those of `concurrency`."""
-        return 1 + (self.options.concurrency if self.options.concurrency > 1 else 0)
+        return 1 + (self.options.max_concurrency if self.options.concurrency != 1 else 0)
 
     @property
     def plain(self) -> FetchConfig:

@@ -89,7 +89,7 @@ class BaseIterator(TorchIterator):
         if size is None and self.batched:
             self._look_ahead(1)
             size = sum(len(list_indices(item, batched=True)) for item in self._read_ahead)
-        return -(-_WINDOWS * self.options.concurrency // (size or 1)) + 1
+        return -(-_WINDOWS * self.options.max_concurrency // (size or 1)) + 1
 
     def next_indices(self) -> tuple[Any, tuple[Any, ...]]:
         """The sampler's next item, or END, and some other indices of this epoch that may replace a lost sample."""

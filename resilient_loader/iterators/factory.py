@@ -45,6 +45,8 @@ def _leave_to_torch(loader: torch.utils.data.DataLoader[Any], iterator_context: 
 
 def check_concurrency(loader: torch.utils.data.DataLoader[Any], iterator_context: IteratorContext) -> None:
     if iterator_context.options.concurrency == 1:
+        if iterator_context.options.hedge:
+            raise ValueError('hedge=True needs threads for its second tries: set concurrency above 1, or to "auto"')
         return
     if isinstance(loader.dataset, IterableDataset):
         raise ValueError("concurrency needs a map-style dataset: a stream gives its samples one after the other")

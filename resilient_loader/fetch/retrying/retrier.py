@@ -59,7 +59,7 @@ class Retrier:
             options, lambda: effects.requests.was_ended(effects.stamp()), self._has_had_credentials
         )
         self.hook_lock = HookLock()
-        self.thread_safety = ThreadSafety(resources.user_objects, options.concurrency, resources.warn)
+        self.thread_safety = ThreadSafety(resources.user_objects, options.max_concurrency, resources.warn)
         self.closed = False
         self._renewing = threading.Lock()
         self._renewed_at = self._pools_renewed_at = -_POOL_RENEWAL_INTERVAL
