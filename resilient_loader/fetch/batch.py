@@ -40,6 +40,7 @@ class BatchRequest:
     spares: Sequence[Any] = ()  # other indices of this epoch, which may replace a lost sample
     failed: dict[int, bytes] = field(default_factory=dict)  # positions that the supervisor has given up
     one_at_a_time: bool = False  # so that a crash shows which sample caused it
+    dataset: Any = None  # where it is known, labels say what an index stands for in it
 
     def index_at(self, position: int) -> Any:
         return self.indices[position] if position < len(self.indices) else self.spares[position - len(self.indices)]

@@ -1,0 +1,24 @@
+"""How `check` takes part in the pipeline: it supplies the fetchers that a `FetchConfig` with a scanner is built from."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, Protocol
+
+if TYPE_CHECKING:
+    from resilient_loader.fetch.fetcher import Fetcher
+    from resilient_loader.fetch.streams.reader import StreamSource
+
+Serialize = Callable[[Any], Any]
+
+
+class Scanner(Protocol):
+    """Its fetchers return what they have found out about a batch, in the place of that batch. It must pickle."""
+
+    def map_fetcher(self, *parts: Any, serialize: Serialize, in_bulk: bool) -> Fetcher:
+        """`parts` are the arguments of `MapFetcher`."""
+
+    def stream_fetcher(
+        self, make: Callable[[StreamSource, Serialize], Fetcher], source: StreamSource, serialize: Serialize
+    ) -> Fetcher:
+        """`make` builds the usual fetcher."""
