@@ -28,6 +28,7 @@ class FetchConfig:
     snapshot_every: int = 1
     for_comparison: bool = False  # Its workers only show whether a launcher gives the right samples.
     has_delivered: bool = False  # the loader has given samples before this iterator
+    found_concurrency: int = 1  # the number that `concurrency="auto"` had come to in the last epoch
 
     @property
     def in_worker(self) -> bool:
