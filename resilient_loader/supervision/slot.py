@@ -5,32 +5,24 @@ from __future__ import annotations
 import functools
 import time
 from collections.abc import Callable
-from typing import Any, NamedTuple
-
-import torch
+from typing import NamedTuple
 
 from resilient_loader.errors import ReplayError, ResourceError, WorkerError
-from resilient_loader.events import Event, Kind
 from resilient_loader.reporting import log
 from resilient_loader.resources.effects import abandoned
 from resilient_loader.supervision import wording
-from resilient_loader.supervision.launchers import Launcher, SpawnLauncher, TemplateGone
-from resilient_loader.supervision.outputs import LauncherProblem, LauncherRequest, ReceivedResult
+from resilient_loader.supervision.launchers import Launcher, TemplateGone
+from resilient_loader.supervision.outputs import LauncherProblem, LauncherRequest
 from resilient_loader.supervision.process_handles import Process, poll_interval
-from resilient_loader.supervision.restart_policy import (
-    START_UP,
-    RestartPolicy,
-    RestartVerdict,
-    WorkUnit,
-)
+from resilient_loader.supervision.restart_policy import START_UP, RestartPolicy, RestartVerdict
 from resilient_loader.supervision.slot_context import SlotContext
+from resilient_loader.supervision.slot_outbox import SlotOutbox
 from resilient_loader.supervision.slot_state import CONNECTED, POLLED, SlotState, check_transition
 from resilient_loader.supervision.stalls.health import HealthCheck
 from resilient_loader.supervision.stalls.policy import FAILURES, StallVerdict
 from resilient_loader.supervision.stalls.watchdog import TICK, Alarm, give_up_seconds
 from resilient_loader.supervision.worker_process import WorkerProcess
-from resilient_loader.transport.batches import unpack
-from resilient_loader.transport.exceptions import pack_error, unpack_error
+from resilient_loader.transport.exceptions import unpack_error
 from resilient_loader.transport.messages import (
     Advice,
     NewBuffer,
@@ -58,8 +50,8 @@ class _Wait(NamedTuple):
 class WorkerSlot:
     """Keeps one worker id served: launches a process, passes its tasks and results on, and replaces it when it ends.
 
-    It carries out what its `RestartPolicy` decides, in the sentences of `wording`. It runs on the supervisor's thread,
-    and no method waits. Only the first launch is made on the training loop's thread, before the supervisor's starts.
+    It carries out what its `RestartPolicy` decides, and tells the training loop through its `SlotOutbox`. It runs on
+    the supervisor's thread, and no method waits. Only the first launch is made on the training loop's thread.
     """
 
     def __init__(self, worker_id: int, worker_state: WorkerState, context: SlotContext) -> None:
@@ -74,6 +66,7 @@ class WorkerSlot:
             give_up_seconds=give_up_seconds(self._options),
             facts=context.facts,
         )
+        self._outbox = SlotOutbox(worker_id, self._policy, context)
         self.state = SlotState.EMPTY
         self.worker: WorkerProcess | None = None
         self.latest_process: Process | None = None  # dead or alive
@@ -95,7 +88,7 @@ class WorkerSlot:
 
     def submit(self, task: Task) -> None:
         self._policy.add_task(task)
-        self._deliver_failed_results()
+        self._outbox.deliver_failed_results()
         if self._policy.pending and (worker := self.connected_worker):
             if release := worker.buffers.take_released():
                 worker.channel.post(release)
@@ -109,7 +102,7 @@ class WorkerSlot:
         if isinstance(launcher, OSError) and problem is not LauncherProblem.UNPICKLING_FAILED:
             self._handle_failure(wording.could_not_start(launcher), [], back_off=True)
         elif isinstance(launcher, BaseException):
-            self._fail_epoch(launcher)
+            self._outbox.fail_epoch(launcher)
         elif problem is LauncherProblem.FORKS_STALL:
             self._candidate_launcher = launcher
         else:
@@ -206,23 +199,11 @@ class WorkerSlot:
 
     def _handle_message(self, message: object, worker: WorkerProcess) -> None:
         if isinstance(message, TaskResult):
-            storages = (
-                [worker.buffers.storage_for(*buffer) for buffer in message.batch.buffers] if message.batch else []
-            )
-            worker.buffers.drop(message.dropped_buffers)
-            if self._health and not self._policy.has_delivered:
-                self._health.note_first_result()
-            self._deliver(message, storages)
-            if not worker.size:
-                worker.measure_size()
-            if message.over_memory_limit:
-                self._record("restart", wording.over_memory_limit(self.id, message.over_memory_limit))
-                self._await_exit(SlotState.RETIRING, worker, _RETIRE_SECONDS, then=self._kill)
+            self._handle_result(message, worker)
         elif isinstance(message, NewBuffer):
             worker.buffers.add(message, worker.channel.descriptors.popleft())
         elif isinstance(message, SampleFailure):
-            index, error = unpack(message.sample), unpack_error(message.error) if message.error else None
-            self._record(message.kind, f"worker {self.id}: {message.message}", index, error)
+            self._outbox.record_failure(message)
         elif isinstance(message, Advice):
             self._context.reporter.advise(*message)
         elif isinstance(message, RestartRequest):
@@ -231,15 +212,29 @@ class WorkerSlot:
             request = LauncherRequest(self.id, LauncherProblem.UNPICKLING_FAILED, worker.launcher, error=message.error)
             self._kill(then=lambda: self._request_launcher(request))
 
+    def _handle_result(self, result: TaskResult, worker: WorkerProcess) -> None:
+        storages = [worker.buffers.storage_for(*buffer) for buffer in result.batch.buffers] if result.batch else []
+        worker.buffers.drop(result.dropped_buffers)
+        if self._health and not self._policy.has_delivered:
+            self._health.note_first_result()
+        if self._candidate_launcher and result.batch and result.number >= self._stalled_task:
+            self._context.launcher, self._candidate_launcher = self._candidate_launcher, None
+        self._outbox.deliver(result, storages)
+        if not worker.size:
+            worker.measure_size()
+        if result.over_memory_limit:
+            self._outbox.record("restart", wording.over_memory_limit(self.id, result.over_memory_limit))
+            self._await_exit(SlotState.RETIRING, worker, _RETIRE_SECONDS, then=self._kill)
+
     def _handle_restart_request(self, request: RestartRequest, worker: WorkerProcess) -> None:
         unit, error = self._policy.unit_at(ThreadState(request.task, request.position, 0)), unpack_error(request.error)
         verdict = self._policy.judge_restart_request(unit, request)
-        incident = self._describe(wording.asked_to_leave(request.reason), unit)
-        self._record("restart", f"{incident.summary}.", incident.sample, error)
+        incident = self._outbox.describe(wording.asked_to_leave(request.reason), unit)
+        self._outbox.record("restart", f"{incident.summary}.", incident.sample, error)
 
         def act() -> None:
             if verdict is not RestartVerdict.RETRY:
-                self._fail(unit, verdict, request.error)
+                self._outbox.fail(unit, verdict, request.error)
 
         self._await_exit(SlotState.RETIRING, worker, _RETIRE_SECONDS, then=lambda: self._kill(then=act))
 
@@ -258,7 +253,7 @@ class WorkerSlot:
         # These come first, because the signal that asks for the stack wakes the process.
         stopped, at_start = worker.is_stopped(), health.is_stuck_at_start(alarm)
         what, tasks = wording.alarmed(alarm, stopped=stopped), [task.number for task in policy.pending]
-        described, dump = self._describe(what, policy.unit_at(thread)), worker.dump_stack()
+        described, dump = self._outbox.describe(what, policy.unit_at(thread)), worker.dump_stack()
 
         def act() -> None:
             self._enter(SlotState.RUNNING)
@@ -271,11 +266,11 @@ class WorkerSlot:
             if verdict is StallVerdict.WAIT:
                 log(incident.slow(alarm.condition))
                 return
-            self._record("stall", incident.stalled(verdict, alarm, obstacle), incident.sample)
+            self._outbox.record("stall", incident.stalled(verdict, alarm, obstacle), incident.sample)
             if verdict is StallVerdict.END_REQUEST:
                 worker.order(alarm.row, alarm.order)
             elif verdict in FAILURES:
-                self._kill(then=lambda: self._fail_epoch(WorkerError(incident.failed(verdict))))
+                self._kill(then=lambda: self._outbox.fail_epoch(WorkerError(incident.failed(verdict))))
             elif verdict is StallVerdict.KILL:
                 in_every_fork = policy.needs_fresh_interpreter(thread, stopped=stopped, stuck_at_start=at_start)
                 request = self._ask_for_fresh(worker, thread, at_start=at_start) if in_every_fork else None
@@ -303,17 +298,18 @@ class WorkerSlot:
         `back_off` and `request` say what must come before the next launch, if the work is tried again.
         """
         unit, verdict = self._policy.judge_failure(suspects, stalled_for=stalled_for)
-        incident = self._describe(what, unit, stack)
+        incident = self._outbox.describe(what, unit, stack)
 
         def act() -> None:
             if verdict is not RestartVerdict.RETRY:
-                self._give_up(unit, verdict, incident)
+                self._candidate_launcher = None
+                self._outbox.give_up(unit, verdict, incident)
                 return
             # A stall's stack has been logged already.
             text = incident.retried(
                 self._policy.restarts_for(unit), self._options.max_restarts, show_stack=not stalled_for
             )
-            self._record("restart", text, incident.sample)
+            self._outbox.record("restart", text, incident.sample)
             if request:
                 self._stalled_task = unit.task
                 self._request_launcher(request)
@@ -324,27 +320,6 @@ class WorkerSlot:
             self._kill(then=act, incident=incident)
         else:
             act()
-
-    def _give_up(self, unit: WorkUnit, verdict: RestartVerdict, incident: wording.Incident) -> None:
-        self._candidate_launcher = None
-        reason = incident.out_of_restarts(
-            max(self._policy.restarts_for(unit) - 1, 0),
-            objection=self._context.facts.objection,
-            in_stream=self._config.is_stream and unit.position >= 0,
-            while_spawning=unit == START_UP and isinstance(self._context.launcher, SpawnLauncher),
-        )
-        if verdict is not RestartVerdict.FAIL_EPOCH:
-            self._record("restart", incident.given_up(), incident.sample)
-        self._fail(unit, verdict, pack_error(WorkerError(reason)))
-
-    def _fail(self, unit: WorkUnit, verdict: RestartVerdict, error: bytes) -> None:
-        if verdict is RestartVerdict.FAIL_EPOCH:
-            self._policy.fail_epoch(error)
-            self._deliver_failed_results()
-        elif verdict is RestartVerdict.FAIL_UNIT:
-            self._policy.mark_failed(unit, error)
-        else:
-            self._deliver(TaskResult(unit.task, {}, error=error), [])
 
     def _await_exit(self, state: SlotState, worker: WorkerProcess, seconds: float, then: Callable[[], None]) -> None:
         self._enter(state, _Wait(lambda: not worker.process.is_alive() or self._seconds_in_state() >= seconds, then))
@@ -360,7 +335,7 @@ class WorkerSlot:
             self._enter(SlotState.EMPTY)
             if obstacle := self._policy.obstacle_to_restart(*evidence):
                 text = (incident or wording.Incident(f"worker {self.id} has left", None, "")).cannot_restart(obstacle)
-                self._fail_epoch((ReplayError if self._config.is_stream else ResourceError)(text))
+                self._outbox.fail_epoch((ReplayError if self._config.is_stream else ResourceError)(text))
             else:
                 self._policy.inherit(*evidence)
                 then()
@@ -379,24 +354,3 @@ class WorkerSlot:
     def _request_launcher(self, request: LauncherRequest) -> None:
         self._enter(SlotState.AWAITING_LAUNCHER)
         self._context.emit(request)
-
-    def _deliver(self, result: TaskResult, storages: list[torch.UntypedStorage]) -> None:
-        self._policy.add_result(result)
-        if self._candidate_launcher and result.batch and result.number >= self._stalled_task:
-            self._context.launcher, self._candidate_launcher = self._candidate_launcher, None
-        self._context.emit(ReceivedResult(self.id, result, storages, self._policy.worker_state))
-
-    def _fail_epoch(self, error: BaseException) -> None:
-        self._fail(START_UP, RestartVerdict.FAIL_EPOCH, pack_error(error))
-
-    def _deliver_failed_results(self) -> None:
-        while result := self._policy.failed_result():
-            self._deliver(result, [])
-
-    def _describe(self, what: str, unit: WorkUnit, stack: str = "") -> wording.Incident:
-        where, index = wording.locate(unit, self._policy, self._config)
-        return wording.Incident(f"worker {self.id} {what} {where}", index, stack)
-
-    def _record(self, kind: Kind, message: str, index: Any = None, error: BaseException | None = None) -> None:
-        event = Event(kind=kind, message=message, worker=self.id, index=index, error=error)
-        self._context.emit(self._context.reporter.record(event))
