@@ -34,6 +34,7 @@ from resilient_loader.transport.messages import Task
 
 _COMPARED_SAMPLES = 32
 _LOCK_SECONDS = 0.5  # for other threads to leave their critical sections before a fork
+_FORKS_FAIL = "forked workers keep stalling or crashing"
 _REMEDY = 'Pass multiprocessing_context="spawn", and make the settings that the dataset needs in worker_init_fn'
 _USE_NO_LIBRARY = "Change that, or leave the library that cannot be forked unused in the main process"
 
@@ -179,13 +180,13 @@ class LauncherSelector:
                 "nothing gives a sample to compare a fresh interpreter's with. It has the globals that the dataset's "
                 "code uses, but a setting that a library keeps for itself could be missing there"
             )
-        log("forked workers keep stalling, so the next starts in a fresh interpreter")
+        log(f"{_FORKS_FAIL}, so the next starts in a fresh interpreter")
         self._after_stalls = fresh
         return fresh
 
     def _fork_again(self, reason: str, remedy: str) -> Launcher:
         self.objection = f"A fresh interpreter will not do, because {reason}. {remedy}"
-        log(f"forked workers keep stalling. A fresh interpreter will not do, because {reason}. Forking anew")
+        log(f"{_FORKS_FAIL}. A fresh interpreter will not do, because {reason}. Forking anew")
         self._after_stalls = self._new_template()
         return self._after_stalls
 
@@ -208,7 +209,7 @@ class LauncherSelector:
                 return comparison
             if comparison.finding is Finding.UNREPEATABLE and config.is_stream and not config.may_lose_items:
                 raise ReplayError(
-                    "forked workers keep stalling, and the stream begins differently each time that it is read. A "
+                    f"{_FORKS_FAIL}, and the stream begins differently each time that it is read. A "
                     f"fresh interpreter cannot be checked on it, and the attempt may have used samples up. {_REMEDY}"
                 )
             may_read = comparison.finding is Finding.NO_REFERENCE and not shares_a_source
