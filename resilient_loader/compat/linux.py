@@ -27,6 +27,7 @@ STACK_SIGNAL: int | None = signal.SIGRTMIN + 7 if hasattr(signal, "SIGRTMIN") el
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _MFD_CLOEXEC = 1
+_MADV_REMOVE, _MADV_POPULATE_WRITE = 9, 23
 
 
 @functools.cache
@@ -35,6 +36,7 @@ def _libc() -> Any:
     libc.mmap.restype = ctypes.c_void_p
     libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_long]
     libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
+    libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
     return libc
 
 
@@ -68,6 +70,16 @@ def map_shared(fd: int, size: int) -> ctypes.Array[ctypes.c_char]:
     memory = (ctypes.c_char * size).from_address(address)
     vars(memory)["unmapper"] = _Unmapper(address, size)
     return memory
+
+
+def populate(address: int, size: int) -> None:
+    """Get the pages of a mapping in one call, and not by a fault for each. Kernels before 5.14 ignore this."""
+    _libc().madvise(address, size, _MADV_POPULATE_WRITE)
+
+
+def free_pages(address: int, size: int) -> None:
+    """Free the pages of a shared mapping, even if other processes have mapped them too."""
+    _libc().madvise(address, size, _MADV_REMOVE)
 
 
 class _Unmapper:

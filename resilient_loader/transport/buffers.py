@@ -14,7 +14,7 @@ import os
 import time
 import weakref
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -81,11 +81,13 @@ class BufferPool:
 
     A buffer goes round: `allocate` gives a storage to fill, `export` hands it to the main process with a batch, and
     `release` frees it when the main process's `BufferMap` has released it. `announce` sends each new buffer's
-    descriptor to the main process, once.
+    descriptor to the main process, once. `arrived` gives the releases that have come while a batch was being fetched.
     """
 
-    def __init__(self, announce: Callable[[NewBuffer, int], None]) -> None:
-        self._announce = announce
+    def __init__(
+        self, announce: Callable[[NewBuffer, int], None], arrived: Callable[[], Iterable[ReleaseBuffers]] = tuple
+    ) -> None:
+        self._announce, self._arrived = announce, arrived
         self._ids = itertools.count()
         self._local: dict[int, Buffer] = {}  # free, or in use by this worker
         self._sent: dict[int, Buffer] = {}  # in use by the main process
@@ -94,7 +96,7 @@ class BufferPool:
         self._recent_sizes: deque[int] = deque(maxlen=_RECENT_BATCHES)
 
     def allocate(self, size: int) -> torch.UntypedStorage:
-        buffer = self._take_free(size) or self._create(size)
+        buffer = self._take_free(size) or self._take_just_released(size) or self._create(size)
         reservation = _Reservation(buffer)
         buffer_id, free = buffer.id, self._free.setdefault(buffer.size, {})
         # The buffer becomes free again when the last view of it, and so the reservation, is gone.
@@ -108,6 +110,11 @@ class BufferPool:
                 if buffer := self._local.get(self._free[size].popitem()[0]):
                     return buffer
         return None
+
+    def _take_just_released(self, needed: int) -> Buffer | None:
+        for release in self._arrived():
+            self.release(release)
+        return self._take_free(needed)
 
     def buffer_of(self, storage: torch.UntypedStorage) -> Buffer | None:
         """The buffer that `storage` is a view of, if `allocate` gave it and it has not been exported since."""
@@ -162,9 +169,22 @@ class BufferPool:
         for buffer in sorted(self._local.values(), key=lambda buffer: -buffer.last_used):
             allowance -= buffer.size
             if allowance < 0 or self._batches - buffer.last_used > 4 * _RECENT_BATCHES:
-                dropped.append(self._local.pop(buffer.id).id)
-                self._free[buffer.size].pop(buffer.id, None)
+                dropped.append(buffer.id)
+                self._drop(buffer)
         return tuple(dropped)
+
+    def clear(self) -> None:
+        """Forget every buffer, as the main process has. One that is still in use lasts as long as its views."""
+        for buffer in list(self._local.values()):
+            self._drop(buffer)
+        self._sent.clear()
+
+    def _drop(self, buffer: Buffer) -> None:
+        del self._local[buffer.id]
+        self._free[buffer.size].pop(buffer.id, None)
+        if buffer.shared and buffer.reservation_ref() is None:
+            # Unmapping is not enough: every fork of the main process, such as another loader's worker, has it mapped.
+            linux.free_pages(buffer.storage.data_ptr(), buffer.size)
 
     def _create(self, needed: int) -> Buffer:
         # Up to a quarter extra lets batches of similar sizes share buffers. Untouched pages cost nothing.
@@ -172,6 +192,7 @@ class BufferPool:
         size = -(-needed // step) * step
         try:
             buffer = self._create_shared(size)
+            linux.populate(buffer.storage.data_ptr(), needed)
         except ConnectionError:
             raise
         except OSError:  # out of descriptors, of room, or of descriptors in flight, which need not cost the batch

@@ -14,15 +14,21 @@ import threading
 import weakref
 from collections import deque
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeVar
+
+import numpy as np
 
 from resilient_loader.compat import linux
+
+T = TypeVar("T")
 
 _LENGTH = struct.Struct("=Q")
 _CHUNK = 1 << 18
 _BUFFER = 1 << 20
 _MAX_UNREAD_DESCRIPTORS = 8
 _NO_SIGPIPE = getattr(socket, "MSG_NOSIGNAL", 0)
+# As plain numbers: arithmetic on the enums runs Python code, for each message.
+_CLOSE_ON_EXEC, _TRUNCATED = (int(getattr(socket, name, 0)) for name in ("MSG_CMSG_CLOEXEC", "MSG_CTRUNC"))
 
 _closed_in_forks: weakref.WeakSet[socket.socket] = weakref.WeakSet()
 
@@ -109,7 +115,7 @@ class Channel:
         self.socket = end
         self.descriptors: deque[int] = deque()  # each arrives no later than the message that it belongs to
         self._deframer = Deframer()
-        self._scratch = memoryview(bytearray(_CHUNK))
+        self._scratch = np.empty(_CHUNK, np.uint8).data  # unlike a bytearray, it is untouched until used
         self._received: deque[Any] = deque()
         self._unsent = bytearray()
         self._sending = threading.Lock()
@@ -143,6 +149,15 @@ class Channel:
         while not self._received:
             self._received.extend(self._read())
         return self._received.popleft()
+
+    def take_arrived(self, kind: type[T]) -> list[T]:
+        """The messages of one kind that have arrived, out of turn and without waiting. For the thread that receives."""
+        with contextlib.suppress(BlockingIOError, EOFError):  # `receive` will meet the end again.
+            self._received.extend(self._read(socket.MSG_DONTWAIT))
+        taken = [message for message in self._received if isinstance(message, kind)]
+        if taken:
+            self._received = deque(message for message in self._received if not isinstance(message, kind))
+        return taken
 
     @property
     def has_message(self) -> bool:
@@ -178,19 +193,19 @@ class Channel:
         while self.descriptors:
             os.close(self.descriptors.pop())
 
-    def _read(self) -> list[Any]:
+    def _read(self, flags: int = 0) -> list[Any]:
         try:
-            size = self._read_with_descriptors() if linux.AVAILABLE else self.socket.recv_into(self._scratch)
+            size = self._read_with_descriptors(flags) if linux.AVAILABLE else self.socket.recv_into(self._scratch)
         except ConnectionError:
             size = 0
         if not size:
             raise EOFError
         return self._deframer.feed(self._scratch[:size])
 
-    def _read_with_descriptors(self) -> int:
-        size, ancillary, flags, _ = self.socket.recvmsg_into([self._scratch], 64, socket.MSG_CMSG_CLOEXEC)
+    def _read_with_descriptors(self, flags: int) -> int:
+        size, ancillary, flags, _ = self.socket.recvmsg_into([self._scratch], 64, flags | _CLOSE_ON_EXEC)
         for _, _, data in ancillary:
             self.descriptors.extend(array.array("i", data))
-        if flags & int(socket.MSG_CTRUNC):
+        if flags & _TRUNCATED:
             raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
         return size
