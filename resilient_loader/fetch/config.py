@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import Any
 
+from resilient_loader.fetch.scanner import Scanner
 from resilient_loader.options import Options
 
 UserObjects = dict[str, Any]
@@ -29,6 +30,7 @@ class FetchConfig:
     for_comparison: bool = False  # Its workers only show whether a launcher gives the right samples.
     has_delivered: bool = False  # the loader has given samples before this iterator
     found_concurrency: int = 1  # the number that `concurrency="auto"` had come to in the last epoch
+    scanner: Scanner | None = None  # only under `check`
 
     @property
     def in_worker(self) -> bool:

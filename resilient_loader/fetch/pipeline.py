@@ -89,15 +89,23 @@ def build_fetcher(
         state = begin_at_given_state(state, dataset_state, config)
         effects.requests.is_replaying = interrupted or state.progress is not None
         source = StreamSource(dataset_state, config.batch_size, config.drop_last, checked_collate, retrier, status_row)
-        if config.options.stream_recovery != "exact":
-            return _Tracked(InexactStreamFetcher(source, config, serialize, state), dataset_state, retrier, state)
-        stream = StreamFetcher(source, config, serialize, state, interrupted=interrupted)
+
+        def make(source: StreamSource, serialize: Callable[[Any], Any]) -> Fetcher:
+            if config.options.stream_recovery != "exact":
+                return InexactStreamFetcher(source, config, serialize, state)
+            return StreamFetcher(source, config, serialize, state, interrupted=interrupted)
+
+        stream = config.scanner.stream_fetcher(make, source, serialize) if config.scanner else make(source, serialize)
         return _Tracked(stream, dataset_state, retrier, state)
 
     samples = SampleFetcher(single_samples(dataset, config), config, retrier)
     serial = SerialExecutor(samples, dataset_state.attributes, status_row)
     executor: Executor = ThreadExecutor(serial, samples, config, retrier, status) if config.num_threads > 1 else serial
     in_bulk = config.batched and config.num_threads == 1 and has_bulk_read(dataset)
+    if config.scanner:
+        parts = dataset_state, config, samples, executor, checked_collate, retrier, status_row
+        scan = config.scanner.map_fetcher(*parts, serialize=serialize, in_bulk=in_bulk)
+        return _Tracked(scan, dataset_state, retrier)
     cls = BulkFetcher if in_bulk else MapFetcher
     recorder = BatchRecorder(dataset_state.attributes, in_worker=config.in_worker)
 
@@ -144,6 +152,7 @@ class _Tracked:
             self._effects.end_task(request.number)
 
     def submit(self, request: BatchRequest) -> None:
+        request.dataset = self._dataset_state.dataset
         self._fetcher.submit(request)
 
     def state(self) -> WorkerState:
