@@ -115,6 +115,10 @@ class ReleaseBuffers(NamedTuple):
     retired: list[int]
 
 
+class FreeMemory(NamedTuple):
+    """The worker will be idle for a while. The main process has forgotten all its buffers, and so must the worker."""
+
+
 # From a worker.
 
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from resilient_loader import random_state
-from resilient_loader.compat import torch_internals
+from resilient_loader.compat import linux, torch_internals
 from resilient_loader.errors import ResourceError, annotate, describe
 from resilient_loader.fetch.batch import BatchRequest, WorkLabel, list_indices
 from resilient_loader.fetch.config import FetchConfig, UserObjects
@@ -29,7 +29,15 @@ from resilient_loader.transport import batches
 from resilient_loader.transport.buffers import BufferPool
 from resilient_loader.transport.channel import Channel
 from resilient_loader.transport.exceptions import pack_error
-from resilient_loader.transport.messages import Advice, ReleaseBuffers, RestartRequest, Task, TaskResult, WorkerInit
+from resilient_loader.transport.messages import (
+    Advice,
+    FreeMemory,
+    ReleaseBuffers,
+    RestartRequest,
+    Task,
+    TaskResult,
+    WorkerInit,
+)
 from resilient_loader.transport.status import (
     COLLATE,
     FINISHED_A_TASK,
@@ -65,7 +73,7 @@ class Worker:
         self._began_with_replay = init.state.progress is not None and init.state.latest is None
         self._resources = ResourceManager(user_objects, lambda *advice: channel.send(Advice(*advice)), in_worker=True)
         self._dataset_state = DatasetState(self._dataset)
-        self._buffer_pool = BufferPool(channel.send_descriptor) if config.shares_buffers else None
+        self._buffer_pool = BufferPool(channel.send_descriptor, self._releases) if config.shares_buffers else None
         self._collation = batches.DirectCollation(self._buffer_pool)
         self._memory_limit = MemoryLimit(config.options.max_worker_memory)
         self._idle_meter = IdleMeter()
@@ -147,7 +155,9 @@ class Worker:
     def _tasks(self) -> Iterator[tuple[Task, BatchRequest | Exception]]:
         threaded = self._config.num_threads > 1 and self._fetcher is not None
         for message in _read_ahead(self._messages(), self._status) if threaded else self._messages():
-            if not isinstance(message, ReleaseBuffers):
+            if isinstance(message, FreeMemory):
+                self._free_memory()
+            elif not isinstance(message, ReleaseBuffers):
                 yield message
             elif self._buffer_pool is not None:
                 self._buffer_pool.release(message)
@@ -159,7 +169,16 @@ class Worker:
                 message = self._channel.receive()
             except EOFError:
                 return
-            yield message if isinstance(message, ReleaseBuffers) else (message, self._submit(message))
+            yield (message, self._submit(message)) if isinstance(message, Task) else message
+
+    def _releases(self) -> list[ReleaseBuffers]:
+        """Those that have come during this task, unless it is another thread that reads the channel."""
+        return self._channel.take_arrived(ReleaseBuffers) if self._config.num_threads == 1 else []
+
+    def _free_memory(self) -> None:
+        if self._buffer_pool is not None:
+            self._buffer_pool.clear()
+        linux.release_freed_memory()
 
     def _submit(self, task: Task) -> BatchRequest | Exception:
         try:
