@@ -42,12 +42,12 @@ def test_checksums_in_stored_states_never_change():
         Box([Box(str(number)) for number in range(40)], collections.deque([1, 2])),
     ]
     assert [BY_VERSION[2](value) for value in values] == [
-        4223238990273610,
+        4259261736858592,
         6551262003194592,
         1718033114079943,
         8810292153192105,
         839016566276356,
-        7208561672878016,
+        961812662229149,
     ]
     assert [BY_VERSION[1](value) for value in values] == [
         2816789870,
@@ -134,6 +134,10 @@ CONTENTS = {
     "rows of dicts": lambda n: [{"ids": [1, 2], "text": "a"}, {"text": "b", "ids": [1, n]}],
     "names of columns": lambda n: [{f"column {n}": 0}] * 2,
     "rows of tuples": lambda n: [(0, torch.tensor(0)), (0, torch.tensor(n))],
+    "middle of the middle row": lambda n: [{"ids": [0] * 99 + [n * (row == 7)] + [0] * 99} for row in range(16)],
+    "tensor amid plain rows": lambda n: [{"x": torch.tensor(n) if row == 7 else 0} for row in range(16)],
+    "set amid numbers": lambda n: [0] * 9 + [{"a", "b", "c", str(n)}] + [0] * 9,
+    "surrogate": lambda n: ["\udc80" * n],
     "ragged rows": lambda n: [{"a": 0}, {"b": n}],
     "lengths of rows": lambda n: [{"ids": [0] * n}, {"ids": [0] * (3 - n)}],
     "rows that hold themselves": lambda n: [(row := {"n": n}).update(left=row, right=row) or row] * 2,

@@ -9,9 +9,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
-import gc
 import math
-import struct
 from collections import UserDict
 from collections.abc import Callable, Collection, Sequence
 from itertools import islice
@@ -22,6 +20,7 @@ import numpy as np
 import torch
 from xxhash import xxh3_64_digest, xxh3_64_intdigest
 
+from resilient_loader.checksum import plain_data
 from resilient_loader.checksum.objects import MAX_BYTES, MAX_SCALARS, attributes_in, is_tool, parts_of
 
 _MAX_DEPTH = 64
@@ -99,24 +98,13 @@ class _Walk:
         return b"".join(sorted([self.digest(item, budget, depth) for item in items]))
 
     def _of_sequence(self, items: Sequence[Any], budget: float, depth: int) -> bytes:
-        if packed := _pack_scalars(items if budget == _WHOLE else items[:MAX_SCALARS]):
-            return packed
+        encoded = plain_data.encode(items) if budget == _WHOLE else plain_data.encode(items[:MAX_SCALARS], depth=0)
+        if encoded:
+            return xxh3_64_digest(encoded)
         if budget != _WHOLE:
             items = items[:: math.ceil(len(items) / _MAX_ITEMS) or 1]
             budget = _budget_per_item(budget, items)
-        elif len(items) > 1 and (columns := _columns_of(items)):
-            return b"".join([type(items[0]).__name__.encode(), *(self._of_column(cells, depth) for cells in columns)])
         return b"".join([self.digest(item, budget, depth) for item in items])
-
-    def _of_column(self, cells: Sequence[Any], depth: int) -> bytes:
-        """A batch that is a list of dicts or tuples is read by columns, which spares most calls."""
-        if packed := _pack_scalars(cells):
-            return xxh3_64_digest(packed)
-        digests = {}
-        for key, cell in {id(cell): cell for cell in cells}.items():
-            packed = _pack_scalars(cell) if type(cell) is list else None
-            digests[key] = xxh3_64_digest(packed) if packed else self.digest(cell, _WHOLE, depth)
-        return xxh3_64_digest(b"".join([digests[id(cell)] for cell in cells]))
 
     def _of_dict(self, mapping: dict[Any, Any], budget: float, depth: int) -> bytes:
         if budget != _WHOLE:
@@ -136,43 +124,6 @@ def _budget_per_item(budget: float, items: Collection[Any]) -> float:
 @functools.lru_cache(maxsize=1024)
 def _is_leaf(cls: type) -> bool:
     return issubclass(cls, _LEAVES)
-
-
-def _columns_of(rows: Sequence[Any]) -> list[Sequence[Any]] | None:
-    """None unless the rows are tuples of one length, or dicts with the same names. Those come as the first column."""
-    cls = type(rows[0])
-    if (cls is not dict and cls is not tuple) or len(set(map(type, rows))) > 1 or len(set(map(len, rows))) > 1:
-        return None
-    if cls is tuple:
-        return list(zip(*rows, strict=True))
-    if set(map(type, rows[0])) != {str}:
-        return None
-    names = sorted(rows[0])
-    try:
-        return [names, *(list(map(itemgetter(name), rows)) for name in names)]
-    except KeyError:
-        return None
-
-
-def _pack_scalars(items: Sequence[Any]) -> bytes | None:
-    """A row of numbers or of strings as bytes, with no Python code for each item. None for any other row."""
-    first: type | None = type(items[0]) if items else None
-    try:
-        if first is str:
-            return "\0".join(items).encode("utf-8", "surrogatepass") + b"s"
-        if first is int or first is float:
-            row = tuple(items)
-            # An instance of a Python class refers at least to that class, and packing would call its `__index__`.
-            if not gc.get_referents(*row):
-                return _packer(len(row), first)(*row) + (b"q" if first is int else b"d")
-    except (TypeError, struct.error):
-        pass
-    return None
-
-
-@functools.lru_cache(maxsize=4096)
-def _packer(length: int, cls: type) -> Callable[..., bytes]:
-    return struct.Struct(f"{length}{'q' if cls is int else 'd'}").pack
 
 
 @functools.lru_cache(maxsize=1024)
