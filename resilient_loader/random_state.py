@@ -1,6 +1,6 @@
 """Save and restore the global generators of torch, `random` and `numpy.random`, and in a worker those of the GPUs.
 
-A retry needs the state from just before its sample, so `save` runs for every sample and must be cheap.
+A retry needs the state from just before its sample, so `mark` runs for every sample and must be cheap.
 """
 
 from __future__ import annotations
@@ -18,16 +18,17 @@ from resilient_loader.compat import cuda
 from resilient_loader.compat.rng_memory import (
     NUMPY_WORDS,
     PYTHON_WORDS,
-    TorchStateBytes,
     TwisterState,
+    copy_torch_memory,
     numpy_reader,
+    official_torch_state,
     python_reader,
     read_numpy_state,
     read_python_state,
+    torch_state_from,
 )
 from resilient_loader.compat.rng_memory import plain as plain
 
-_get_torch_state = torch.default_generator.get_state
 _GLOBAL_PYTHON = random.getstate.__self__  # type: ignore[attr-defined]
 _GLOBAL_NUMPY = np.random.get_state.__self__  # type: ignore[attr-defined]
 
@@ -49,12 +50,22 @@ class GlobalRngState(NamedTuple):
         return GlobalRngState._make(mine if mine != theirs else None for mine, theirs in zip(self, later, strict=True))
 
 
+Mark = tuple[Any, ...]  # The same facts as in a `GlobalRngState`, in a form that only this process can read.
+
+
 def save() -> GlobalRngState:
-    state = _get_torch_state()
     gpus = cuda.rng_states() if get_worker_info() else None
-    return GlobalRngState(
-        TorchStateBytes.from_address(state.data_ptr()).raw, read_python_state(), read_numpy_state(), gpus
-    )
+    return GlobalRngState(official_torch_state(), read_python_state(), read_numpy_state(), gpus)
+
+
+def mark() -> Mark:
+    """A third of the cost of `save`, for a state that is seldom needed. `state_at` does the rest of the work."""
+    gpus = cuda.rng_states() if get_worker_info() else None
+    return copy_torch_memory(), read_python_state(), read_numpy_state(), gpus
+
+
+def state_at(earlier: Mark) -> GlobalRngState:
+    return GlobalRngState(torch_state_from(earlier[0]), *earlier[1:])
 
 
 def restore(state: GlobalRngState) -> None:

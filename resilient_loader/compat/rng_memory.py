@@ -1,12 +1,13 @@
 """Read the states of generators straight from their objects' memory.
 
-The official calls of `random` and numpy take 50 to 75 µs together, and a state is saved before every sample. Copying
-the same words from memory takes under 1 µs. That shortcut only reads, is checked against the official call when this
-module is imported, and is dropped if they disagree.
+The official calls of `random` and numpy take 50 to 75 µs together, and torch's 1.5 µs, and a state is saved before
+every sample. Copying the same words from memory takes under 1 µs. That shortcut only reads, is checked against the
+official call when this module is imported, and is dropped if they disagree.
 """
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import random
 import struct
@@ -20,6 +21,8 @@ import torch
 PYTHON_WORDS = struct.Struct("=625I")  # The position, then the Mersenne Twister's key.
 NUMPY_WORDS = struct.Struct("=624Ii")  # The key, then the position.
 _NUMPY_GAUSS = struct.Struct("@id")  # Whether a normal variate is cached, and its value.
+_TORCH_MEMORY = struct.Struct("=Qi?3xI624I4xf?3xd?")  # Seed, left, seeded, next, key, and two cached normal variates.
+_TORCH_STATE = struct.Struct("=QiiQ624Q8xd8xi4xf?3x")  # The same, as `get_state` lays it out.
 
 TwisterState = tuple[bytes, float | None]  # The packed words, and the cached normal variate.
 Reader = Callable[[Any], Callable[[], Any]]  # Given a generator, it makes a function that reads its state.
@@ -87,6 +90,33 @@ def _numpy_shortcut() -> Reader:
     return reader
 
 
+def official_torch_state(generator: torch.Generator = torch.default_generator) -> bytes:
+    state = generator.get_state()
+    return _TorchStateBytes.from_address(state.data_ptr()).raw  # `numpy()` would take twice as long.
+
+
+def _torch_state_from(memory: bytes) -> bytes:
+    seed, left, seeded, position, *key, single, has_single, double, has_double = _TORCH_MEMORY.unpack(memory)
+    left = max(1, min(left, len(key) + 1 - position))  # Another thread may have been in the middle of a draw.
+    cached = double if has_double else 0.0, has_double, single if has_single else 0.0, has_single
+    return _TORCH_STATE.pack(seed, left, seeded, position, *key, *cached)
+
+
+def _torch_shortcut() -> tuple[Callable[[], bytes], Callable[[bytes], bytes]]:
+    """A function that copies the global generator's memory, and one that makes the official state from a copy."""
+    probe = torch.Generator().manual_seed(seed := 0x1234_5678_9ABC_DEF0)
+    with contextlib.suppress(AttributeError, ValueError):
+        offset = _memory(probe._cdata, 256).raw.index(struct.pack("=Q", seed))  # type: ignore[attr-defined]
+        memory, agreed = _memory(probe._cdata + offset, _TORCH_MEMORY.size), []  # type: ignore[attr-defined]
+        for dtype in (torch.float32, torch.float64) * 2:
+            torch.randn(1, generator=probe, dtype=dtype, device="cpu")
+            agreed.append(_torch_state_from(memory.raw) == official_torch_state(probe))
+        if all(agreed):
+            words = _memory(torch.default_generator._cdata + offset, _TORCH_MEMORY.size)  # type: ignore[attr-defined]
+            return partial(getattr, words, "raw"), _torch_state_from
+    return official_torch_state, bytes
+
+
 def _shortcut_or_official(shortcut: Callable[[], Reader], official: Callable[[Any], Any]) -> Reader:
     try:
         return shortcut()
@@ -94,8 +124,8 @@ def _shortcut_or_official(shortcut: Callable[[], Reader], official: Callable[[An
         return lambda generator: partial(official, generator)
 
 
-# `TorchStateBytes.from_address(state.data_ptr()).raw` copies the tensor from `get_state()` without going through numpy.
-TorchStateBytes = ctypes.c_char * torch.default_generator.get_state().numel()
+_TorchStateBytes = ctypes.c_char * torch.default_generator.get_state().numel()
+copy_torch_memory, torch_state_from = _torch_shortcut()
 python_reader = _shortcut_or_official(_python_shortcut, _official_python_state)
 numpy_reader = _shortcut_or_official(_numpy_shortcut, _official_numpy_state)
 read_python_state = python_reader(random.getstate.__self__)  # type: ignore[attr-defined]

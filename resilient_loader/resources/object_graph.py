@@ -239,7 +239,7 @@ class ObjectGraph:
 
     def _visit_chunk(self, chunk: _Chunk) -> None:
         try:
-            classes, size = survey(chunk.items, chunk.width, self._seen, self._is_plain)
+            classes, size = survey(chunk.items, chunk.width, self._seen.keys(), self._is_plain)
         except Exception:  # The walk loses only the one object that cannot be read.
             classes, size = None, 0
         self._visits_left -= size // _SURVEYED_PER_VISIT

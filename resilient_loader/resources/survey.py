@@ -7,7 +7,7 @@ A survey follows the same attributes and items a level at a time, with its loops
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Container, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence, Set
 from itertools import chain, islice, repeat
 from typing import Any, NamedTuple
 
@@ -24,7 +24,7 @@ class Survey(NamedTuple):
     size: int  # how many references were read
 
 
-def survey(items: Sequence[Any], width: int, known: Container[int], is_plain: Callable[[type, bool], bool]) -> Survey:
+def survey(items: Sequence[Any], width: int, known: Set[int], is_plain: Callable[[type, bool], bool]) -> Survey:
     """Read `width` items of each large container below `items`, and all of the rest.
 
     `known` has the ids of objects that need not be entered. `is_plain` is asked about each class, and is told whether
@@ -41,9 +41,7 @@ def survey(items: Sequence[Any], width: int, known: Container[int], is_plain: Ca
             objects = level if len(level_classes) == 1 else [obj for obj in level if type(obj) is cls]
             size += len(level) // 8
             if cls is not tuple:  # Rows are mostly tuples, and no cycle is made of tuples alone.
-                by_id = {key: obj for obj in objects if (key := id(obj)) not in known and key not in entered}
-                entered.update(by_id)
-                objects = list(by_id.values())
+                objects = _not_entered(objects, known, entered)
             if not is_plain(cls, bool(objects)) or size + len(below) > _MAX_OBJECTS or _have_hooks(cls, objects):
                 return Survey(None, size)
             if objects and is_sample and issubclass(cls, Dataset):  # A list of datasets must be read whole.
@@ -57,6 +55,14 @@ def survey(items: Sequence[Any], width: int, known: Container[int], is_plain: Ca
             return Survey(classes, size)
         level = below
     return Survey(None, size)
+
+
+def _not_entered(objects: Sequence[Any], known: Set[int], entered: set[int]) -> Sequence[Any]:
+    ids = set(map(id, objects))
+    if len(ids) < len(objects) or not (known.isdisjoint(ids) and entered.isdisjoint(ids)):
+        objects = list({key: obj for obj in objects if (key := id(obj)) not in known and key not in entered}.values())
+    entered |= ids
+    return objects
 
 
 def _have_hooks(cls: type, objects: Sequence[Any]) -> bool:

@@ -25,7 +25,7 @@ from resilient_loader.retry.policy import Fatal
 from resilient_loader.transport.status import FINISHED_A_SAMPLE, IDLE, POSITION, TASK, StatusPage
 
 _WATCHED_SAMPLES = 1024
-_NEAR_FREE = 30e-6  # seconds: beside a cheaper sample, the 2 µs of saving the generators would show
+_NEAR_FREE = 30e-6  # seconds: beside a cheaper sample, the 1 µs of saving the generators would show
 
 
 class Executor(Protocol):
@@ -61,9 +61,7 @@ class SerialExecutor:
 
     def __init__(self, samples: SampleFetcher, attributes: AttributeState, status_row: memoryview) -> None:
         self._samples, self.attributes, self._status_row = samples, attributes, status_row
-        self._can_afford_saving = True
-        self._has_drawn = self._has_moved_attributes = self._redoes_batch = False
-        self._samples_seen = 0
+        self._seen, self._redoes_batch = attributes.seen, False
 
     def submit(self, request: BatchRequest) -> None:
         pass
@@ -82,12 +80,13 @@ class SerialExecutor:
         return SampleRun(self._status_row, self.attributes, take_snapshot(self.attributes))
 
     def end(self, request: BatchRequest) -> None:
-        self._samples_seen += len(request.indices)
-        self._has_drawn = self._has_drawn or random_state.save() != self._before.rng
+        seen = self._seen
+        seen.samples += len(request.indices)
+        seen.draws = seen.draws or random_state.save() != self._before.rng
         if self._before.attributes is not NOTHING:
-            self._has_moved_attributes |= self.attributes.has_moved_since(self._before.attributes)
+            seen.moved_attributes |= self.attributes.has_moved_since(self._before.attributes)
         slow = time.perf_counter() - self._began > _NEAR_FREE * len(request.indices)
-        self._can_afford_saving, self._redoes_batch = slow or self._samples_seen < _WATCHED_SAMPLES, False
+        seen.can_afford_saving, self._redoes_batch = slow or seen.samples < _WATCHED_SAMPLES, False
 
     def close(self) -> None:
         pass
@@ -95,20 +94,22 @@ class SerialExecutor:
     def _run_without_losses(self, request: BatchRequest, before: RewindPoint) -> list[Any]:
         """The usual case. The first attempt is made inline, because each call here shows beside near-free samples."""
         source, status_row, attributes, samples = self._samples.source, self._status_row, self.attributes, []
-        saves_rng = self._can_afford_saving or self._has_drawn or self._redoes_batch
+        seen = self._seen
+        saves_rng = seen.can_afford_saving or seen.draws or self._redoes_batch
         saves_values = before.attributes is not NOTHING and (
-            self._redoes_batch or (attributes.is_cheap and (self._can_afford_saving or self._has_moved_attributes))
+            self._redoes_batch or (attributes.is_cheap and (seen.can_afford_saving or seen.moved_attributes))
         )
-        rng, values = before
+        (rng, values), mark = before, None
         for position, index in enumerate(request.indices):
             status_row[POSITION] = position
             if saves_rng and position:
-                rng = random_state.save()
+                mark = random_state.mark()
             if saves_values and position:
                 values = attributes.snapshot()
             try:
                 samples.append(source[index])
             except Exception as error:
+                rng = random_state.state_at(mark) if mark else rng
                 unsaved = position and not saves_rng and random_state.save() != rng
                 unsaved = unsaved or (position and not saves_values and attributes.has_moved_since(values))
                 if unsaved and self._samples.retrier.policy.is_retryable(error):

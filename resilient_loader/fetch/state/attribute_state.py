@@ -21,6 +21,7 @@ import os
 import pickle
 import struct
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from resilient_loader.fetch.state import own_generators
@@ -56,6 +57,16 @@ class AttributeValues(NamedTuple):
 NOTHING = AttributeValues([], [], [], [])
 
 
+@dataclass
+class SeenOfSamples:
+    """What a dataset's samples have done so far, which says what must be saved before each of them."""
+
+    samples: int = 0
+    can_afford_saving: bool = True
+    draws: bool = False  # from the global generators
+    moved_attributes: bool = False
+
+
 class AttributeState:
     """Saves and loads the generators and counters of a dataset, its transforms and the collate function.
 
@@ -70,6 +81,7 @@ class AttributeState:
         self._dataset = dataset
         self.variables = Variables(ObjectGraph({}))
         self.batches = 0
+        self.seen = SeenOfSamples()
         self.is_fetching = False
         self.is_cheap = True  # Whether a snapshot may be taken before every sample.
         self.never_rewound: set[str] = set()  # The paths of those with which an error comes back in every retry.

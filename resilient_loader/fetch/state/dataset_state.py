@@ -29,8 +29,9 @@ _SAVING_SHARE = 0.1  # of a worker's time, at most, goes into one that costs mor
 
 def is_stateful(obj: object) -> bool:
     """A Module's `state_dict` is its weights. A wrapper's `__getattr__` would give the state of what it wraps."""
-    offers = all(callable(getattr(type(obj), name, None)) for name in ("state_dict", "load_state_dict"))
-    return offers and not isinstance(obj, torch.nn.Module) and not _needs_arguments(type(obj).state_dict)  # type: ignore[attr-defined]
+    save = getattr(type(obj), "state_dict", None)
+    offers = callable(save) and callable(getattr(type(obj), "load_state_dict", None))
+    return offers and not isinstance(obj, torch.nn.Module) and not _needs_arguments(save)
 
 
 def _needs_arguments(method: Any) -> bool:

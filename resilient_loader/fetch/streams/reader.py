@@ -161,7 +161,8 @@ class StreamReader:
         while self.tried < size and not self.ended:
             if self.saves_each_sample and not self._recent_states:
                 self._recent_states.append(self.snapshot(random_state.save()))
-            self._read_sample()
+            is_routine = expected is None and not self.saves_each_sample and self.after_first_sample is None
+            self._read_samples(size - self.tried if is_routine else 1)
             if len(self.partial_batch) == count and checksum_of(self.partial_batch) != checksum:
                 raise ReplayMismatch
             if self.saves_each_sample:
@@ -170,10 +171,18 @@ class StreamReader:
             raise ReplayMismatch
         return self.tried == size or (self.tried > 0 and not self._source.drop_last)
 
-    def _read_sample(self) -> None:
-        self._source.status_row[POSITION] = self.samples
+    def _read_samples(self, count: int) -> None:
+        """Stops early at the end of the stream, and after a sample that is lost."""
+        status_row, batch, before = self._source.status_row, self.partial_batch, len(self.partial_batch)
+        iterator, read_ahead = self.iterator, self._read_ahead
         try:
-            self.partial_batch.append(self._read_ahead.pop() if self._read_ahead else next(self.iterator))
+            try:
+                for position in range(self.samples, self.samples + count):
+                    status_row[POSITION] = position
+                    batch.append(read_ahead.pop() if read_ahead else next(iterator))
+            finally:
+                if read := len(batch) - before:
+                    self.samples, self.tried, self._just_failed = self.samples + read, self.tried + read, None
         except StopIteration:
             self.ended = True
             self._run_first_sample_check()
@@ -183,12 +192,9 @@ class StreamReader:
             return
         except Exception as error:
             self._lose(error)
-        else:
-            self._just_failed = None
-        self.samples += 1
-        self.tried += 1
-        if self.after_first_sample is not None:
-            self._run_first_sample_check()
+            self.samples += 1
+            self.tried += 1
+        self._run_first_sample_check()
 
     def _run_first_sample_check(self) -> None:
         check, self.after_first_sample = self.after_first_sample, None

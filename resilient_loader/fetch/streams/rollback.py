@@ -93,7 +93,8 @@ class DatasetRollback:
             live = attributes_of(obj)
             defaults = [item for base in reversed(type(obj).__mro__) for item in vars(base).items()]
             values = {**dict(defaults), **live}
-            self._counters.append((live, {key: value for key, value in values.items() if _is_counter(value)}))
+            if counters := {key: value for key, value in values.items() if _is_counter(value)}:
+                self._counters.append((live, counters))
             self._unset += [(live, key) for key, value in values.items() if value is None]
             return False
         if not _is(parent, Dataset):
@@ -126,7 +127,8 @@ class DatasetRollback:
         for before, (live, values) in zip(attributes, self._counters, strict=True):
             for key in [key for key in values if live.get(key) is not before.get(key)]:
                 del values[key]
-        self._lists = [entry for entry, length in zip(self._lists, lengths, strict=True) if len(entry[0]) == length]
+        if lengths:
+            self._lists = [entry for entry, length in zip(self._lists, lengths, strict=True) if len(entry[0]) == length]
 
     def may_have_moved(self) -> bool:
         try:
