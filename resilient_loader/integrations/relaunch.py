@@ -18,13 +18,13 @@ from resilient_loader.integrations import patching
 _LIGHTNING_PACKAGES = ("lightning", "pytorch_lightning", "lightning_fabric")
 
 
-def protect_relaunches(script: str, flags: list[str]) -> None:
-    """Have `subprocess` run `script`, an absolute path, under our command line with `flags`."""
+def protect_relaunches(command: list[str], flags: list[str]) -> None:
+    """Have `subprocess` run `python *command` under our command line with `flags`."""
     original = subprocess.Popen.__init__
 
     @functools.wraps(original)
     def start(self: Any, args: Any, *rest: Any, **keywords: Any) -> None:
-        if isinstance(args, list | tuple) and list(args[:2]) == [sys.executable, script]:
+        if isinstance(args, list | tuple) and list(args[: len(command) + 1]) == [sys.executable, *command]:
             args = [sys.executable, "-m", "resilient_loader", *flags, *args[1:]]
         elif _is_for_another_rank(keywords.get("env")) and _is_called_by_lightning():
             patching.warn_once(

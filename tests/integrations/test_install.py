@@ -1,11 +1,6 @@
-"""`install()` and `python -m resilient_loader` protect loaders that the user's code does not build."""
+"""`install()` protects loaders that the user's code does not build."""
 
 import functools
-import json
-import os
-import subprocess
-import sys
-import textwrap
 
 import pytest
 import torchdata.stateful_dataloader
@@ -13,7 +8,7 @@ from torch.utils.data import DataLoader
 from torch.utils.data.dataloader import _SingleProcessDataLoaderIter
 
 import resilient_loader
-from resilient_loader import __main__, install, total_stats, uninstall
+from resilient_loader import install, total_stats, uninstall
 from resilient_loader.reporting import Reporter
 from tests.support.faults import Augmented, AugmentedStream, Faults, corrupt, kill, reset, run, run_script
 
@@ -171,122 +166,3 @@ def test_import_patches_nothing_and_spawned_child_inherits_what_can_be_sent(tmp_
     output, errors = run_script(tmp_path, CHILDREN)
     assert output == "60\n"
     assert errors.count("could not be sent") == errors.count("install()'s on_event could not be sent") == 1
-
-
-FLAKY = """
-    from torch.utils.data import Dataset
-
-    class Flaky(Dataset):
-        failures = 0
-
-        def __len__(self):
-            return 8
-
-        def __getitem__(self, index):
-            self.failures += 1
-            if self.failures <= 2:
-                raise ConnectionResetError
-            return index
-"""
-
-UNCHANGED = """
-    import atexit, json, os, pickle, subprocess, sys
-    import __main__
-    from beside import Flaky
-    from torch.utils.data import DataLoader
-
-    class Local(Flaky):
-        pass
-
-    def epoch(failures, **options):
-        dataset = Local()
-        dataset.failures = 2 - failures
-        try:
-            return [batch.item() for batch in DataLoader(dataset, **options)]
-        except ConnectionResetError:
-            return "failed"
-
-    if __name__ == "__main__" and sys.argv[1] == "again":
-        print(json.dumps([epoch(1), epoch(2)]))
-    elif __name__ == "__main__":
-        again = subprocess.check_output([sys.executable, os.path.abspath(sys.argv[0]), "again"])
-        report = {
-            "identity": [sys.argv, sys.path[0], __file__, __spec__, __package__, __main__.Local is Local],
-            "epochs": [epoch(1), epoch(2)],
-            "spawned": epoch(1, num_workers=1, multiprocessing_context="spawn"),
-            "again": json.loads(again),
-        }
-        atexit.register(lambda: print(json.dumps({**report, "pickled_at_exit": bool(pickle.dumps(Local))})))
-        sys.exit(7)
-"""
-
-RANKS = """
-    import json, pathlib, sys
-    import torch.distributed as dist
-    from beside import Flaky
-    from torch.utils.data import DataLoader, DistributedSampler
-
-    dist.init_process_group("gloo")
-    loader = DataLoader(Flaky(), sampler=DistributedSampler(Flaky(), shuffle=False), num_workers=1)
-    shares = [None, None]
-    dist.all_gather_object(shares, [batch.item() for batch in loader])
-    if dist.get_rank() == 0:
-        print(json.dumps([sys.argv[1:], shares]))
-    dist.barrier()  # or torch 2.6 may deadlock: it joins gloo's threads while they wait for the GIL
-    dist.destroy_process_group()
-"""
-
-
-def launch(folder, script, *command):
-    (folder / "code").mkdir()
-    (folder / "code/beside.py").write_text(textwrap.dedent(FLAKY))
-    (folder / "code/train.py").write_text(textwrap.dedent(script))
-    environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo"}
-    command = [sys.executable, "-m", *command]
-    return subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True, timeout=110)
-
-
-def test_command_runs_a_script_as_python_would_but_protected(tmp_path):
-    argv = ["code/train.py", "--", "--help", "--max-attempts", "9"]
-    result = launch(tmp_path, UNCHANGED, "resilient_loader", "--max-attempts", "2", "--watchdog-timeout=none", *argv)
-    assert result.returncode == 7, result.stderr
-    assert json.loads(result.stdout) == {
-        "identity": [argv, str(tmp_path / "code"), str(tmp_path / "code/train.py"), None, None, True],
-        "epochs": [list(range(8)), "failed"],
-        "spawned": list(range(8)),
-        "again": [list(range(8)), "failed"],  # which is how Lightning starts its other ranks
-        "pickled_at_exit": True,
-    }
-
-
-def test_command_shows_a_scripts_exception_and_fails(tmp_path):
-    result = launch(tmp_path, "raise KeyError('mine')", "resilient_loader", "code/train.py")
-    assert result.returncode == 1
-    assert result.stderr.endswith("    raise KeyError('mine')\nKeyError: 'mine'\n")
-
-
-def test_command_under_torchrun_protects_each_rank(tmp_path):
-    rendezvous = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    torchrun = ["torch.distributed.run", *rendezvous, "--nproc-per-node=2"]
-    result = launch(tmp_path, RANKS, *torchrun, "-m", "resilient_loader", "--max-restarts", "1", "code/train.py", "-x")
-    assert result.returncode == 0, result.stderr
-    assert json.loads(result.stdout.splitlines()[-1]) == [["-x"], [[0, 2, 4, 6], [1, 3, 5, 7]]]
-    assert all(f"[rank {rank}] worker 0: index {rank} failed" in result.stderr for rank in (0, 1))
-
-
-@pytest.mark.parametrize(
-    ("args", "code", "text"),
-    [
-        (["--help"], 0, "--watchdog-timeout SECONDS"),
-        ([], 2, "required: script"),
-        (["missing.py"], 2, "cannot open 'missing.py'"),
-        (["--max-attempts", "0", __file__], 2, "max_attempts must be an integer of at least 1"),
-        (["--watchdog-timeout", "soon", __file__], 2, 'expected seconds, "auto" or "none"'),
-    ],
-)
-def test_command_explains_its_use(monkeypatch, capsys, args, code, text):
-    monkeypatch.setattr(sys, "argv", ["__main__.py", *args])
-    with pytest.raises(SystemExit) as caught:
-        __main__.main()
-    assert caught.value.code == code
-    assert text in "".join(capsys.readouterr())

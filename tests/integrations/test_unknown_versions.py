@@ -75,7 +75,7 @@ def test_lightning_that_relaunches_with_another_command(tmp_path):
         import os, subprocess
         from resilient_loader.integrations.relaunch import protect_relaunches
 
-        protect_relaunches(__file__, [])
+        protect_relaunches([__file__], [])
         launch = "subprocess.Popen([{sys.executable!r}, '-c', ''], env={{**os.environ, 'LOCAL_RANK': '1'}}).wait()"
         for module in ("users_hook", "lightning.fabric.launchers", "lightning.fabric.launchers"):
             exec(launch, {{**globals(), "__name__": module}})
