@@ -1,4 +1,4 @@
-"""How `check` takes part in the pipeline: it supplies the fetchers that a `FetchConfig` with a scanner is built from."""
+"""How `check` takes part in the pipeline: it supplies the fetchers, if the `FetchConfig` has a scanner."""
 
 from __future__ import annotations
 

@@ -22,9 +22,9 @@ class RepeatedDrawDetector:
 
     def __init__(self, graph: ObjectGraph) -> None:
         self._before: list[tuple[Node, Any]] = []
-        for node in _own_generators(graph)[:16]:
+        for node in own_generators(graph):
             with contextlib.suppress(Exception):  # A subclass may refuse, and advice is not worth a failed job.
-                self._before.append((node, _copy(node.obj)))
+                self._before.append((node, copy_of(node.obj)))
         self._batches = 0
 
     def advice(self) -> Advice | None:
@@ -45,15 +45,20 @@ class RepeatedDrawDetector:
         with contextlib.suppress(Exception):
             if random_state.state_of(node.obj) != random_state.state_of(before):
                 self._before = [entry for entry in self._before if entry[0] is not node]
-                return _upcoming(_copy(node.obj), 4) in _upcoming(before, _HORIZON)
+                return goes_on_from(node.obj, before)
         return False
 
 
-def _own_generators(graph: ObjectGraph) -> list[Node]:
-    return [node for node in graph.generators if random_state.is_own(node.obj) and not node.in_handle]
+def own_generators(graph: ObjectGraph) -> list[Node]:
+    return [node for node in graph.generators if random_state.is_own(node.obj) and not node.in_handle][:16]
 
 
-def _copy(generator: Any) -> Any:
+def goes_on_from(generator: Any, earlier: Any) -> bool:
+    """Whether it got from the state of `earlier` to its own by drawing, and not by seeding. `earlier` is used up."""
+    return _upcoming(copy_of(generator), 4) in _upcoming(earlier, _HORIZON)
+
+
+def copy_of(generator: Any) -> Any:
     if isinstance(generator, torch.Generator):
         return torch.Generator().set_state(generator.get_state())
     return copy.deepcopy(generator)
