@@ -10,18 +10,21 @@ import functools
 import hashlib
 import io
 import os
+import random
 import zipfile
 from collections.abc import Callable
 from typing import Any, Literal, Protocol
 
 import numpy as np
 import urllib3
-from PIL import Image
+from PIL import Image, ImageEnhance
 
 Convert = Callable[[np.ndarray], Any]
 """Turns an array into the type that a loader collates best."""
 
 Opening = Literal["once", "per worker", "per sample"]
+
+CLASSES = 6
 
 
 def payload(index: int) -> bytes:
@@ -90,6 +93,44 @@ class Jpegs(Samples):
         return self.convert(pixels), index
 
 
+def write_image_folder(root: str) -> list[tuple[str, int]]:
+    """JPEGs of 500 x 375 in a folder for each class, which has a tint of its own. Returns the paths and labels."""
+    generator, files = np.random.default_rng(0), []
+    for number in range(20 * CLASSES):
+        label = number % CLASSES
+        tint = 64 * np.array([(label + 1) >> channel & 1 for channel in range(3)])
+        pixels = (generator.integers(192, size=(48, 64, 3)) + tint).astype(np.uint8)
+        os.makedirs(folder := os.path.join(root, f"class{label}"), exist_ok=True)
+        files.append((os.path.join(folder, f"{number}.jpg"), label))
+        Image.fromarray(pixels).resize((500, 375), Image.Resampling.BICUBIC).save(files[-1][0], quality=90)
+    return files
+
+
+class ImageFolder(Samples):
+    """The steps of torchvision's RandomResizedCrop, RandomHorizontalFlip, ColorJitter, ToTensor and Normalize.
+
+    The draws follow from the index, so that every loader must give the same bytes.
+    """
+
+    def __init__(self, size: int, convert: Convert, *, files: list[tuple[str, int]]) -> None:
+        super().__init__(size, convert)
+        self.files = files
+
+    def __getitem__(self, index: int) -> Any:
+        (path, label), rng = self.files[index % len(self.files)], random.Random(index)
+        with Image.open(path) as file:
+            image = file.convert("RGB")
+        width, height = (round(side * rng.uniform(0.4, 1)) for side in image.size)
+        left, top = rng.randint(0, image.width - width), rng.randint(0, image.height - height)
+        image = image.crop((left, top, left + width, top + height)).resize((224, 224), Image.Resampling.BILINEAR)
+        if rng.random() < 0.5:
+            image = image.transpose(Image.Transpose.FLIP_LEFT_RIGHT)
+        for enhance in (ImageEnhance.Brightness, ImageEnhance.Contrast, ImageEnhance.Color):
+            image = enhance(image).enhance(rng.uniform(0.8, 1.2))
+        pixels = np.asarray(image).transpose(2, 0, 1).astype(np.float32, order="C") / 255
+        return self.convert((pixels - 0.45) / 0.225), label, index
+
+
 class Strings(Samples):
     """Reads from all over a list. Each read changes a reference count, so a forked worker copies that page."""
 
@@ -114,8 +155,8 @@ class Store(Protocol):
 
 
 class Website:
-    def __init__(self, port: int, ca_file: str, delay_ms: int) -> None:
-        self.url, self.ca_file = f"https://127.0.0.1:{port}/{delay_ms}", ca_file
+    def __init__(self, port: int, ca_file: str, delay_ms: int, tail_ms: int = 0) -> None:
+        self.url, self.ca_file = f"https://127.0.0.1:{port}/{delay_ms}/{tail_ms}", ca_file
 
     def open(self) -> urllib3.PoolManager:
         return urllib3.PoolManager(ca_certs=self.ca_file, maxsize=128, retries=False)

@@ -40,8 +40,8 @@ def ours(workers: int, **options: Any) -> Contender:
     return _data_loader(OURS, resilient_loader.DataLoader, workers, **options)
 
 
-def stock(workers: int) -> Contender:
-    return _data_loader(TORCH, torch.utils.data.DataLoader, workers)
+def stock(workers: int, **options: Any) -> Contender:
+    return _data_loader(TORCH, torch.utils.data.DataLoader, workers, **options)
 
 
 def stateful(workers: int) -> Contender:

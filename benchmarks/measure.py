@@ -172,12 +172,15 @@ class Scales:
 
     def weighing(self, batches: Iterable[T], count: int) -> Iterator[T]:
         """Holds the loop up at each eighth of the epoch, while the loader prefetches. Never time such a run."""
-        this, stops = psutil.Process(), {count * eighth // 8 for eighth in range(1, 8)}
+        stops = {count * eighth // 8 for eighth in range(1, 8)}
         for number, batch in enumerate(batches, 1):
             if number in stops:
-                size = _proportional_size([self._origin, this, *this.children(recursive=True)])
-                self.peak = max(self.peak, size - self._before)
+                self.peak = max(self.peak, self.added())
             yield batch
+
+    def added(self) -> int:
+        this = psutil.Process()
+        return _proportional_size([self._origin, this, *this.children(recursive=True)]) - self._before
 
 
 def _proportional_size(processes: list[psutil.Process]) -> int:

@@ -5,12 +5,14 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
 from benchmarks.datasets import Samples
 from benchmarks.loaders import Contender
 from benchmarks.measure import RunFailed, Scales, Spread, Timing, apart, checksums, time_epoch
+from benchmarks.training import Training
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,7 @@ class Race:
     checked_share: float = 0.25
     reference: Callable[..., Samples] | None = None
     """A dataset with the same samples, where `dataset` is too slow to read one by one."""
+    trains: bool = False
 
     def size_for(self, share: float) -> int:
         """Whole batches, and at least two for each worker."""
@@ -85,4 +88,5 @@ def _check(race: Race, contender: Contender, truth: Callable[[int], dict[int, in
 
 def _time(race: Race, entry: Entry) -> Timing:
     dataset = _dataset(race, entry.contender, entry.size)
-    return time_epoch(lambda: entry.contender.load(dataset, race.batch_size), entry.size, max(race.workers, 1))
+    through: Callable[[Any], Any] = Training().on if race.trains else iter
+    return time_epoch(lambda: through(entry.contender.load(dataset, race.batch_size)), entry.size, max(race.workers, 1))

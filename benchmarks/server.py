@@ -1,5 +1,6 @@
-"""An HTTPS server on 127.0.0.1 that answers `GET /<delay in ms>/<index>` with that index's payload.
+"""An HTTPS server on 127.0.0.1 that answers `GET /<delay>/<tail>/<index>` with that index's payload.
 
+The answer comes after `delay` milliseconds, or for one request in a hundred after `tail`, if that is longer.
 It shares the cores with the loader under test, so it is one event loop that parses next to nothing.
 """
 
@@ -9,6 +10,7 @@ import asyncio
 import contextlib
 import multiprocessing
 import os
+import random
 import socket
 import ssl
 from collections.abc import Iterator
@@ -54,9 +56,10 @@ class _Connection(asyncio.Protocol):
     def data_received(self, data: bytes) -> None:
         self._request += data
         if self._request.endswith(b"\r\n\r\n"):
-            _, delay_ms, index = self._request.split(b" ", 2)[1].split(b"/")
+            _, delay_ms, tail_ms, index = self._request.split(b" ", 2)[1].split(b"/")
             self._request = b""
-            asyncio.get_running_loop().call_later(int(delay_ms) / 1000, self._respond, int(index))
+            delay = max(int(delay_ms), int(tail_ms) if random.random() < 0.01 else 0)
+            asyncio.get_running_loop().call_later(delay / 1000, self._respond, int(index))
 
     def _respond(self, index: int) -> None:
         if not self._transport.is_closing():

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import os
+import time
+from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 
-from benchmarks import datasets, race, recovery
+from benchmarks import datasets, overheads, race, recovery
 from benchmarks.datasets import Archive, Objects, Website
 from benchmarks.hangs import HANGS, seconds_lost
 from benchmarks.loaders import (
@@ -20,7 +22,7 @@ from benchmarks.loaders import (
     stateful,
     stock,
 )
-from benchmarks.measure import Spread, apart, side_by_side
+from benchmarks.measure import Scales, Spread, apart, side_by_side
 from benchmarks.race import Entry, Race
 from benchmarks.report import Goal, Section, race_table, table
 
@@ -41,6 +43,7 @@ class Setup:
         return race.run(replace(plan, size=self.scaled(plan.size), rounds=self.rounds(plan.rounds)))
 
 
+_IDLE_SECONDS = 3
 _DROP_INS = [ours(2), stock(2), stock(0), stateful(2)]
 _PARALLEL = [*_DROP_INS, spdl_by_batch(2), grain_by_batch(threads=2), grain_by_batch(workers=2)]
 _IN_MEMORY = [*_PARALLEL, spdl_by_batch(1), grain_by_batch()]  # here a second thread may only contend for the GIL
@@ -48,22 +51,29 @@ _IN_MEMORY = [*_PARALLEL, spdl_by_batch(1), grain_by_batch()]  # here a second t
 
 def tabular(setup: Setup) -> Section:
     description = "Rows of 32 floats and a label, from memory"
-    return _throughput(setup, Race(description, datasets.Rows, 96_000, 64, 2, _IN_MEMORY), target=2)
+    return _throughput(setup, Race(description, datasets.Rows, 96_000, 64, 2, _IN_MEMORY), target=3)
 
 
 def tokens(setup: Setup) -> Section:
     description = "Dicts of four 512-token tensors and an index, from memory"
-    return _throughput(setup, Race(description, datasets.Tokens, 19_200, 16, 2, _IN_MEMORY), target=3)
+    return _throughput(setup, Race(description, datasets.Tokens, 19_200, 16, 2, _IN_MEMORY), target=5.5)
 
 
 def images(setup: Setup) -> Section:
     description = "Float images of 3 x 224 x 224, from memory"
-    return _throughput(setup, Race(description, datasets.Images, 4096, 64, 2, _IN_MEMORY), target=3)
+    return _throughput(setup, Race(description, datasets.Images, 4096, 64, 2, _IN_MEMORY), target=6, memory=1.3)
 
 
 def jpeg(setup: Setup) -> Section:
     description = "JPEGs of 500 x 375, decoded and cropped by Pillow"
-    return _throughput(setup, Race(description, datasets.Jpegs, 2560, 64, 2, _PARALLEL), target=1.25)
+    return _throughput(setup, Race(description, datasets.Jpegs, 2560, 64, 2, _PARALLEL), target=1.6, memory=1.3)
+
+
+def training(setup: Setup) -> Section:
+    description = "A folder of JPEGs, with a random resized crop, a flip and colour jitter, that a small CNN trains on"
+    dataset = partial(datasets.ImageFolder, files=datasets.write_image_folder(setup.folder))
+    contenders = [ours(2), stock(2), stock(0), spdl_by_batch(2), grain_by_batch(threads=2)]
+    return _throughput(setup, Race(description, dataset, 1024, 32, 2, contenders, trains=True), target=1)
 
 
 def remote(setup: Setup) -> Section:
@@ -76,21 +86,79 @@ def remote(setup: Setup) -> Section:
         grain_by_sample(128),
     ]
     delay_ms = setup.scaled(100)
-    far, near = (partial(Objects, store=Website(*setup.server, delay)) for delay in (delay_ms, 0))
+    far, near = _objects(setup, delay_ms), _objects(setup, 0)
     description = f"Objects of 4 KB over HTTPS, each answered after {delay_ms} ms"
-    return _throughput(setup, Race(description, far, 3072, 32, 4, contenders, rounds=3, reference=near), 18)
+    return _throughput(setup, Race(description, far, 3072, 32, 4, contenders, rounds=3, reference=near), 24)
+
+
+def slow_tail(setup: Setup) -> Section:
+    delay_ms, tail_ms = setup.scaled(50), setup.scaled(2000)
+    contenders = [ours(2, concurrency=16, hedge=True), ours(2, concurrency=16), spdl_by_sample(32), grain_by_sample(32)]
+    description = f"Objects of 4 KB over HTTPS, {delay_ms} ms away. One request in a hundred takes {tail_ms:,} ms"
+    slow, even, near = (_objects(setup, *delays) for delays in ((delay_ms, tail_ms), (delay_ms,), (0,)))
+    plan = Race(
+        description, slow, 2048, 32, 2, contenders, rounds=3, other_rounds=1, checked_share=1 / 16, reference=near
+    )
+    entries = setup.run(plan)
+    (usual,) = setup.run(replace(plan, dataset=even, contenders=contenders[:1]))
+    usual.contender = replace(usual.contender, setting=f"{usual.contender.setting}, with no slow request")
+    goal = Goal("throughput with hedge against no slow requests", entries[0].ratio(usual), "x", at_least=0.8)
+    return Section(_caption(plan, entries), race_table([entries[0], usual, *entries[1:]]), [goal])
+
+
+def tunes_itself(setup: Setup) -> Section:
+    delay_ms, contenders = setup.scaled(100), [ours(2, concurrency="auto"), ours(2, concurrency=32)]
+    far, near = _objects(setup, delay_ms), _objects(setup, 0)
+    description = f"Objects of 4 KB over HTTPS, {delay_ms} ms away"
+    plan = Race(description, far, 4096, 32, 2, contenders, rounds=3, checked_share=1 / 8, reference=near)
+    auto, fixed = entries = setup.run(plan)
+    goal = Goal('throughput of "auto" against concurrency=32', auto.ratio(fixed), "x", at_least=0.85)
+    return Section(_caption(plan, entries), race_table(entries), [goal])
+
+
+def _objects(setup: Setup, delay_ms: int, tail_ms: int = 0) -> Callable[..., Objects]:
+    return partial(Objects, store=Website(*setup.server, delay_ms, tail_ms))
 
 
 def no_workers(setup: Setup) -> Section:
     description = "The tabular rows, read in the main process"
     return _throughput(
-        setup, Race(description, datasets.Rows, 96_000, 64, 0, [ours(0), stock(0), stateful(0)], 7), 0.85
+        setup, Race(description, datasets.Rows, 96_000, 64, 0, [ours(0), stock(0), stateful(0)], 7), 0.95
     )
+
+
+def cheap_samples(setup: Setup) -> Section:
+    rows, goals = [], []
+    for job in overheads.JOBS:
+        ours, theirs, ratio = apart(partial(overheads.compare, job, setup.scaled(job.size), setup.rounds(7)))
+        milliseconds = [f"{1000 * seconds.median:,.1f}" for seconds in (ours, theirs)]
+        rows.append([job.name, job.description, *milliseconds, f"{ratio:.2f}"])
+        goals.append(Goal(f"throughput against torch's, {job.name}", ratio, "x", at_least=job.target))
+    head = ["Job", "Data", "resilient_loader, ms an epoch", "torch, ms an epoch", "Ratio"]
+    return Section("Samples that cost next to nothing, beside which the safeguards show.", table(head, rows), goals)
+
+
+def idle(setup: Setup) -> Section:
+    def weigh(contender: Contender, scales: Scales) -> int:
+        dataset = datasets.Images(setup.scaled(2048), contender.convert)
+        loaders = [contender.load(dataset, 64) for _ in range(2)]
+        for loader in loaders:
+            deque(loader, maxlen=0)
+        time.sleep(_IDLE_SECONDS)
+        return scales.added()
+
+    contenders = [make(2, persistent_workers=True) for make in (ours, stock)]
+    mine, theirs = (apart(partial(weigh, contender, Scales())) for contender in contenders)
+    caption = (
+        f"Two loaders of the float images, each with 2 persistent workers, {_IDLE_SECONDS} s after their epochs: ours "
+        f"add {mine / 1e6:,.0f} MB, and torch's {theirs / 1e6:,.0f} MB."
+    )
+    return Section(caption, "", [Goal("added memory against torch's", Spread.of([mine / theirs]), "x", at_most=1)])
 
 
 def session(setup: Setup) -> Section:
     description = "Objects of 4 KB over HTTPS, with no delay, through a pool that the parent has used"
-    dataset = partial(Objects, store=Website(*setup.server, delay_ms=0))
+    dataset = _objects(setup, 0)
     return _throughput(setup, Race(description, dataset, 3072, 32, 2, _workarounds("a new connection", 1 / 8), 3))
 
 
@@ -110,10 +178,17 @@ def _workarounds(verb: str, share: float) -> list[Contender]:
     ]
 
 
-def _throughput(setup: Setup, plan: Race, target: float | None = None) -> Section:
+def _throughput(setup: Setup, plan: Race, target: float | None = None, memory: float | None = None) -> Section:
     entries = setup.run(plan)
     goals = [Goal("throughput against torch's", entries[0].ratio(entries[1]), "x", at_least=target)] if target else []
+    goals += [_memory_goal(entries, memory)] if memory else []
     return Section(_caption(plan, entries), race_table(entries), goals, entries if target else [])
+
+
+def _memory_goal(entries: list[Entry], at_most: float) -> Goal:
+    return Goal(
+        "added memory against torch's", Spread.of([entries[0].memory / entries[1].memory]), "x", at_most=at_most
+    )
 
 
 def _caption(plan: Race, entries: list[Entry]) -> str:
@@ -135,7 +210,7 @@ def strings(setup: Setup) -> Section:
     mine, theirs = entries = setup.run(plan)
     goals = [
         Goal("time to the first batch against torch's", mine.ratio(theirs, "first_batch"), "x", at_most=1.2),
-        Goal("added memory against torch's", Spread.of([mine.memory / theirs.memory]), "x", at_most=1),
+        _memory_goal(entries, 1),
     ]
     return Section(_caption(plan, entries), race_table(entries), goals)
 
@@ -192,7 +267,7 @@ def hangs(setup: Setup) -> Section:
 WORKLOADS: dict[str, Callable[[Setup], Section]] = {
     workload.__name__: workload
     for workload in (
-        *(tabular, tokens, images, jpeg, remote, no_workers, session, archive),
-        *(resets, kill, hangs, start, strings),
+        *(training, tabular, tokens, images, jpeg, remote, slow_tail, tunes_itself, no_workers, cheap_samples),
+        *(session, archive, resets, kill, hangs, start, strings, idle),
     )
 }
