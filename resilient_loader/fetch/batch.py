@@ -68,3 +68,4 @@ class FetchedBatch(NamedTuple):
     tried: int  # samples asked for
     samples: int  # samples in the batch
     losses: tuple[SampleFailure, ...] = ()
+    concurrency: int = 0  # under "auto", the number that it has come to

@@ -22,6 +22,8 @@ from resilient_loader.events import Event
 from resilient_loader.fetch.batch import list_indices
 from resilient_loader.fetch.config import FetchConfig
 from resilient_loader.fetch.losses import LOST_IN_A_ROW
+from resilient_loader.fetch.map_style.sample import has_bulk_read
+from resilient_loader.fetch.map_style.window import batches_ahead
 from resilient_loader.iterators.context import EpochStart, IteratorContext
 from resilient_loader.iterators.loss_budget import LossBudget
 from resilient_loader.reporting import logger
@@ -33,7 +35,6 @@ from resilient_loader.transport.exceptions import unpack_error
 from resilient_loader.transport.messages import SampleFailure, WorkerState
 
 _SPARES = 16
-_WINDOWS = 4  # under concurrency, the samples asked for in advance, as a multiple of those in flight
 _HINT_AFTER = 3.0  # seconds of waiting
 
 END: Any = object()
@@ -47,6 +48,7 @@ class BaseIterator(TorchIterator):
         super().__init__(loader, self.tracker.sampler if self.tracker else None)
         self.reporter = self.history.reporter
         self._has_workers = loader.num_workers > 0
+        self._samples_in_a_batch = loader.batch_size
         self._needs_spares = self.options.on_error != "raise" and not self.is_stream
         self._recent: deque[Any] = deque(maxlen=_SPARES)
         self._read_ahead: deque[Any] = deque()
@@ -79,17 +81,19 @@ class BaseIterator(TorchIterator):
             for_checkpoints=self.tracker is not None,
             snapshot_every=self.tracker.snapshot_every if self.tracker else 1,
             has_delivered=self.reporter.snapshot().samples > 0,
+            found_concurrency=self.history.concurrency,
         )
 
-    def batches_in_flight(self, loader: DataLoader[Any]) -> int:
-        """Enough to keep `concurrency` samples going while one batch waits for a retry."""
-        if self.options.concurrency == 1:
+    def batches_in_flight(self) -> int:
+        """How many batches each process needs in hand for its `concurrency`, which "auto" keeps changing."""
+        concurrency = self.history.concurrency if self.options.concurrency == "auto" else self.options.concurrency
+        if concurrency == 1:
             return 1
-        size = loader.batch_size
+        size = self._samples_in_a_batch
         if size is None and self.batched:
             self._look_ahead(1)
-            size = sum(len(list_indices(item, batched=True)) for item in self._read_ahead)
-        return -(-_WINDOWS * self.options.max_concurrency // (size or 1)) + 1
+            size = self._samples_in_a_batch = sum(len(list_indices(item, batched=True)) for item in self._read_ahead)
+        return batches_ahead(concurrency, size or 1, in_bulk=self.batched and has_bulk_read(self.dataset))
 
     def next_indices(self) -> tuple[Any, tuple[Any, ...]]:
         """The sampler's next item, or END, and some other indices of this epoch that may replace a lost sample."""

@@ -22,6 +22,7 @@ class LoaderHistory:
     launch_history: LaunchHistory = field(default_factory=LaunchHistory)
     dataset_state: DatasetState | None = None  # without workers
     refused_file: Effect | None = None  # half written, and named by an error
+    concurrency: int = 1  # the number that "auto" has come to
 
     def state_of(self, dataset: Any) -> DatasetState:
         """Without workers, all epochs read the same dataset, so they share one."""

@@ -39,6 +39,7 @@ class MultiProcessIterator(BaseIterator):
         self._worker_count, self._in_order, self._timeout_seconds = loader.num_workers, loader.in_order, loader.timeout
         self._persistent = loader.persistent_workers
         self._prefetch_depth = loader.prefetch_factor
+        self._concurrencies: dict[int, int] = {}  # under "auto", by worker
         start = self.settle_start(self.base_seed, [WorkerState()] * self._worker_count, epoch=0)
         user_objects = collect_user_objects(
             self.dataset, loader.collate_fn, self.sharded_init(loader.worker_init_fn), self.options
@@ -54,7 +55,6 @@ class MultiProcessIterator(BaseIterator):
         try:
             self._pool.start(start.states, self.pinner())
             self.restart_sampler(loader)
-            self._prefetch_depth = max(self._prefetch_depth, self.batches_in_flight(loader))
             self._submit_first_tasks(start, first=0)
         except BaseException:
             self._close()
@@ -75,7 +75,7 @@ class MultiProcessIterator(BaseIterator):
         self._start, self._states = start, list(start.states)
         self._scheduler: Scheduler[ReceivedResult] = Scheduler(
             self._worker_count,
-            self._prefetch_depth,
+            max(self._prefetch_depth, self.batches_in_flight()),
             in_order=self._in_order,
             first=first,
             first_worker=start.first_worker,
@@ -138,6 +138,8 @@ class MultiProcessIterator(BaseIterator):
                 self._check_sharding(received, ended)
             if self._scheduler.has_room:
                 self._submit()
+            if received.result.concurrency not in (0, self._concurrencies.get(received.worker)):
+                self._follow_concurrency(received)
             if not ended:
                 return received
             if self.tracker:
@@ -146,6 +148,13 @@ class MultiProcessIterator(BaseIterator):
             raise RuntimeError("this DataLoader iterator's workers have been shut down")
         self._finish()
         raise StopIteration
+
+    def _follow_concurrency(self, received: ReceivedResult) -> None:
+        self._concurrencies[received.worker] = received.result.concurrency
+        self.history.concurrency = max(self._concurrencies.values())
+        self._scheduler.set_depth(max(self._prefetch_depth, self.batches_in_flight()))
+        while self.history.concurrency > 1 and self._scheduler.has_room and self._submit():
+            pass
 
     def _receive(self, deadline: float | None) -> None:
         self.interruptible = True

@@ -48,7 +48,7 @@ class SingleProcessIterator(BaseIterator):
         self._close = weakref.finalize(self, _close, os.getpid(), self._monitor, fetchers)
         user_objects = collect_user_objects(self.dataset, loader.collate_fn, None, self.options)
         start = self.settle_start(self.base_seed, [WorkerState()], epoch=0)
-        self._depth = self.batches_in_flight(loader)
+        self._depth = self.batches_in_flight()
         self._fetcher = build_fetcher(
             config,
             ResourceManager(user_objects, self.reporter.advise, in_worker=False),
@@ -100,6 +100,9 @@ class SingleProcessIterator(BaseIterator):
             self._used_up = None
             self._close()
             raise StopIteration
+        if fetched.concurrency:
+            self.history.concurrency = fetched.concurrency
+            self._depth = self.batches_in_flight()
         self.check_losses(None, fetched.tried, fetched.losses)
         batch = self._pin(fetched.batch) if self._pin else fetched.batch
         self.count(fetched.samples, time.perf_counter() - began, self._idle_meter.share())

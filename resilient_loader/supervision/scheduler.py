@@ -32,6 +32,9 @@ class Scheduler(Generic[T]):
     def is_empty(self) -> bool:
         return not self._outstanding
 
+    def set_depth(self, depth: int) -> None:
+        self._capacity = len(self._load) * depth
+
     def assign(self) -> tuple[int, int]:
         """The next task's number and worker."""
         if not self._in_order:

@@ -178,3 +178,4 @@ class TaskResult(NamedTuple):
     dropped_buffers: tuple[int, ...] = ()
     idle_share: float = 0.0  # the share of this batch's time that the worker spent waiting and not computing
     over_memory_limit: int = 0  # private bytes, if they are past `max_worker_memory`: the worker will exit
+    concurrency: int = 0  # under "auto", the number that it has come to

@@ -209,6 +209,8 @@ class Worker:
                 result = result._replace(
                     batch=batch, tried=fetched.tried, samples=fetched.samples, losses=fetched.losses
                 )
+                if fetched.concurrency:
+                    result = result._replace(concurrency=fetched.concurrency)
         except Exception as error:
             result = result._replace(error=self._pack_error(error), tried=len(getattr(request, "indices", ())))
         shared_bytes = sum(size for _, size in result.batch.buffers) if result.batch else 0
