@@ -197,7 +197,8 @@ class Options:
 
     def __post_init__(self) -> None:
         for name, spec in OPTIONS.items():
-            spec.check(name, getattr(self, name))
+            if (value := getattr(self, name)) is not spec.default:
+                spec.check(name, value)
         shared = tuple(tuple(item) if _is_address(item) else item for item in self.keep_shared)
         object.__setattr__(self, "keep_shared", shared)
 

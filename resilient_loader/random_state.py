@@ -1,13 +1,13 @@
 """Save and restore the global generators of torch, `random` and `numpy.random`, and in a worker those of the GPUs.
 
-A retry needs the state from just before its sample, so `mark` runs for every sample and must be cheap.
+A retry needs the state from just before its sample, so a `Marker` reads it for every sample and must be cheap.
 """
 
 from __future__ import annotations
 
 import contextlib
 import random
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,10 +21,10 @@ from resilient_loader.compat.rng_memory import (
     TwisterState,
     copy_torch_memory,
     numpy_reader,
-    official_torch_state,
     python_reader,
     read_numpy_state,
     read_python_state,
+    read_torch_state,
     torch_state_from,
 )
 from resilient_loader.compat.rng_memory import plain as plain
@@ -50,22 +50,49 @@ class GlobalRngState(NamedTuple):
         return GlobalRngState._make(mine if mine != theirs else None for mine, theirs in zip(self, later, strict=True))
 
 
-Mark = tuple[Any, ...]  # The same facts as in a `GlobalRngState`, in a form that only this process can read.
+class Marker(NamedTuple):
+    """Notes some of the generators' states for a fraction of the cost of `save`, in case that they are needed."""
+
+    names: tuple[str, ...]  # fields of `GlobalRngState`
+    mark: Callable[[], Any]
+
+    def state_at(self, mark: Any, others: GlobalRngState) -> GlobalRngState:
+        states = dict(zip(self.names, mark if len(self.names) > 1 else [mark], strict=True))
+        if "torch" in states:
+            states["torch"] = torch_state_from(states["torch"])
+        return others._replace(**states)
 
 
 def save() -> GlobalRngState:
-    gpus = cuda.rng_states() if get_worker_info() else None
-    return GlobalRngState(official_torch_state(), read_python_state(), read_numpy_state(), gpus)
+    return GlobalRngState(read_torch_state(), read_python_state(), read_numpy_state(), _read_gpus())
 
 
-def mark() -> Mark:
-    """A third of the cost of `save`, for a state that is seldom needed. `state_at` does the rest of the work."""
-    gpus = cuda.rng_states() if get_worker_info() else None
-    return copy_torch_memory(), read_python_state(), read_numpy_state(), gpus
+def _read_gpus() -> cuda.RngStates | None:
+    return cuda.rng_states() if get_worker_info() else None
 
 
-def state_at(earlier: Mark) -> GlobalRngState:
-    return GlobalRngState(torch_state_from(earlier[0]), *earlier[1:])
+EVERY_GENERATOR = Marker(
+    GlobalRngState._fields, lambda: (copy_torch_memory(), read_python_state(), read_numpy_state(), _read_gpus())
+)
+_ONE_GENERATOR = {
+    "torch": Marker(("torch",), copy_torch_memory),
+    "python": Marker(("python",), read_python_state),
+    "numpy": Marker(("numpy",), read_numpy_state),
+}
+
+
+def marker_for(names: Collection[str]) -> Marker | None:
+    """The cheapest one that covers these fields of `GlobalRngState`."""
+    if len(names) == 1:
+        return _ONE_GENERATOR.get(next(iter(names)), EVERY_GENERATOR)
+    return EVERY_GENERATOR if names else None
+
+
+def moved_since(state: GlobalRngState) -> set[str]:
+    """The fields of `state` that are no longer current."""
+    if (now := save()) == state:
+        return set()
+    return {name for name, old, new in zip(state._fields, state, now, strict=True) if old != new}
 
 
 def restore(state: GlobalRngState) -> None:

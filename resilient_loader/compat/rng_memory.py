@@ -117,6 +117,17 @@ def _torch_shortcut() -> tuple[Callable[[], bytes], Callable[[bytes], bytes]]:
     return official_torch_state, bytes
 
 
+def read_torch_state() -> bytes:
+    """The global generator's official state. It is asked for only if the generator has moved since the last call."""
+    global _latest_torch_state
+    memory, (known, state) = copy_torch_memory(), _latest_torch_state
+    if memory != known:
+        state = official_torch_state()
+        if memory == copy_torch_memory():  # No other thread has drawn in between.
+            _latest_torch_state = memory, state
+    return state
+
+
 def _shortcut_or_official(shortcut: Callable[[], Reader], official: Callable[[Any], Any]) -> Reader:
     try:
         return shortcut()
@@ -125,6 +136,7 @@ def _shortcut_or_official(shortcut: Callable[[], Reader], official: Callable[[An
 
 
 _TorchStateBytes = ctypes.c_char * torch.default_generator.get_state().numel()
+_latest_torch_state = b"", b""
 copy_torch_memory, torch_state_from = _torch_shortcut()
 python_reader = _shortcut_or_official(_python_shortcut, _official_python_state)
 numpy_reader = _shortcut_or_official(_numpy_shortcut, _official_numpy_state)

@@ -55,7 +55,7 @@ class SerialExecutor:
     """Runs samples in turn, on the caller's thread.
 
     A retry needs a snapshot from just before its sample. One is taken before each, except while samples are near-free:
-    after the first thousand, it then has only the half that samples have moved, the global generators or the
+    after the first thousand, it then has only what samples have moved, of the global generators and the
     attributes. Thousands of attributes are left out too. A sample that lacks its snapshot is retried with its batch.
     """
 
@@ -82,7 +82,7 @@ class SerialExecutor:
     def end(self, request: BatchRequest) -> None:
         seen = self._seen
         seen.samples += len(request.indices)
-        seen.draws = seen.draws or random_state.save() != self._before.rng
+        seen.drawn |= random_state.moved_since(self._before.rng)
         if self._before.attributes is not NOTHING:
             seen.moved_attributes |= self.attributes.has_moved_since(self._before.attributes)
         slow = time.perf_counter() - self._began > _NEAR_FREE * len(request.indices)
@@ -95,23 +95,25 @@ class SerialExecutor:
         """The usual case. The first attempt is made inline, because each call here shows beside near-free samples."""
         source, status_row, attributes, samples = self._samples.source, self._status_row, self.attributes, []
         seen = self._seen
-        saves_rng = seen.can_afford_saving or seen.draws or self._redoes_batch
+        saves_all = seen.can_afford_saving or self._redoes_batch
+        marker = random_state.EVERY_GENERATOR if saves_all else random_state.marker_for(seen.drawn)
+        take_mark = marker and marker.mark
         saves_values = before.attributes is not NOTHING and (
             self._redoes_batch or (attributes.is_cheap and (seen.can_afford_saving or seen.moved_attributes))
         )
         (rng, values), mark = before, None
         for position, index in enumerate(request.indices):
             status_row[POSITION] = position
-            if saves_rng and position:
-                mark = random_state.mark()
+            if take_mark and position:
+                mark = take_mark()
             if saves_values and position:
                 values = attributes.snapshot()
             try:
                 samples.append(source[index])
             except Exception as error:
-                rng = random_state.state_at(mark) if mark else rng
-                unsaved = position and not saves_rng and random_state.save() != rng
-                unsaved = unsaved or (position and not saves_values and attributes.has_moved_since(values))
+                rng = marker.state_at(mark, rng) if marker and position else rng
+                unsaved = position > 0 and not random_state.moved_since(rng).issubset(marker.names if marker else ())
+                unsaved = unsaved or (position > 0 and not saves_values and attributes.has_moved_since(values))
                 if unsaved and self._samples.retrier.policy.is_retryable(error):
                     self._redoes_batch = True
                     raise RedoBatch(error) from None

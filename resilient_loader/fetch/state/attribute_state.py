@@ -21,7 +21,7 @@ import os
 import pickle
 import struct
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from resilient_loader.fetch.state import own_generators
@@ -63,7 +63,7 @@ class SeenOfSamples:
 
     samples: int = 0
     can_afford_saving: bool = True
-    draws: bool = False  # from the global generators
+    drawn: set[str] = field(default_factory=set)  # the global generators, as fields of `GlobalRngState`
     moved_attributes: bool = False
 
 
