@@ -6,7 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from resilient_loader.errors import WorkerError, name_index
+from resilient_loader.errors import WorkerError
+from resilient_loader.fetch.naming import name_indices, name_sample
+from resilient_loader.resources.effects.opened import OpenedFiles, data_files
 from resilient_loader.retry.policy import GaveUp
 from resilient_loader.retry.transient import is_transient
 from resilient_loader.transport.batches import pack
@@ -41,6 +43,7 @@ class BatchRequest:
     failed: dict[int, bytes] = field(default_factory=dict)  # positions that the supervisor has given up
     one_at_a_time: bool = False  # so that a crash shows which sample caused it
     dataset: Any = None  # where it is known, labels say what an index stands for in it
+    opened: OpenedFiles | None = None  # likewise, which files a sample had opened
 
     def index_at(self, position: int) -> Any:
         return self.indices[position] if position < len(self.indices) else self.spares[position - len(self.indices)]
@@ -52,9 +55,12 @@ class BatchRequest:
     def label(self, position: int = WHOLE_BATCH) -> WorkLabel:
         if position < 0 and len(self.indices) != 1:
             more = f" and {len(self.indices) - _NAMED_INDICES} more" if len(self.indices) > _NAMED_INDICES else ""
-            return WorkLabel(f"the batch with {name_index(list(self.indices[:_NAMED_INDICES]))}{more}")
+            return WorkLabel(f"the batch with {name_indices(self.indices[:_NAMED_INDICES], more, self.dataset)}")
         index = self.index_at(max(position, 0))
-        return WorkLabel(name_index(index), index)
+        return WorkLabel(name_sample(index, self.dataset, data_files(self.paths_at(position))), index)
+
+    def paths_at(self, position: int) -> Sequence[Any]:
+        return self.opened.paths_of((self.number, max(position, 0))) if self.opened else ()
 
 
 def list_indices(item: Any, batched: bool) -> Sequence[Any]:

@@ -13,7 +13,7 @@ import math
 import signal
 from collections import Counter, deque
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from resilient_loader.resources.effects.files import has_unseen_end
 from resilient_loader.resources.effects.safety import Judgement, Recovery, Safety, judge
@@ -50,6 +50,7 @@ class PoolFacts:
     shares_locks: bool = False  # The dataset holds multiprocessing locks or queues.
     stateful: bool = False  # The dataset has `state_dict`.
     may_lose_items: bool = False  # as `stream_recovery` may allow
+    outline: Any = None  # of the dataset, for naming samples
     lost_a_worker: bool = False
     objection: str | None = None  # to a fresh interpreter, if one has been considered
     start_seconds: float | None = None  # the longest that a first worker has taken to deliver its first batch
@@ -145,8 +146,12 @@ class RestartPolicy:
         return decisive[0] if safety is Safety.UNSAFE else None
 
     def inherit(self, effects: list[Effect], threads: list[ThreadState]) -> None:
-        """Keep the effects of a dead worker that its replacement must check."""
+        """Keep the effects of a dead worker that its replacement must check, and the files of the samples it was on."""
         self.left_behind += self._judge_restart(effects, threads).effects
+        units = [unit for unit in map(self.unit_at, threads) if unit.position >= 0 and not self._is_stream]
+        opened = [Effect(EffectKind.OPENED_FILE, *unit, "") for unit in units]  # These ask it to note their files.
+        opened += [it for it in effects if it.kind is EffectKind.OPENED_FILE and (it.task, it.position) in units]
+        self.left_behind += [effect for effect in opened if effect not in self.left_behind]
 
     def _judge_restart(self, effects: list[Effect], threads: list[ThreadState]) -> Judgement:
         return judge(Recovery.RESTART, self.undelivered(effects, threads), may_lose_items=self.facts.may_lose_items)

@@ -105,7 +105,8 @@ def locate(unit: WorkUnit, policy: RestartPolicy, config: FetchConfig) -> tuple[
     if config.is_stream:
         return f"on {name_index(unit.position)} of its stream", unit.position
     item, spares = unpack(task.indices)
-    label = BatchRequest(task.number, item, list_indices(item, config.batched), spares).label(unit.position)
+    request = BatchRequest(task.number, item, list_indices(item, config.batched), spares, dataset=policy.facts.outline)
+    label = request.label(unit.position)
     doing = {COLLATE: "while collating", IDLE: "before delivering"}.get(unit.position, "on")
     return f"{doing} {label.name}", label.index
 

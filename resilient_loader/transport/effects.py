@@ -21,6 +21,7 @@ class EffectKind(enum.IntEnum):
     SHARED_QUESTION = 3  # so does a pipe that outlives this process
     SHARED_ANSWER = 4  # an answer was read from such a pipe, perhaps not to its end
     ITEM_TAKEN = 5  # an item was taken from a queue or a pipe, or is being waited for
+    OPENED_FILE = 6  # a file was opened for reading, which does no harm, but helps to name the sample
 
 
 class Effect(NamedTuple):

@@ -60,6 +60,7 @@ class SampleFetcher:
 
         def attempt() -> Any:
             nonlocal rewind
+            self.retrier.effects.opened.forget((request.number, position))
             if rewind is not None:
                 return rewind.redo(read, self.retrier.may_repeat)
             try:

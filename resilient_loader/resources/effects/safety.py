@@ -32,6 +32,7 @@ _RULES = {  # for RETRY, SKIP and RESTART
     EffectKind.SHARED_QUESTION: (_UNSAFE, _UNSAFE, _UNSAFE),
     EffectKind.SHARED_ANSWER: (_CHECK, _CHECK, _CHECK),
     EffectKind.ITEM_TAKEN: (_UNSAFE, _SAFE, _UNSAFE),
+    EffectKind.OPENED_FILE: (_SAFE, _SAFE, _SAFE),
 }
 
 _OWN_CLIENT = "Wrap it in resilient_loader.per_worker(lambda: ...), so that each retry and each worker gets a new one"

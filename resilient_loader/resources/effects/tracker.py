@@ -7,6 +7,7 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Sequence
+from types import FrameType
 from typing import Any
 
 from resilient_loader.compat import linux
@@ -14,6 +15,7 @@ from resilient_loader.errors import ReplayError, ResourceError
 from resilient_loader.resources.effects import abandoned, connections
 from resilient_loader.resources.effects.channels import ChannelUse, follow_channels
 from resilient_loader.resources.effects.files import FileWrites, Stamp, has_unseen_end, without_markers
+from resilient_loader.resources.effects.opened import OpenedFiles
 from resilient_loader.resources.effects.requests import SEND_EVENT, RequestLog, follow_clients
 from resilient_loader.resources.effects.safety import Recovery, Safety, explain, hazard, judge
 from resilient_loader.resources.manager import ResourceManager, waits_on_processes
@@ -64,7 +66,8 @@ class EffectTracker:
         self.files = FileWrites(status.effects, self.requests.on_side_effect)
         self.channels = ChannelUse(status.effects, self.stamp, among_workers=num_workers > 1 and linux.AVAILABLE)
         self.channels.channels = follow_channels(resources.first_graph, _current_channel_use)
-        self._inherited = self._watch(inherited, None)
+        self.opened = OpenedFiles(status.effects, [it for it in inherited if it.kind is EffectKind.OPENED_FILE])
+        self._inherited = self._watch([it for it in inherited if it.kind is not EffectKind.OPENED_FILE], None)
         _add_audit_hook()
         follow_clients()
         if self._in_worker:
@@ -81,6 +84,13 @@ class EffectTracker:
     def stamp(self) -> Stamp:
         row = thread_row() or self._first_row
         return row[TASK], row[POSITION]
+
+    def on_open(self, frame: FrameType, path: Any, mode: str | None, flags: int) -> None:
+        stamp = self.stamp()
+        # A stream may read ahead, so the file that it opens need not be that of the sample which fails.
+        if not (flags & (os.O_WRONLY | os.O_CREAT) or self._is_stream):
+            self.opened.on_open(path, frame, stamp)
+        self.files.on_open(path, mode, flags, frame, stamp)
 
     def on_http_send(self, data: object) -> None:
         self.requests.on_send(data, self.stamp())
@@ -136,6 +146,7 @@ class EffectTracker:
         """Raises if this task was a predecessor's, and a file that it left unfinished may have reached the batch."""
         self.files.end_task(task, keep_open_files=self._is_stream)
         self.channels.end_task(task)
+        self.opened.end_task(task)
         self.requests.is_replaying = False
         self.requests.raise_if_hidden(task)
         if read := self.files.abandoned_and_read:
@@ -181,7 +192,7 @@ def _current_channel_use() -> ChannelUse | None:
 
 
 _HANDLERS: dict[str, Callable[..., None]] = {
-    "open": lambda tracker, frame, path, mode, flags: tracker.files.on_open(path, mode, flags, frame, tracker.stamp()),
+    "open": EffectTracker.on_open,
     "subprocess.Popen": lambda tracker, frame, _, args, cwd, env: tracker.files.on_program(
         args, cwd, frame, tracker.stamp()
     ),
