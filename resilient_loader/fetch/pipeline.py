@@ -152,7 +152,7 @@ class _Tracked:
             self._effects.end_task(request.number)
 
     def submit(self, request: BatchRequest) -> None:
-        request.dataset = self._dataset_state.dataset
+        request.dataset, request.opened = self._dataset_state.dataset, self._effects.opened
         self._fetcher.submit(request)
 
     def state(self) -> WorkerState:

@@ -12,6 +12,7 @@ from typing import Any, cast
 from resilient_loader.compat.torch_internals import Pinner
 from resilient_loader.events import Event
 from resilient_loader.fetch.config import FetchConfig
+from resilient_loader.fetch.naming import outline
 from resilient_loader.fetch.state.dataset_state import is_stateful
 from resilient_loader.reporting import Reporter
 from resilient_loader.resources.manager import waits_on_processes
@@ -41,7 +42,7 @@ class WorkerPool:
         reporter: Reporter,
     ):
         self._config, self._reporter = config, reporter
-        self._stateful = is_stateful(user_objects["dataset"])
+        self._stateful, self._outline = is_stateful(user_objects["dataset"]), outline(user_objects["dataset"])
         self._launchers = LauncherSelector(config, user_objects, context, launch_history, reporter)
         self._arrived: deque[Output] = deque()
         self._supervisor: Supervisor | None = None
@@ -52,6 +53,7 @@ class WorkerPool:
         facts = PoolFacts(
             self._launchers.forks, waits_on_processes(graph.handles), self._stateful, self._config.may_lose_items
         )
+        facts.outline = self._outline
         self._supervisor = Supervisor(
             self._config, launcher, self._reporter, states, pinner, facts=facts, after_stop=self._close_launchers
         )
