@@ -14,6 +14,7 @@ from resilient_loader.fetch.map_style.executors import Executor, SerialExecutor,
 from resilient_loader.fetch.map_style.fetcher import BulkFetcher, MapFetcher
 from resilient_loader.fetch.map_style.lazy_state import SparingFetcher
 from resilient_loader.fetch.map_style.sample import SampleFetcher, has_bulk_read, single_samples
+from resilient_loader.fetch.profiling.profiler import Profiler
 from resilient_loader.fetch.retrying.attempts import AttemptLog, UncarriedState
 from resilient_loader.fetch.retrying.retrier import Retrier
 from resilient_loader.fetch.state.dataset_state import DatasetState
@@ -38,6 +39,7 @@ def build_fetcher(
     state: WorkerState,
     report: Callable[[SampleFailure | Advice], None],
     inspector: WaitInspector,
+    profiler: Profiler,
     collate: Callable[[Any], Any],
     serialize: Callable[[Any], Any] = lambda batch: batch,
     initialize: Callable[[Retrier], None] = lambda retrier: None,
@@ -53,6 +55,7 @@ def build_fetcher(
         status: Where each thread shows the watchdog which sample it is on.
         report: Hears of each retry and each piece of advice, on any thread.
         inspector: Is told where to find this fetcher's requests.
+        profiler: Is shown the samples and the collating, to time them.
         serialize: Turns a collated batch into what `fetch` returns.
         initialize: A worker's own start-up. It runs before `state` is restored, because it seeds the generators.
         interrupted: The fetcher that left `state` was killed, and may have read on.
@@ -83,12 +86,14 @@ def build_fetcher(
 
     def checked_collate(samples: Any) -> Any:
         effects.requests.raise_if_hidden(status_row[TASK])  # After an error here, the whole batch is fetched again.
-        return collate(samples)
+        return profiler.collate(collate, samples)
 
     if config.is_stream:
         state = begin_at_given_state(state, dataset_state, config)
         effects.requests.is_replaying = interrupted or state.progress is not None
-        source = StreamSource(dataset_state, config.batch_size, config.drop_last, checked_collate, retrier, status_row)
+        source = StreamSource(
+            dataset_state, config.batch_size, config.drop_last, checked_collate, retrier, status_row, profiler
+        )
 
         def make(source: StreamSource, serialize: Callable[[Any], Any]) -> Fetcher:
             if config.options.stream_recovery != "exact":
@@ -99,6 +104,7 @@ def build_fetcher(
         return _Tracked(stream, dataset_state, retrier, state)
 
     samples = SampleFetcher(single_samples(dataset, config), config, retrier)
+    profiler.follow(samples, is_threaded=config.num_threads > 1)
     serial = SerialExecutor(samples, dataset_state.attributes, status_row)
     executor: Executor = ThreadExecutor(serial, samples, config, retrier, status) if config.num_threads > 1 else serial
     in_bulk = config.batched and config.num_threads == 1 and has_bulk_read(dataset)

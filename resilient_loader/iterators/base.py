@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import itertools
-import logging
 import sys
 import time
 from collections import deque
@@ -25,6 +24,8 @@ from resilient_loader.fetch.losses import LOST_IN_A_ROW
 from resilient_loader.fetch.map_style.sample import has_bulk_read
 from resilient_loader.fetch.map_style.window import batches_ahead
 from resilient_loader.iterators.context import EpochStart, IteratorContext
+from resilient_loader.iterators.diagnosis.bottleneck import hint_at_bottleneck
+from resilient_loader.iterators.diagnosis.profile import LoopProfile
 from resilient_loader.iterators.loss_budget import LossBudget
 from resilient_loader.reporting import logger
 from resilient_loader.resources.effects import abandoned
@@ -35,7 +36,6 @@ from resilient_loader.transport.exceptions import unpack_error
 from resilient_loader.transport.messages import SampleFailure, WorkerState
 
 _SPARES = 16
-_HINT_AFTER = 3.0  # seconds of waiting
 
 END: Any = object()
 
@@ -52,11 +52,11 @@ class BaseIterator(TorchIterator):
         self._needs_spares = self.options.on_error != "raise" and not self.is_stream
         self._recent: deque[Any] = deque(maxlen=_SPARES)
         self._read_ahead: deque[Any] = deque()
-        self._waited = self._waited_on_io = 0.0
-        self._began = time.perf_counter()
+        self.profile = self.history.profile = LoopProfile.of(loader, self.options, self.history.profile)
 
     def settle_start(self, base_seed: int, states: list[WorkerState], epoch: int) -> EpochStart:
         """Reset what belongs to one epoch. Returns where the epoch begins, which a checkpoint may have moved."""
+        self.profile.begin_epoch()
         if (file := self.history.refused_file) and file in abandoned.still_there():
             raise (ReplayError if self.is_stream else ResourceError)(explain(file))
         self._budget = LossBudget(self.options.max_failure_rate, None if self.is_stream else self.dataset)
@@ -114,7 +114,9 @@ class BaseIterator(TorchIterator):
 
     def _next_copy(self) -> Any:
         """A sampler may yield an iterator, or refill the list that it yielded, and a retry needs the indices again."""
+        began = time.perf_counter()
         item = END if self._drained else next(self.indices, END)
+        self.profile.sampling += time.perf_counter() - began
         self._drained = item is END and not self._has_workers  # only with workers does torch ask again
         if isinstance(item, list | np.ndarray):
             return copy.copy(item)
@@ -123,6 +125,7 @@ class BaseIterator(TorchIterator):
         return list(item) if self.batched and isinstance(item, Iterator) else item
 
     def before_raising(self) -> None:
+        self.profile.pause()
         self.history.refused_file = abandoned.remember_named_by(sys.exc_info()[1]) or self.history.refused_file
         self.reporter.summarise()
 
@@ -139,17 +142,14 @@ class BaseIterator(TorchIterator):
             event = Event(kind="lost", message=loss.message, worker=worker, index=index, error=cause)
             tell_user(self.options.on_event, [self.reporter.record(event)])
 
-    def count(self, samples: int, waited: float, idle_share: float) -> None:
-        self.reporter.count_batch(samples, waited)
-        self._waited += waited
-        self._waited_on_io += waited * idle_share
-        if self._waited > _HINT_AFTER:
-            mostly = self._waited > (time.perf_counter() - self._began) / 2 and self._waited_on_io > 0.75 * self._waited
-            if mostly and self.options.concurrency == 1 and not self.is_stream and not self.reporter.has_recovered:
-                hint = "the training loop mostly waits for samples, and they mostly wait for I/O"
-                advice = "concurrency=16 would keep 16 of them in flight at once in each process"
-                self.reporter.advise("concurrency", f"{hint}: {advice}", logging.INFO)
-            self._waited, self._waited_on_io, self._began = 0.0, 0.0, time.perf_counter()
+    def count(self, samples: int, ready_at: float | None = None) -> None:
+        """The loop has waited for this batch since `profile.asked_at`. A worker had finished it at `ready_at`."""
+        now, profile = time.perf_counter(), self.profile
+        self.reporter.count_batch(samples, now - profile.asked_at)
+        if ready_at is not None:
+            profile.receiving += now - max(profile.asked_at, ready_at)
+        if profile.count(now):
+            hint_at_bottleneck(profile, self.dataset, self.reporter)
 
 
 def tell_user(on_event: Callable[[Event], object] | None, events: Iterable[Event]) -> None:

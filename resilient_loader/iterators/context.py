@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 from resilient_loader.fetch.state.dataset_state import DatasetState
+from resilient_loader.iterators.diagnosis.profile import LoopProfile
 from resilient_loader.options import Options
 from resilient_loader.reporting import Reporter
 from resilient_loader.supervision.pool import LaunchHistory
@@ -23,6 +24,7 @@ class LoaderHistory:
     dataset_state: DatasetState | None = None  # without workers
     refused_file: Effect | None = None  # half written, and named by an error
     concurrency: int = 1  # the number that "auto" has come to
+    profile: LoopProfile | None = None
 
     def state_of(self, dataset: Any) -> DatasetState:
         """Without workers, all epochs read the same dataset, so they share one."""

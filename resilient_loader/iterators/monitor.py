@@ -1,9 +1,10 @@
-"""Report retries and stalls when there are no workers, and so no supervisor."""
+"""Report retries and stalls, and sample lines, when there are no workers, and so no supervisor."""
 
 from __future__ import annotations
 
 import _thread
 import contextlib
+import functools
 import os
 import sys
 import threading
@@ -16,6 +17,8 @@ from resilient_loader.events import Event
 from resilient_loader.fetch.batch import BatchRequest
 from resilient_loader.fetch.config import FetchConfig
 from resilient_loader.fetch.map_style.thread_pool import thread_of
+from resilient_loader.fetch.profiling.lines import EAGER_INTERVAL
+from resilient_loader.fetch.profiling.profiler import Profiler
 from resilient_loader.fetch.streams.reader import stream_label
 from resilient_loader.fetch.waits.inspector import WaitInspector
 from resilient_loader.iterators.base import tell_user
@@ -71,12 +74,19 @@ class _Watcher:
     def _watch_until_idle(self) -> None:
         last = last_used = time.monotonic()
         while last - last_used < _IDLE_SECONDS:
-            time.sleep(_INTERVAL)
+            self._sample_lines(until=last + _INTERVAL)
             elapsed, last = time.monotonic() - last, time.monotonic()
             woken, self._woken = self._woken, False
             busy = [monitor.check(elapsed) for monitor in list(self.monitors)]
             if woken or any(busy):
                 last_used = last
+
+    def _sample_lines(self, until: float) -> None:
+        while (left := until - time.monotonic()) > 0:
+            is_eager = any(monitor.profiler.lines.is_eager for monitor in list(self.monitors))
+            time.sleep(interval := min(left, EAGER_INTERVAL) if is_eager else left)
+            for monitor in list(self.monitors):
+                monitor.profiler.lines.look(monitor.status, monitor.caller, interval)
 
 
 _watcher = _Watcher()
@@ -90,24 +100,33 @@ class FetchMonitor:
     It holds no reference to the iterator, which the watcher would keep alive.
     """
 
-    def __init__(self, config: FetchConfig, reporter: Reporter) -> None:
+    def __init__(self, config: FetchConfig, reporter: Reporter, profiler: Profiler) -> None:
+        self.profiler = profiler
         self.status = StatusPage.private(config.num_threads)
         self.pending: deque[BatchRequest] = deque()  # submitted, and not yet used up
         self.events: deque[Event] = deque()  # for `on_event`, which runs only on the caller's thread
         self._options, self._is_stream, self._reporter = config.options, config.is_stream, reporter
         self.inspector = WaitInspector(self.status, is_stream=config.is_stream, in_worker=False)
-        limit, auto = self._options.stall_seconds or 0, self._options.watchdog_timeout == "auto"
-        self._watchdog = Watchdog(limit, _Unobserved(), patient=False)
-        self._requests = RequestTimer(limit) if auto else None
         self._logger: threading.Thread | None = None  # of the latest stall
-        self._is_watched = bool(self._options.stall_seconds)
-        self.begin_call()
+        self._is_watched = True
+        self.caller = threading.get_ident()
+        _watcher.watch(self)
+
+    # These two are made on the watcher's thread, which a short epoch never meets.
+    @functools.cached_property
+    def _watchdog(self) -> Watchdog:
+        return Watchdog(self._options.stall_seconds or 0, _Unobserved(), patient=False)
+
+    @functools.cached_property
+    def _requests(self) -> RequestTimer | None:
+        return RequestTimer(self._options.stall_seconds or 0) if self._options.watchdog_timeout == "auto" else None
 
     def begin_call(self) -> None:
-        """The calling thread is about to run the user's code."""
+        """The calling thread is about to fetch a batch."""
         self.caller = threading.get_ident()
         if self._is_watched:
             _watcher.watch(self)
+        self.profiler.begin()
 
     def report(self, message: SampleFailure | Advice) -> None:
         if isinstance(message, Advice):
@@ -137,6 +156,8 @@ class FetchMonitor:
         """On the watcher's thread: report a stall if there is one, and say whether the user's code is running."""
         threads = self.status.thread_states()
         busy = any(thread.position != IDLE for thread in threads)
+        if not self._options.stall_seconds:
+            return busy
         alarm = self._watchdog.tick(elapsed, threads, has_work=busy)
         if self._requests:
             self.inspector.inspect(self.caller)

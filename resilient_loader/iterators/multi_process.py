@@ -84,6 +84,7 @@ class MultiProcessIterator(BaseIterator):
         self._opening_checksums: dict[int, int] = {}
         while self._scheduler.has_room and self._submit():
             pass
+        self.profile.note_started()
 
     def _submit(self) -> bool:
         item, spares = self.next_indices()
@@ -97,10 +98,10 @@ class MultiProcessIterator(BaseIterator):
         return True
 
     def next_batch(self) -> Any:
-        began = time.perf_counter()
+        self.profile.asked_at = time.perf_counter()
         received = self._next_result()
         try:
-            batch = self._unpack_batch(received, began)
+            batch = self._unpack_batch(received)
         except Exception:
             self._mark_delivered(received)
             raise
@@ -112,7 +113,7 @@ class MultiProcessIterator(BaseIterator):
         if self.tracker:
             self.tracker.delivered(received.result.number - self._scheduler.first, received.worker, received.state)
 
-    def _unpack_batch(self, received: ReceivedResult, began: float) -> Any:
+    def _unpack_batch(self, received: ReceivedResult) -> Any:
         result = received.result
         self.check_losses(received.worker, result.tried, result.losses)
         if result.batch is None:
@@ -120,7 +121,9 @@ class MultiProcessIterator(BaseIterator):
         if result.number == self._scheduler.first:
             self._pool.note_delivered(self._first_item)
         batch = received.pinned[0] if received.pinned else unpack(result.batch, received.storages)
-        self.count(result.samples, time.perf_counter() - began, result.idle_share)
+        if result.timings:
+            self.profile.add(result.timings, received.worker)
+        self.count(result.samples, result.ready_at)
         return batch
 
     def _next_result(self) -> ReceivedResult:

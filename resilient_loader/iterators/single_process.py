@@ -15,7 +15,6 @@ from resilient_loader.fetch.config import collect_user_objects
 from resilient_loader.fetch.fetcher import Fetcher
 from resilient_loader.fetch.pipeline import build_fetcher
 from resilient_loader.fetch.state.dataset_state import DatasetState
-from resilient_loader.fetch.waits.idleness import IdleMeter
 from resilient_loader.iterators.base import END, BaseIterator
 from resilient_loader.iterators.context import IteratorContext
 from resilient_loader.iterators.monitor import FetchMonitor
@@ -39,8 +38,8 @@ class SingleProcessIterator(BaseIterator):
         self.shard_in_place()
         config = self.make_config(loader, self.base_seed)
         self._pin = self.pinner()
-        self._idle_meter = IdleMeter()
-        self._monitor = FetchMonitor(config, self.reporter)
+        self._profiler = self.profile.profiler
+        self._monitor = FetchMonitor(config, self.reporter, self._profiler)
         self._status_row, self._pending = self._monitor.status.status_rows[0], self._monitor.pending
         self._submitted = 0
         self._used_up: int | None = None  # the number of the batch that the current call has used up
@@ -57,6 +56,7 @@ class SingleProcessIterator(BaseIterator):
             state=start.states[0],
             report=self._monitor.report,
             inspector=self._monitor.inspector,
+            profiler=self._profiler,
             collate=loader.collate_fn,
             left_behind=abandoned.still_there(),
         )
@@ -67,6 +67,7 @@ class SingleProcessIterator(BaseIterator):
             self._status_row[POSITION] = IDLE
         if self.tracker:
             self.tracker.delivered(None, 0, self._fetcher.state())
+        self.profile.note_started()
 
     def _dataset_state(self) -> DatasetState:
         dataset_state = self.history.state_of(self.dataset)
@@ -91,7 +92,7 @@ class SingleProcessIterator(BaseIterator):
         return batch
 
     def _next_batch(self) -> Any:
-        began = time.perf_counter()
+        self.profile.asked_at = time.perf_counter()
         self._monitor.begin_call()
         while len(self._pending) < self._depth and self._submit():
             pass
@@ -105,7 +106,9 @@ class SingleProcessIterator(BaseIterator):
             self._depth = self.batches_in_flight()
         self.check_losses(None, fetched.tried, fetched.losses)
         batch = self._pin(fetched.batch) if self._pin else fetched.batch
-        self.count(fetched.samples, time.perf_counter() - began, self._idle_meter.share())
+        if self._profiler.is_timing:
+            self.profile.add(self._profiler.finish(fetched.samples))
+        self.count(fetched.samples)
         return batch
 
     def _submit(self) -> bool:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from resilient_loader.events import Kind
 from resilient_loader.random_state import GlobalRngState
 from resilient_loader.transport.effects import Effect
+from resilient_loader.transport.timings import Timings
 
 
 class HeldChecksums(NamedTuple):
@@ -176,6 +177,7 @@ class TaskResult(NamedTuple):
     samples: int = 0
     losses: tuple[SampleFailure, ...] = ()
     dropped_buffers: tuple[int, ...] = ()
-    idle_share: float = 0.0  # the share of this batch's time that the worker spent waiting and not computing
+    timings: Timings | None = None  # since the last result that had them
+    ready_at: float = 0.0  # by `time.perf_counter`, which is the same in all processes
     over_memory_limit: int = 0  # private bytes, if they are past `max_worker_memory`: the worker will exit
     concurrency: int = 0  # under "auto", the number that it has come to

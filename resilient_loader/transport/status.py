@@ -11,6 +11,7 @@ import mmap
 import os
 import sys
 import threading
+import time
 import uuid
 import weakref
 from collections.abc import Iterator
@@ -39,9 +40,9 @@ _HEADER_CELLS = 15
     REACHED_POSITION,
 ) = range(_HEADER_CELLS)
 # A row's cells: the task's number, the position in it, a count of heartbeats, the kernel's id for its thread unless
-# that is the main one, an `Awaited`, and the watchdog's `RequestOrder`.
-_ROW_CELLS = 6
-TASK, POSITION, BEATS, THREAD, AWAITED, ORDER = range(_ROW_CELLS)
+# that is the main one, an `Awaited`, the watchdog's `RequestOrder`, and its nanoseconds in `watchdog_paused`.
+_ROW_CELLS = 7
+TASK, POSITION, BEATS, THREAD, AWAITED, ORDER, PAUSED = range(_ROW_CELLS)
 # A position is that of a sample in its batch or stream, or else one of these.
 IDLE, BOOT, SETUP, WHOLE_BATCH, COLLATE = range(-1, -6, -1)
 
@@ -114,9 +115,11 @@ def set_thread_row(status_row: memoryview) -> None:
 def watchdog_paused(status_row: memoryview) -> Iterator[None]:
     """Stop the watchdog's clock for this row. Use it while waiting for another thread, whose own clock is running."""
     position, status_row[POSITION] = status_row[POSITION], IDLE
+    began = time.perf_counter_ns()
     try:
         yield
     finally:
+        status_row[PAUSED] += time.perf_counter_ns() - began
         status_row[BEATS] += 1
         status_row[POSITION] = position
 

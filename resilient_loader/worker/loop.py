@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import queue
 import threading
+import time
 from collections.abc import Iterator
 from typing import Any
 
@@ -14,10 +15,10 @@ from resilient_loader.fetch.batch import BatchRequest, WorkLabel, list_indices
 from resilient_loader.fetch.config import FetchConfig, UserObjects
 from resilient_loader.fetch.fetcher import Fetcher
 from resilient_loader.fetch.pipeline import build_fetcher
+from resilient_loader.fetch.profiling.profiler import Profiler
 from resilient_loader.fetch.retrying.attempts import AttemptLog
 from resilient_loader.fetch.retrying.retrier import Retrier
 from resilient_loader.fetch.state.dataset_state import DatasetState
-from resilient_loader.fetch.waits.idleness import IdleMeter
 from resilient_loader.fetch.waits.inspector import WaitInspector
 from resilient_loader.resources.attribute_snapshot import AttributeSnapshot
 from resilient_loader.resources.effects.tracker import NeedsNewWorker
@@ -48,8 +49,10 @@ from resilient_loader.transport.status import (
     TASK,
     StatusPage,
 )
+from resilient_loader.transport.timings import Timings
 from resilient_loader.worker import backup_guard
 from resilient_loader.worker.memory_limit import MemoryLimit
+from resilient_loader.worker.observations import Observations
 from resilient_loader.worker.rng_advice import RepeatedDrawDetector
 
 Inheritance = tuple[ObjectGraph, Isolation | None]  # what a fork has from its parent, and must make its own
@@ -76,7 +79,8 @@ class Worker:
         self._buffer_pool = BufferPool(channel.send_descriptor, self._releases) if config.shares_buffers else None
         self._collation = batches.DirectCollation(self._buffer_pool)
         self._memory_limit = MemoryLimit(config.options.max_worker_memory)
-        self._idle_meter = IdleMeter()
+        self.profiler = Profiler(in_worker=True)
+        self._observations = Observations(self._dataset, config, self._id)
         self._repeated_draws: RepeatedDrawDetector | None = None
         self._fetcher: Fetcher | None = None  # None if the set-up failed
         self._setup_error: bytes | None = None
@@ -103,7 +107,10 @@ class Worker:
             self._status.header[FINISHED_A_TASK] = 1
             if result.batch is not None:
                 self._send_advice()
-            self._channel.send(result)
+            if result.timings:
+                self.profiler.send(self._channel.send, result)
+            else:
+                self._channel.send(result)
             if result.over_memory_limit:
                 return
 
@@ -122,6 +129,7 @@ class Worker:
             state=state,
             report=self._channel.send,
             inspector=self.inspector,
+            profiler=self.profiler,
             collate=self._collate,
             serialize=lambda batch: batches.pickle_batch(batch, self._buffer_pool),
             initialize=lambda retrier: self._initialize(graph, retrier),
@@ -200,6 +208,7 @@ class Worker:
 
     def _run_task(self, task: Task, request: BatchRequest | Exception, fetcher: Fetcher) -> TaskResult:
         result = TaskResult(task.number, {})
+        self.profiler.begin(is_first=task.epoch != self._epoch)
         try:
             if isinstance(request, Exception):
                 raise request
@@ -217,9 +226,13 @@ class Worker:
         return result._replace(
             changes=self._state_changes(fetcher),
             dropped_buffers=self._buffer_pool.trim(shared_bytes) if self._buffer_pool else (),
-            idle_share=self._idle_meter.share(),
             over_memory_limit=self._check_memory() if result.batch else 0,
+            timings=self._timings(result.samples) if result.batch and self.profiler.is_timing else None,
+            ready_at=time.perf_counter(),
         )
+
+    def _timings(self, samples: int) -> Timings:
+        return self._observations.add_to(self.profiler.finish(samples))
 
     def _follow_epoch(self, task: Task, fetcher: Fetcher) -> None:
         if task.epoch != self._epoch:

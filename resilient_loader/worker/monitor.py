@@ -1,4 +1,4 @@
-"""A worker's second thread: it tells the watchdog what only this process can see, and ends the worker."""
+"""A worker's second thread: it shows what only this process can see, samples lines, and ends the worker."""
 
 from __future__ import annotations
 
@@ -6,12 +6,14 @@ import contextlib
 import os
 import sys
 import threading
+import time
 import traceback
 from collections.abc import Iterator
 from multiprocessing.connection import wait
 from types import FrameType
 
 from resilient_loader.compat import linux, tcp, torch_internals
+from resilient_loader.fetch.profiling.lines import EAGER_INTERVAL
 from resilient_loader.fetch.waits.inspector import SILENCE_SECONDS
 from resilient_loader.transport.endpoints import WorkerEndpoints
 from resilient_loader.transport.status import (
@@ -31,8 +33,14 @@ def monitor(endpoints: WorkerEndpoints, status: StatusPage, workers: list[Stoppa
     """`workers` is empty until the user's objects have arrived."""
     status.header[MONITOR_THREAD] = threading.get_native_id()
     hang_up = HangUp(endpoints.lifeline, endpoints.channel)
-    while not (hang_up.wait(_INTERVAL) if linux.AVAILABLE else wait([endpoints.lifeline], _INTERVAL)):
+    interval, inspected_at = EAGER_INTERVAL, time.monotonic()
+    while not (hang_up.wait(interval) if linux.AVAILABLE else wait([endpoints.lifeline], interval)):
         if workers:
+            lines = workers[0].profiler.lines
+            lines.look(status, threading.main_thread().ident, interval)
+            interval = EAGER_INTERVAL if lines.is_eager else _INTERVAL
+        if workers and time.monotonic() - inspected_at > _INTERVAL - EAGER_INTERVAL / 2:
+            inspected_at = time.monotonic()
             stands_still = workers[0].inspector.inspect(threading.main_thread().ident)
             status.header[ALL_WAIT_FOR_LOCKS] = workers[0].inspector.all_wait_for_locks
             if stands_still and linux.AVAILABLE:

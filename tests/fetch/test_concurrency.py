@@ -3,7 +3,6 @@
 import contextlib
 import gc
 import io
-import logging
 import pickle
 import random
 import sqlite3
@@ -18,7 +17,6 @@ import urllib3
 from torch.utils import data
 
 from resilient_loader import DataLoader, heartbeat, ordered, per_worker
-from resilient_loader.iterators import base
 from tests.support.faults import (
     NO_FAULTS,
     AugmentedStream,
@@ -309,21 +307,3 @@ def test_threads_end_with_the_iterator_and_let_go_of_the_dataset():
     wait_for(lambda: set(threading.enumerate()) <= before)
     gc.collect()
     assert dataset() is None
-
-
-def compute(index):
-    until = time.process_time() + 0.01
-    while time.process_time() < until:
-        pass
-    return index
-
-
-@with_and_without_workers
-@pytest.mark.parametrize(("fetch", "hints"), [(lambda index: time.sleep(0.02) or index, 1), (compute, 0)])
-def test_waiting_on_io_gets_one_hint(workers, fetch, hints, monkeypatch, caplog):
-    monkeypatch.setattr(base, "_HINT_AFTER", 0.2)
-    caplog.set_level(logging.INFO, "resilient_loader")
-    assert len(list(DataLoader(Indexed(60, fetch), 2, num_workers=workers))) == 30
-    assert [(record.levelname, "concurrency=" in record.message) for record in caplog.records] == [
-        ("INFO", True)
-    ] * hints

@@ -14,6 +14,7 @@ from resilient_loader.checksum import Checksum, checksum_of
 from resilient_loader.errors import annotate
 from resilient_loader.fetch.batch import FetchedBatch, WorkLabel
 from resilient_loader.fetch.losses import Lost, limit_losses
+from resilient_loader.fetch.profiling.profiler import Profiler
 from resilient_loader.fetch.retrying.retrier import Retrier
 from resilient_loader.fetch.state.dataset_state import DatasetState
 from resilient_loader.fetch.streams.held_samples import HeldSamples
@@ -44,6 +45,7 @@ class StreamSource:
     collate: Callable[[Any], Any]
     retrier: Retrier
     status_row: memoryview
+    profiler: Profiler
 
 
 def stream_label(position: int) -> WorkLabel:
@@ -174,12 +176,12 @@ class StreamReader:
     def _read_samples(self, count: int) -> None:
         """Stops early at the end of the stream, and after a sample that is lost."""
         status_row, batch, before = self._source.status_row, self.partial_batch, len(self.partial_batch)
-        iterator, read_ahead = self.iterator, self._read_ahead
+        iterator, read_ahead, take = self.iterator, self._read_ahead, self._source.profiler.clocked_next()
         try:
             try:
                 for position in range(self.samples, self.samples + count):
                     status_row[POSITION] = position
-                    batch.append(read_ahead.pop() if read_ahead else next(iterator))
+                    batch.append(read_ahead.pop() if read_ahead else take(iterator))
             finally:
                 if read := len(batch) - before:
                     self.samples, self.tried, self._just_failed = self.samples + read, self.tried + read, None
