@@ -6,6 +6,7 @@ import contextlib
 import functools
 import inspect
 import random
+import sys
 import traceback
 from collections.abc import Callable, Iterable, Iterator
 from types import FunctionType
@@ -195,10 +196,24 @@ def become_worker(worker_id: int, num_workers: int, base_seed: int, dataset: Any
     torch.set_num_threads(1)
     seed = base_seed + worker_id
     random.seed(seed)
-    torch.manual_seed(seed)
+    with _without_tracebacks():  # For each kind of accelerator, torch formats the stack: milliseconds in a new fork.
+        torch.manual_seed(seed)
     np.random.seed(_utils.worker._generate_state(base_seed, worker_id))
     info = _utils.worker.WorkerInfo(id=worker_id, num_workers=num_workers, seed=seed, dataset=dataset)
     _utils.worker._worker_info = info
+
+
+@contextlib.contextmanager
+def _without_tracebacks() -> Iterator[None]:
+    earlier = vars(sys).get("tracebacklimit")
+    sys.tracebacklimit = 0
+    try:
+        yield
+    finally:
+        if earlier is None:
+            del sys.tracebacklimit
+        else:
+            sys.tracebacklimit = earlier
 
 
 def forget_worker_info() -> None:

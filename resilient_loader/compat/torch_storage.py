@@ -1,4 +1,4 @@
-"""The private reference counts of memory that torch shares: on a GPU, or by file name (the "file_system" strategy)."""
+"""The private parts of torch's storages, mostly the reference counts of those shared on a GPU or by file name."""
 
 from __future__ import annotations
 
@@ -7,7 +7,11 @@ import os
 import weakref
 from typing import Any
 
+import torch
 from torch.multiprocessing import reductions
+
+# `storage[start:stop]`, without the check in Python that it is not on the meta device.
+slice_of: Any = torch._C.StorageBase.__getitem__  # type: ignore[misc]
 
 _NO_COUNTER = b"/resilient_loader.no_counter"  # torch ignores a missing counter, as that of a sender which has ended
 

@@ -176,7 +176,9 @@ class MultiProcessIterator(BaseIterator):
     def _finish(self) -> None:
         if self.tracker:
             self.tracker.finished()
-        if not self._persistent:
+        if self._persistent:
+            self._pool.end_epoch()
+        else:
             self._close()
 
     def _check_sharding(self, received: ReceivedResult, ended: bool) -> None:

@@ -68,6 +68,10 @@ class WorkerPool:
         self._launchers.first_task = self._launchers.first_task or task
         self._supervisor.submit(worker, task)
 
+    def end_epoch(self) -> None:
+        assert self._supervisor is not None
+        self._supervisor.end_epoch()
+
     @property
     def processes(self) -> list[Process]:
         slots = self._supervisor.slots if self._supervisor else []
@@ -78,6 +82,8 @@ class WorkerPool:
         assert self._supervisor is not None
         while True:
             if not self._arrived:
+                if self._supervisor.outbox.empty():
+                    self._supervisor.return_buffers()
                 timeout = deadline and max(deadline - time.monotonic(), 0)
                 try:
                     # Taken and stored within one call into C, so that no signal handler runs in between.

@@ -22,9 +22,12 @@ from resilient_loader.supervision.stalls.health import HealthCheck
 from resilient_loader.supervision.stalls.policy import FAILURES, StallVerdict
 from resilient_loader.supervision.stalls.watchdog import TICK, Alarm, give_up_seconds
 from resilient_loader.supervision.worker_process import WorkerProcess
+from resilient_loader.transport.buffers import BufferMap
+from resilient_loader.transport.channel import EarlyWrite
 from resilient_loader.transport.exceptions import unpack_error
 from resilient_loader.transport.messages import (
     Advice,
+    FreeMemory,
     NewBuffer,
     RestartRequest,
     SampleFailure,
@@ -71,6 +74,7 @@ class WorkerSlot:
         self.worker: WorkerProcess | None = None
         self.latest_process: Process | None = None  # dead or alive
         self._entered_at = time.monotonic()
+        self._has_worked = False  # since `free_memory`
         self._wait: _Wait | None = None
         self._health: HealthCheck | None = None
         # After a stall, this slot alone uses the candidate. It becomes the pool's once the stalled task is done.
@@ -86,13 +90,33 @@ class WorkerSlot:
         """The longest that the supervisor may sleep before it calls `poll`."""
         return poll_interval(self._seconds_in_state()) if self.state in POLLED else TICK
 
-    def submit(self, task: Task) -> None:
+    def early_write(self, task: Task) -> EarlyWrite | None:
+        """What `submit` would send, if it can be sent now. For the training loop's thread, while the other sleeps."""
+        if self.state is not SlotState.RUNNING or (worker := self.worker) is None or worker.channel.has_unsent:
+            return None
+        release = worker.buffers.take_released()
+        return EarlyWrite(worker.channel, [release, task] if release else [task])
+
+    def submit(self, task: Task, early: EarlyWrite | None = None) -> None:
         self._policy.add_task(task)
+        self._has_worked = True
         self._outbox.deliver_failed_results()
-        if self._policy.pending and (worker := self.connected_worker):
-            if release := worker.buffers.take_released():
-                worker.channel.post(release)
+        if early:
+            early.post_rest()
+        elif self._policy.pending and (worker := self.connected_worker):
+            self.return_buffers()
             worker.channel.post(task)
+
+    def return_buffers(self) -> None:
+        if (worker := self.connected_worker) and (release := worker.buffers.take_released()):
+            worker.channel.post(release)
+
+    def free_memory(self) -> None:
+        """If the worker has run out of tasks, give up its buffers on both sides, and the heap that it has kept."""
+        if (worker := self.connected_worker) and self._has_worked and not self._policy.pending:
+            self.return_buffers()
+            worker.buffers, self._has_worked = BufferMap(), False
+            worker.channel.post(FreeMemory())
 
     def set_launcher(self, launcher: Launcher | BaseException, problem: LauncherProblem) -> None:
         """Take the reply to a `LauncherRequest`."""

@@ -32,6 +32,8 @@ class SlotState(enum.Enum):
     AWAITING_LAUNCHER = enum.auto()  # The training loop's thread has been asked for another launcher.
     CLOSED = enum.auto()  # The pool has shut down.
 
+    __hash__ = object.__hash__  # Enum's own is written in Python, and the sets below are consulted for every message.
+
 
 _ENDINGS = {SlotState.EXITING, SlotState.RETIRING, SlotState.KILLING}
 

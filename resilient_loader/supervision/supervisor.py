@@ -1,9 +1,10 @@
-"""The thread that talks to the workers. The training loop uses only its two queues, so Ctrl-C loses no message."""
+"""The thread that talks to the workers. The training loop leaves all bookkeeping to it, so Ctrl-C loses nothing."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
+import math
 import queue
 import selectors
 import threading
@@ -34,13 +35,14 @@ from resilient_loader.transport.messages import Task, WorkerState
 
 _EXIT_SECONDS = 5.0  # at shutdown, for each worker in turn as under torch, and then for SIGTERM to take effect
 _TICKS_PER_MEMORY_CHECK = 5
+_IDLE_SECONDS = 1.0  # without a new task in mid-epoch, after which the workers free their memory
 
 
 class Supervisor:
     """Owns the thread that drives all worker slots: it reads their channels, checks their health and refills them.
 
-    `start`, `submit`, `set_launcher` and `stop` are for the training loop's thread, which takes all that comes back
-    from `outbox`. The rest runs on the supervisor's thread. That thread waits only in `select`, and at shutdown.
+    The public methods are for the training loop's thread, which takes all that comes back from `outbox`.
+    The rest runs on the supervisor's thread. That thread waits only in `select`, and at shutdown.
     """
 
     def __init__(
@@ -63,7 +65,10 @@ class Supervisor:
         self._after_stop = after_stop
         self._pinner = pinner
         self._inbox: deque[Callable[[], None]] = deque()
+        self._written_early = 0  # how many of those are for tasks that `submit` has written in full
+        self._awake = threading.Lock()  # The thread holds this, except while it waits in `select`.
         self._stopping = False
+        self._idle_at = math.inf  # when the workers count as idle
         # Whoever takes this lock stops the workers. That is the supervisor's thread, unless it never ran.
         self._shutdown_claim = threading.Lock()
         self._thread = threading.Thread(target=self._run, name="resilient_loader.supervisor", daemon=True)
@@ -89,7 +94,30 @@ class Supervisor:
             raise
 
     def submit(self, worker: int, task: Task) -> None:
-        self._post(functools.partial(self.slots[worker].submit, task))
+        """Waking the thread costs as much as a small batch does. So while it sleeps, the task is written from here."""
+        slot, self._idle_at = self.slots[worker], time.monotonic() + _IDLE_SECONDS
+        if not self._awake.locked():
+            with self._awake:
+                is_next = len(self._inbox) == self._written_early and not self._stopping
+                if is_next and (early := slot.early_write(task)):
+                    # The command comes first: if Ctrl-C ends this, the supervisor's thread sends what is missing.
+                    self._inbox.append(functools.partial(slot.submit, task, early))
+                    if early.attempt():
+                        self._written_early += 1
+                    else:
+                        self._wake()
+                    return
+        self._post(functools.partial(slot.submit, task))
+
+    def return_buffers(self) -> None:
+        """Let the workers know now of large batches that the loop has dropped, so that they make no new buffers."""
+        for slot in self.slots:
+            if (worker := slot.worker) and worker.buffers.has_released_much:
+                self._post(slot.return_buffers)
+
+    def end_epoch(self) -> None:
+        """Have the workers free their memory, unless another epoch follows at once."""
+        self._idle_at = time.monotonic() + TICK
 
     def set_launcher(self, request: LauncherRequest, launcher: Launcher | BaseException) -> None:
         self._post(functools.partial(self.slots[request.worker].set_launcher, launcher, request.problem))
@@ -105,6 +133,9 @@ class Supervisor:
 
     def _post(self, command: Callable[[], None]) -> None:
         self._inbox.append(command)
+        self._wake()
+
+    def _wake(self) -> None:
         with contextlib.suppress(OSError):  # The socket is full of wakeups already, or the thread has stopped.
             self._wakeup_writer.send(b"!")
 
@@ -120,19 +151,23 @@ class Supervisor:
             annotate(error, "Raised in the loader's supervisor thread.")
             self.outbox.put(error)
         finally:
+            self._stopping = True
             self._stop_workers()
 
     def _supervise(self) -> None:
         last_tick, ticks = time.monotonic(), 0
         while not self._stopping:
-            self._read_channels()
-            self._run_commands()
-            if (elapsed := time.monotonic() - last_tick) >= TICK:
-                last_tick, ticks = last_tick + elapsed, ticks + 1
-                self._check_health(elapsed, measure_memory=ticks % _TICKS_PER_MEMORY_CHECK == 0)
-            self._poll_slots()
-            self._launch_workers()
-            self._flush_channels()
+            ready = self._selector.select(min(slot.poll_timeout for slot in self.slots))
+            with self._awake:
+                self._run_commands()  # These come first, because a result may be that of a task written early.
+                self._read_channels(ready)
+                if (elapsed := time.monotonic() - last_tick) >= TICK:
+                    last_tick, ticks = last_tick + elapsed, ticks + 1
+                    self._check_health(elapsed, measure_memory=ticks % _TICKS_PER_MEMORY_CHECK == 0)
+                    self._free_memory_if_idle()
+                self._poll_slots()
+                self._launch_workers()
+                self._flush_channels()
 
     def _finish_stack_dumps(self) -> None:
         """At shutdown, report the alarms that still wait for a stack. The slow sample may have been the last one."""
@@ -141,14 +176,16 @@ class Supervisor:
                 time.sleep(slot.poll_timeout)
                 slot.poll()
 
-    def _read_channels(self) -> None:
-        for key, events in self._selector.select(min(slot.poll_timeout for slot in self.slots)):
+    def _read_channels(self, ready: list[tuple[selectors.SelectorKey, int]]) -> None:
+        for key, events in ready:
             if key.data is None:
                 self._wakeup_reader.recv(4096)
             elif events & selectors.EVENT_READ:
                 key.data.read()
+        self._run_commands()  # The wakeup of one that has come meanwhile may just have been read.
 
     def _run_commands(self) -> None:
+        self._written_early = 0
         while self._inbox:
             self._inbox.popleft()()
 
@@ -158,10 +195,15 @@ class Supervisor:
             if measure_memory and (worker := slot.connected_worker):
                 worker.measure_size()
 
+    def _free_memory_if_idle(self) -> None:
+        for slot in self.slots if time.monotonic() >= self._idle_at else ():
+            slot.free_memory()
+
     def _poll_slots(self) -> None:
         for slot in self.slots:
             slot.poll()
-        self._reap_discarded()
+        if self._discarded:
+            self._reap_discarded()
 
     def _discard(self, backup: WorkerProcess) -> None:
         self._discarded.append(backup)

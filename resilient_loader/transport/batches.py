@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copyreg
 import ctypes
 import io
 import operator
@@ -12,6 +11,7 @@ import socket
 import threading
 from collections.abc import Sequence
 from multiprocessing import connection, resource_sharer
+from types import FunctionType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -26,6 +26,11 @@ from resilient_loader.transport.messages import Payload
 _PROTOCOL = pickle.DEFAULT_PROTOCOL  # as in torch's loader: it decides an array's byte order and whether it is writable
 
 _DUP_FD = getattr(resource_sharer, "DupFd", None)  # Windows has none.
+
+# `ctypes.memmove` lets go of the GIL, and getting that back from another thread takes longer than a small copy.
+_copy_with_gil: Any = ctypes.PYFUNCTYPE(None, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_size_t)(
+    ctypes.cast(ctypes.memmove, ctypes.c_void_p).value or 0
+)
 
 _unpacking = threading.local()
 
@@ -49,7 +54,7 @@ def pickle_batch(batch: object, buffer_pool: BufferPool | None) -> PickledBatch:
 
 def export_buffers(pickled: PickledBatch, buffer_pool: BufferPool | None) -> Payload:
     """Export the batch's buffers to the main process. One that the worker still has a view of is copied first."""
-    if buffer_pool is None:
+    if buffer_pool is None or not (pickled.buffers or pickled.descriptors):
         return Payload(pickled.data)
     pickled.reserved.clear()
     # Holding the reservations keeps the garbage collector from freeing a buffer in the middle of this.
@@ -138,7 +143,6 @@ class _BatchPickler(pickle.Pickler):
     """Pickles one batch, and collects the shared buffers and the descriptors that must be sent with it."""
 
     def __init__(self, file: io.BytesIO, buffer_pool: BufferPool | None) -> None:
-        self.dispatch_table = copyreg.dispatch_table | cpython.multiprocessing_reducers()
         super().__init__(file, _PROTOCOL)
         self._buffer_pool = buffer_pool
         self.buffers: list[tuple[Buffer, int]] = []
@@ -147,6 +151,14 @@ class _BatchPickler(pickle.Pickler):
 
     def reducer_override(self, obj: Any) -> Any:
         cls = type(obj)
+        if cls is FunctionType or cls is torch.dtype:
+            return NotImplemented
+        reduction = self._reduce(obj, cls)
+        if reduction is NotImplemented and (reduce := cpython.multiprocessing_reducers().get(cls)):
+            return reduce(obj)
+        return reduction
+
+    def _reduce(self, obj: Any, cls: type) -> Any:
         if (cls is torch.Tensor or cls is torch.nn.Parameter) and obj.is_cuda and obj.is_leaf:
             # torch sends a handle to the sender's memory, which is lost if that worker is replaced or killed.
             return _move_to_gpu, (obj.detach().cpu(), obj.get_device(), cls, obj.requires_grad)
@@ -179,7 +191,7 @@ class _BatchPickler(pickle.Pickler):
     def _reduce_storage(self, storage: torch.UntypedStorage) -> Any:
         size = storage.nbytes()
         if size < MIN_SHARED_BYTES or self._buffer_pool is None:
-            return _inline_storage, (bytes((ctypes.c_char * size).from_address(storage.data_ptr())) if size else b"",)
+            return _inline_storage, (ctypes.string_at(storage.data_ptr(), size) if size else b"",)
         buffer = self._buffer_pool.buffer_of(storage)
         if buffer is None:
             buffer, view = self._buffer_pool.copy_in(storage)
@@ -235,7 +247,7 @@ def _inline_storage(data: bytes) -> torch.UntypedStorage:
     storage = torch.UntypedStorage(len(data))  # aligned as torch aligns: some kernels round differently otherwise
     if not data:
         return storage
-    ctypes.memmove(storage.data_ptr(), data, len(data))
+    _copy_with_gil(storage.data_ptr(), data, len(data))
     return view_of(storage, len(data))
 
 

@@ -20,13 +20,14 @@ from typing import Any
 
 import torch
 
-from resilient_loader.compat import linux
+from resilient_loader.compat import linux, torch_storage
 from resilient_loader.transport.descriptors import Descriptor
 from resilient_loader.transport.messages import NewBuffer, ReleaseBuffers
 
 MIN_SHARED_BYTES = 32 << 10  # bytes; anything smaller is cheaper inside the message
 
 _RECENT_BATCHES = 16
+_SMALL_BYTES = 4 << 20  # of free buffers, which a worker may always keep
 _SENDING_SECONDS = 10.0  # for other processes of the same user to read the descriptors that were sent to them
 _MAX_LIVE_VIEWS = 4096  # Linux allows a process 65,530 mappings: past this, kept batches are copied out
 
@@ -49,7 +50,7 @@ def view_of(storage: torch.UntypedStorage, size: int, token: object = None) -> t
     The view owns the memory through an attribute and not just its data pointer, because sending a tensor to another
     process swaps that pointer, and numpy views of the old memory must stay valid.
     """
-    view: Any = storage[0:size]
+    view: Any = torch_storage.slice_of(storage, slice(size))
     view.keeps = (storage, token)
     return view  # type: ignore[no-any-return]
 
@@ -165,7 +166,7 @@ class BufferPool:
         """After a batch, drop the buffers that recent batches have not needed. Returns their ids."""
         self._batches += 1
         self._recent_sizes.append(batch_bytes)
-        allowance, dropped = 3 * max(self._recent_sizes), []
+        allowance, dropped = max(3 * max(self._recent_sizes), _SMALL_BYTES), []
         for buffer in sorted(self._local.values(), key=lambda buffer: -buffer.last_used):
             allowance -= buffer.size
             if allowance < 0 or self._batches - buffer.last_used > 4 * _RECENT_BATCHES:
@@ -222,6 +223,7 @@ class _BufferUse(weakref.ref[_ViewToken]):
     """
 
     buffer_id: int
+    size: int
     fork_count: int  # `_fork_count` when the use began
 
 
@@ -256,7 +258,7 @@ class BufferMap:
             return self._descriptors.pop(buffer_id)
         token = _ViewToken()
         self._in_use[buffer_id] = use = _BufferUse(token, self._ended.append)
-        use.buffer_id, use.fork_count = buffer_id, _fork_count
+        use.buffer_id, use.size, use.fork_count = buffer_id, size, _fork_count
         if len(_live_views) >= _MAX_LIVE_VIEWS:
             return view_of(self._mapped[buffer_id][0:size].clone(), size)
         _live_views.add(weakref.ref(token, _live_views.discard))
@@ -265,6 +267,11 @@ class BufferMap:
     def drop(self, buffer_ids: tuple[int, ...]) -> None:
         for buffer_id in buffer_ids:
             self._mapped.pop(buffer_id, None)
+
+    @property
+    def has_released_much(self) -> bool:
+        """Whether it is worth a message of its own to say so. Any thread may ask."""
+        return bool(self._ended) and sum(use.size for use in self._ended.copy()) >= _SMALL_BYTES
 
     def take_released(self) -> ReleaseBuffers | None:
         if not self._ended:

@@ -19,6 +19,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from resilient_loader.compat import linux
+from resilient_loader.transport.messages import Payload, ReleaseBuffers, Task, TaskResult
 
 T = TypeVar("T")
 
@@ -29,6 +30,9 @@ _MAX_UNREAD_DESCRIPTORS = 8
 _NO_SIGPIPE = getattr(socket, "MSG_NOSIGNAL", 0)
 # As plain numbers: arithmetic on the enums runs Python code, for each message.
 _CLOSE_ON_EXEC, _TRUNCATED = (int(getattr(socket, name, 0)) for name in ("MSG_CMSG_CLOEXEC", "MSG_CTRUNC"))
+
+_FREQUENT: tuple[type[tuple[Any, ...]], ...] = Task, TaskResult, ReleaseBuffers  # sent for every batch
+_PAYLOAD_AT: dict[type, int] = {Task: Task._fields.index("indices"), TaskResult: TaskResult._fields.index("batch")}
 
 _closed_in_forks: weakref.WeakSet[socket.socket] = weakref.WeakSet()
 
@@ -74,8 +78,27 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_close_after_fork)
 
 
+def _flatten(message: Any) -> tuple[int, Any]:
+    """A message's place in `_FREQUENT` and its fields, which pickle several times faster than its class; or else -1."""
+    if (cls := type(message)) not in _FREQUENT:
+        return -1, message
+    fields, position = list(message), _PAYLOAD_AT.get(cls)
+    if position is not None and fields[position]:
+        fields[position] = tuple(fields[position])
+    return _FREQUENT.index(cls), fields
+
+
+def _unflatten(code: int, fields: Any) -> Any:
+    if code < 0:
+        return fields
+    cls = _FREQUENT[code]
+    if (position := _PAYLOAD_AT.get(cls)) is not None and fields[position]:
+        fields[position] = tuple.__new__(Payload, fields[position])
+    return tuple.__new__(cls, fields)
+
+
 def frame(message: object) -> bytes:
-    body = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
+    body = pickle.dumps(_flatten(message), pickle.HIGHEST_PROTOCOL)
     return _LENGTH.pack(len(body)) + body
 
 
@@ -93,7 +116,7 @@ class Deframer:
                 end = body + _LENGTH.unpack_from(pending, start)[0]
                 if end > len(pending):
                     break
-                messages.append(pickle.loads(pending[body:end]))
+                messages.append(_unflatten(*pickle.loads(pending[body:end])))
                 start = end
         del self._pending[:start]
         return messages
@@ -163,8 +186,15 @@ class Channel:
     def has_message(self) -> bool:
         return bool(self._received)
 
+    @property
+    def has_unsent(self) -> bool:
+        return bool(self._unsent)
+
     def post(self, message: object) -> None:
         self._unsent += frame(message)
+
+    def post_bytes(self, data: bytes) -> None:
+        self._unsent += data
 
     def flush(self) -> bool:
         """Send as much of what was posted as the socket takes now. Returns whether everything has been sent."""
@@ -209,3 +239,24 @@ class Channel:
         if flags & _TRUNCATED:
             raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
         return size
+
+
+class EarlyWrite:
+    """Messages that the training loop's thread writes to a channel that has nothing unsent.
+
+    `attempt` may be cut short anywhere, or never be called: `post_rest` queues exactly what it has not written.
+    """
+
+    def __init__(self, channel: Channel, messages: Sequence[object]) -> None:
+        self._channel, self._data = channel, b"".join(map(frame, messages))
+        self._written: list[int] = []
+
+    def attempt(self) -> bool:
+        """Write as much as the socket takes now, and say whether that was all."""
+        with contextlib.suppress(OSError):
+            # Sent and noted within one call into C, so that no signal handler runs in between.
+            self._written.extend(map(self._channel.socket.send, [self._data], [_NO_SIGPIPE]))
+        return self._written == [len(self._data)]
+
+    def post_rest(self) -> None:
+        self._channel.post_bytes(self._data[sum(self._written) :])

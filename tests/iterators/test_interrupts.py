@@ -15,6 +15,7 @@ import torch
 from torch.utils.data import IterableDataset
 
 from resilient_loader import DataLoader
+from resilient_loader.transport.channel import EarlyWrite
 from tests.support.census import left_behind, session_members, take_census
 from tests.support.faults import Indexed, share, wait_for
 from tests.support.stage import Stage
@@ -228,3 +229,21 @@ def test_a_notebook_cell_can_be_interrupted_and_run_again(tmp_path):
             assert notebook.run("print(loader.stats.restarts)") == "0\n"
         assert len(during) == 4 and notebook.run("del loader") == ""
         wait_for(lambda: len(session_members(kernel)) == 1, 2)
+
+
+@pytest.mark.parametrize("after_writing", [False, True])
+def test_ctrl_c_while_a_task_is_written_leaves_persistent_workers_in_step(after_writing, monkeypatch):
+    attempt = EarlyWrite.attempt
+
+    def interrupted(early):
+        if after_writing:
+            attempt(early)
+        raise KeyboardInterrupt
+
+    loader = DataLoader(range(200), batch_size=None, num_workers=2, persistent_workers=True)
+    batches = iter(loader)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(EarlyWrite, "attempt", interrupted)
+        list(batches)
+    assert list(loader) == list(range(200))
+    assert loader.stats.restarts == 0

@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from resilient_loader.compat import linux
-from resilient_loader.transport.channel import Channel, Deframer, frame, socket_pair
+from resilient_loader.transport.channel import Channel, Deframer, EarlyWrite, frame, socket_pair
 
 SEEDED = settings(derandomize=True, database=None, deadline=None)
 small = st.recursive(
@@ -93,3 +93,21 @@ def test_descriptors_come_in_order_and_no_later_than_their_message(counts):
                 with open(receiver.descriptors.popleft(), "rb") as file:
                     assert os.fstat(file.fileno()).st_size == size and not os.get_inheritable(file.fileno())
         assert not receiver.descriptors
+
+
+@pytest.mark.parametrize("attempted", [True, False])
+@pytest.mark.parametrize("size", [10, 4 << 20])
+def test_an_early_write_arrives_once_however_far_it_got(size, attempted):
+    ours, theirs = socket_pair()
+    with ours, theirs:
+        sender, receiver = Channel(ours, blocking=False), Channel(theirs, blocking=False)
+        early = EarlyWrite(sender, ["first", bytes(size)])
+        if attempted:
+            assert early.attempt() == (size == 10)
+        early.post_rest()
+        sender.post("last")
+        arrived = []
+        while "last" not in arrived:
+            sender.flush()
+            arrived += receiver.poll() or []
+    assert arrived == ["first", bytes(size), "last"]
