@@ -43,6 +43,11 @@ def log(message: str, level: int = logging.WARNING) -> None:
     logger.log(level, "%s%s", "" if rank is None else f"[rank {rank}] ", scrub(message))
 
 
+def _level_of(kind: str) -> int:
+    """A healthy store has slow requests too, so a hedge is no cause for a warning."""
+    return logging.INFO if kind == "hedge" else logging.WARNING
+
+
 class _Totals:
     def __init__(self) -> None:
         self.samples = 0
@@ -119,7 +124,7 @@ class Reporter:
             if not in_full:
                 similar.unlogged, similar.latest = similar.unlogged + 1, event.message
         if in_full:
-            log(event.message)
+            log(event.message, _level_of(event.kind))
         elif now - similar.since > _SUMMARY_SECONDS:
             self.summarise()
         return event
@@ -127,11 +132,11 @@ class Reporter:
     def summarise(self) -> None:
         """Log one line for each group of similar events that have not been logged yet."""
         with _lock:
-            due = [(similar.unlogged, similar.latest) for similar in self._similar.values() if similar.unlogged]
+            due = [(kind, it.unlogged, it.latest) for (kind, _), it in self._similar.items() if it.unlogged]
             for similar in self._similar.values():
                 similar.unlogged, similar.since = 0, time.monotonic()
-        for count, latest in due:
-            log(latest if count == 1 else f"{count} more like this one: {latest}")
+        for kind, count, latest in due:
+            log(latest if count == 1 else f"{count} more like this one: {latest}", _level_of(kind))
 
     def advise(self, topic: str, message: str, level: int = logging.WARNING) -> None:
         """Log a message, unless this loader has already logged one on the same topic."""

@@ -10,6 +10,8 @@ from resilient_loader.options import Options
 
 UserObjects = dict[str, Any]
 
+_HEDGE_THREADS = 64  # for second tries, and for the losers that have not returned yet
+
 
 @dataclass(frozen=True)
 class FetchConfig:
@@ -44,8 +46,10 @@ class FetchConfig:
 
     @property
     def num_threads(self) -> int:
-        """The threads that run user code: the one that collates, and those of `concurrency`."""
-        return 1 + (self.options.max_concurrency if self.options.concurrency != 1 else 0)
+        """The threads that run user code: the one that collates, and at most so many for `concurrency`."""
+        if self.options.concurrency == 1:
+            return 1
+        return 1 + self.options.max_concurrency + _HEDGE_THREADS * self.options.hedge
 
     @property
     def plain(self) -> FetchConfig:

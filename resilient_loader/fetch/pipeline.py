@@ -9,11 +9,13 @@ from resilient_loader import random_state
 from resilient_loader.fetch.batch import BatchRequest, FetchedBatch
 from resilient_loader.fetch.config import FetchConfig
 from resilient_loader.fetch.fetcher import Fetcher
+from resilient_loader.fetch.map_style.bulk import WholeBatches
 from resilient_loader.fetch.map_style.carry_check import BatchRecorder, can_fetch_again, check_takeover
-from resilient_loader.fetch.map_style.executors import Executor, SerialExecutor, ThreadExecutor
+from resilient_loader.fetch.map_style.executors import Executor, SerialExecutor
 from resilient_loader.fetch.map_style.fetcher import BulkFetcher, MapFetcher
 from resilient_loader.fetch.map_style.lazy_state import SparingFetcher
-from resilient_loader.fetch.map_style.sample import SampleFetcher, has_bulk_read, single_samples
+from resilient_loader.fetch.map_style.sample import SampleFetcher, has_bulk_read
+from resilient_loader.fetch.map_style.thread_executor import ThreadExecutor
 from resilient_loader.fetch.profiling.profiler import Profiler
 from resilient_loader.fetch.retrying.attempts import AttemptLog, UncarriedState
 from resilient_loader.fetch.retrying.retrier import Retrier
@@ -103,11 +105,13 @@ def build_fetcher(
         stream = config.scanner.stream_fetcher(make, source, serialize) if config.scanner else make(source, serialize)
         return _Tracked(stream, dataset_state, retrier, state)
 
-    samples = SampleFetcher(single_samples(dataset, config), config, retrier)
+    samples = SampleFetcher(dataset, config, retrier)
     profiler.follow(samples, is_threaded=config.num_threads > 1)
     serial = SerialExecutor(samples, dataset_state.attributes, status_row)
-    executor: Executor = ThreadExecutor(serial, samples, config, retrier, status) if config.num_threads > 1 else serial
-    in_bulk = config.batched and config.num_threads == 1 and has_bulk_read(dataset)
+    in_bulk = config.batched and has_bulk_read(dataset)
+    executor: Executor = serial
+    if config.num_threads > 1 and not (in_bulk and config.scanner):  # A scanner makes its own bulk reads.
+        executor = ThreadExecutor(serial, samples, config, retrier, status, WholeBatches(dataset) if in_bulk else None)
     if config.scanner:
         parts = dataset_state, config, samples, executor, checked_collate, retrier, status_row
         scan = config.scanner.map_fetcher(*parts, serialize=serialize, in_bulk=in_bulk)

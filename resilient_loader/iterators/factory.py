@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from multiprocessing.process import BaseProcess
 from typing import Any, cast
 
@@ -14,11 +15,11 @@ from resilient_loader.iterators.context import IteratorContext
 from resilient_loader.iterators.multi_process import MultiProcessIterator
 from resilient_loader.iterators.single_process import SingleProcessIterator
 from resilient_loader.resources.object_graph import ObjectGraph
-from resilient_loader.resources.thread_safety import refuse_thread_unsafe
+from resilient_loader.resources.thread_safety import refuse_thread_unsafe, stays_at_one
 
 
 def make_iterator(loader: torch.utils.data.DataLoader[Any], iterator_context: IteratorContext) -> BaseIterator:
-    check_concurrency(loader, iterator_context)
+    iterator_context = check_concurrency(loader, iterator_context)
     if loader.num_workers == 0:
         return SingleProcessIterator(loader, iterator_context)
     loader.check_worker_number_rationality()
@@ -43,11 +44,20 @@ def _leave_to_torch(loader: torch.utils.data.DataLoader[Any], iterator_context: 
     return cast(BaseIterator, stock_iterator(loader))
 
 
-def check_concurrency(loader: torch.utils.data.DataLoader[Any], iterator_context: IteratorContext) -> None:
-    if iterator_context.options.concurrency == 1:
-        if iterator_context.options.hedge:
+def check_concurrency(loader: torch.utils.data.DataLoader[Any], iterator_context: IteratorContext) -> IteratorContext:
+    """The context to iterate with. If threads cannot read the dataset, a number raises, and "auto" becomes 1."""
+    options, advise = iterator_context.options, iterator_context.history.reporter.advise
+    if options.concurrency == 1:
+        if options.hedge:
             raise ValueError('hedge=True needs threads for its second tries: set concurrency above 1, or to "auto"')
-        return
-    if isinstance(loader.dataset, IterableDataset):
-        raise ValueError("concurrency needs a map-style dataset: a stream gives its samples one after the other")
-    refuse_thread_unsafe(ObjectGraph({"dataset": loader.dataset}), iterator_context.history.reporter.advise)
+        return iterator_context
+    try:
+        if isinstance(loader.dataset, IterableDataset):
+            raise ValueError("concurrency needs a map-style dataset: a stream gives its samples one after the other")
+        refuse_thread_unsafe(ObjectGraph({"dataset": loader.dataset}), advise)
+    except ValueError as refusal:
+        if options.concurrency != "auto":
+            raise
+        advise(*stays_at_one(refusal))
+        return iterator_context._replace(options=replace(options, concurrency=1, hedge=False))
+    return iterator_context

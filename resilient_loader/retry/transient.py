@@ -19,6 +19,8 @@ from resilient_loader.retry.causes import causes, get_path
 from resilient_loader.retry.clients import rules_for
 from resilient_loader.retry.clients.base import Client, Verdict, status_of
 
+THROTTLING_STATUSES = (429, 503)
+
 _HEADER_PATHS = (("headers",), ("response", "headers"), ("response", "ResponseMetadata", "HTTPHeaders"))
 _GROUP = getattr(builtins, "ExceptionGroup", ())  # new in Python 3.11
 
@@ -35,6 +37,14 @@ def is_transient(error: BaseException) -> bool:
 def is_expired_token(error: BaseException) -> bool:
     """Whether the server turned down credentials that a refresh could make valid."""
     return Verdict.EXPIRED_TOKEN in _verdicts(error)
+
+
+def is_throttling(error: BaseException) -> bool:
+    """Whether the server asks for fewer requests. Some of AWS's services say so in a code, with the status 400."""
+    return any(
+        status_of(link) in THROTTLING_STATUSES or "Throttl" in str(get_path(link, "response", "Error", "Code"))
+        for link in causes(error)
+    )
 
 
 def lacks_credentials(error: BaseException) -> bool:

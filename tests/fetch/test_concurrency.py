@@ -11,12 +11,14 @@ import threading
 import time
 import weakref
 
+import boto3
 import pytest
 import torch
 import urllib3
 from torch.utils import data
 
 from resilient_loader import DataLoader, heartbeat, ordered, per_worker
+from resilient_loader.fetch.map_style import pacing
 from tests.support.faults import (
     NO_FAULTS,
     AugmentedStream,
@@ -199,6 +201,74 @@ def test_a_pool_is_wide_enough_whenever_it_is_built(built, store):
     hooks = {"reinit_fn": connect} if built == "by a hook" else {}
     assert list(DataLoader(dataset, None, num_workers=1, concurrency=16, **hooks)) == list(map(payload, range(64)))
     assert len({request.connection for request in store.requests}) == 16
+
+
+@with_and_without_workers
+def test_a_client_that_is_built_on_first_use_is_built_once_and_gets_a_wide_pool(workers, store):
+    window = threading.Barrier(16, timeout=20)
+
+    def fetch(index):
+        if not clients:
+            keys = {"aws_access_key_id": "test", "aws_secret_access_key": "test", "region_name": "us-east-1"}
+            clients.append(boto3.Session(**keys).client("s3", endpoint_url=store.url()))
+        body = clients[0].get_object(Bucket="data", Key=str(index))["Body"]
+        window.wait()
+        return body.read(), len(clients)
+
+    clients = []
+    loader = DataLoader(Indexed(128, fetch), None, num_workers=workers, concurrency=16, collate_fn=tuple)
+    assert list(loader) == [(payload(index), 1) for index in range(128)]
+    assert len({request.connection for request in store.requests}) <= 17 * (workers or 1)
+
+
+def test_the_others_begin_as_soon_as_the_first_sample_has_sent_its_request(store, monkeypatch):
+    monkeypatch.setattr(pacing, "_PATIENCE", 60)
+    http, window = urllib3.PoolManager(), threading.Barrier(4, timeout=20)
+
+    def fetch(index):
+        return http.request("GET", f"{store.url()}/data/{index}").data, window.wait()
+
+    assert len(list(DataLoader(Indexed(4, fetch), None, concurrency=4))) == 4
+
+
+class PadsEachBatch:
+    def __init__(self, before=NO_FAULTS, after=NO_FAULTS):
+        self.before, self.after, self.transform = before, after, ordered(augment)
+
+    def __len__(self):
+        return 60
+
+    def __getitems__(self, indices):
+        for index in indices:
+            self.before(download(index))
+        return [(self.transform(index, self.after), torch.ones(max(indices))) for index in indices]
+
+
+@with_and_without_workers
+@pytest.mark.parametrize("concurrency", [4, "auto"])
+def test_getitems_gets_whole_batches_and_gives_torchs_bits_through_retries(workers, concurrency, tmp_path, caplog):
+    args = {"batch_size": 4, "shuffle": True, "num_workers": workers}
+    dataset = PadsEachBatch(Faults(tmp_path, {3: reset}), Faults(tmp_path, {7: reset, 41: reset}, times=2))
+    loader = DataLoader(dataset, concurrency=concurrency, backoff=0.001, **args)
+    assert run(loader) == run(data.DataLoader(PadsEachBatch(), **args))
+    assert loader.stats.retries == 5 and "ordered()" not in caplog.text
+
+
+@with_and_without_workers
+def test_getitems_loses_only_its_bad_sample(workers):
+    def epoch(concurrency):
+        dataset = PadsEachBatch(after=Faults(plan={9: corrupt}, times=None))
+        loader = DataLoader(dataset, 4, num_workers=workers, on_error="skip", concurrency=concurrency)
+        return run(loader), [failure.index for failure in loader.stats.failures]
+
+    assert epoch(4) == (epoch(1)[0], [9])
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_getitems_has_as_many_batches_in_flight_as_concurrency_says(workers):
+    dataset, window = Indexed(256, int), threading.Barrier(8, timeout=20)
+    dataset.__getitems__ = lambda indices: (window.wait(), indices)[1]
+    assert torch.cat(list(DataLoader(dataset, 16, num_workers=workers, concurrency=8))).tolist() == list(range(256))
 
 
 def test_a_hook_after_an_error_in_collate_runs_under_nobody(tmp_path):

@@ -12,6 +12,7 @@ from resilient_loader.errors import annotate
 from resilient_loader.fetch.batch import BatchRequest, FetchedBatch, WorkLabel
 from resilient_loader.fetch.config import FetchConfig
 from resilient_loader.fetch.losses import Lost, limit_losses
+from resilient_loader.fetch.map_style.bulk import WholeBatches
 from resilient_loader.fetch.map_style.executors import Executor, RedoBatch
 from resilient_loader.fetch.map_style.sample import SampleFetcher, labelled
 from resilient_loader.fetch.retrying.retrier import Retrier
@@ -42,7 +43,6 @@ class MapFetcher:
         self._dataset_state, self._config, self._samples, self._executor = dataset_state, config, samples, executor
         self._collate_fn, self._retrier, self._status_row = collate, retrier, status_row
         self._attributes = dataset_state.attributes
-        self._threaded = config.num_threads > 1
 
     def begin_epoch(self, epoch: int) -> None:
         pass
@@ -83,7 +83,7 @@ class MapFetcher:
         self._executor.close()
 
     def _rewind(self, before: RewindPoint, keep: Iterable[Variable] = ()) -> Rewind:
-        return Rewind(self._attributes, before, one_sample=False, counters=not self._threaded, keep=keep)
+        return Rewind(self._attributes, before, one_sample=False, counters=not self._retrier.has_threads, keep=keep)
 
     def _fetch_with_retries(self, request: BatchRequest, before: RewindPoint) -> FetchedBatch:
         try:
@@ -118,9 +118,10 @@ class MapFetcher:
                 raise Fatal(request.failure_at(position).error)
         samples, count, losses = self._read(request, before)
         self._status_row[POSITION] = COLLATE
-        with self._retrier.hook_lock.shared(self._status_row) if self._threaded else contextlib.nullcontext():
+        retrier = self._retrier
+        with retrier.hook_lock.shared(self._status_row) if retrier.has_threads else contextlib.nullcontext():
             batch = self._collate_fn(samples if self._config.batched else samples[0])
-        return FetchedBatch(batch, len(request.indices), count, losses)
+        return FetchedBatch(batch, len(request.indices), count, losses, self._executor.concurrency)
 
     def _read(self, request: BatchRequest, before: RewindPoint) -> tuple[Any, int, tuple[SampleFailure, ...]]:
         """What the collate function is given, the number of samples in that, and the losses."""
@@ -152,7 +153,8 @@ class BulkFetcher(MapFetcher):
     def _read(self, request: BatchRequest, before: RewindPoint) -> tuple[Any, int, tuple[SampleFailure, ...]]:
         if not request.failed and not request.one_at_a_time:
             try:
-                return self._read_together(request, request.item, before), len(request.indices), ()
+                read = partial(self._read_together, request, request.item, before)
+                return self._executor.run_in_bulk(read), len(request.indices), ()
             except GaveUp as failure:
                 if self._samples.on_error == "raise":
                     raise labelled(failure, self._find_culprit(request, failure)) from None
@@ -171,8 +173,7 @@ class BulkFetcher(MapFetcher):
     def _read_together(self, request: BatchRequest, indices: Any, before: RewindPoint) -> Any:
         def read() -> Any:
             self._status_row[POSITION] = WHOLE_BATCH
-            # The dataset may edit the list, and a retry needs it as it was.
-            return self._dataset_state.dataset.__getitems__(indices.copy() if type(indices) is list else indices)
+            return WholeBatches(self._dataset_state.dataset)[indices]
 
         try:
             return read()

@@ -15,6 +15,8 @@ from resilient_loader.fetch.state.rewind import Rewind, RewindPoint, take_snapsh
 from resilient_loader.transport.messages import Advice
 from resilient_loader.transport.status import IDLE, POSITION, watchdog_paused
 
+OnRead = Callable[[float | None], None]
+
 _STRAY_DRAWS = Advice(
     "stray draws",
     "under concurrency, threads drew random numbers in whatever order they ran, so this run cannot be repeated. "
@@ -94,11 +96,16 @@ class RngTurns:
 
 
 class ThreadedRun(SampleRun):
-    """The attempts at one sample, among other threads. Only the draws that it makes in its turn can be undone."""
+    """The attempts at one sample, among other threads. Only the draws that it makes in its turn can be undone.
 
-    def __init__(self, status_row: memoryview, ticket: int, turns: RngTurns, hook_lock: HookLock) -> None:
+    `on_read` is told when the latest attempt began, once the sample ends or has only its turn left to wait for.
+    """
+
+    def __init__(
+        self, status_row: memoryview, ticket: int, turns: RngTurns, hook_lock: HookLock, on_read: OnRead
+    ) -> None:
         super().__init__(status_row, turns.attributes, None)
-        self._ticket, self._turns, self._hook_lock = ticket, turns, hook_lock
+        self._ticket, self._turns, self._hook_lock, self._on_read = ticket, turns, hook_lock, on_read
         ordering.current.take_turn = self._take_turn
 
     def read(self, source: Any, index: Any) -> Any:
@@ -110,13 +117,16 @@ class ThreadedRun(SampleRun):
         return self._before and Rewind(self._attributes, self._before, one_sample=False, counters=False)
 
     def finish(self) -> None:
-        if self._before is not None:
+        if self._before is None:
+            self._on_read(self.began)
+        else:
             self._turns.accept_draws()
         self.status_row[POSITION] = IDLE
         self._turns.finish(self._ticket)
 
     def _take_turn(self) -> None:
         if self._before is None:
+            self._on_read(self.began)
             with watchdog_paused(self.status_row):
                 self._hook_lock.release_shared()  # an earlier sample may have to run the hooks before it can finish
                 self._turns.wait(self._ticket)

@@ -20,14 +20,15 @@ class HookLock:
         self._readers: set[int] = set()
         self._has_writer = False
 
-    def acquire_shared(self) -> None:
+    def acquire_shared(self, *, overtake: bool = False) -> None:
+        """With `overtake`, it passes a hook that is still waiting, perhaps for the very sample that this will end."""
         with self._changed:
-            self._changed.wait_for(lambda: not self._has_writer)
+            self._changed.wait_for(lambda: not self._has_writer or (overtake and self._readers))
             self._readers.add(threading.get_ident())
 
-    def release_shared(self) -> None:
+    def release_shared(self, thread: int | None = None) -> None:
         with self._changed:
-            self._readers.discard(threading.get_ident())
+            self._readers.discard(thread or threading.get_ident())
             if self._has_writer:
                 self._changed.notify_all()
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
@@ -25,7 +25,7 @@ from resilient_loader.resources.manager import ResourceManager
 from resilient_loader.resources.object_graph import ObjectGraph
 from resilient_loader.resources.thread_safety import ThreadSafety
 from resilient_loader.retry.policy import Failure, Fatal, GaveUp, RetryPolicy
-from resilient_loader.retry.transient import ended_its_connection, forget_failures
+from resilient_loader.retry.transient import ended_its_connection, forget_failures, is_throttling
 from resilient_loader.transport.effects import Effect
 from resilient_loader.transport.exceptions import pack_error
 from resilient_loader.transport.messages import Advice, SampleFailure, WorkerState
@@ -59,7 +59,9 @@ class Retrier:
             options, lambda: effects.requests.was_ended(effects.stamp()), self._has_had_credentials
         )
         self.hook_lock = HookLock()
-        self.thread_safety = ThreadSafety(resources.user_objects, options.max_concurrency, resources.warn)
+        self.thread_safety = ThreadSafety(resources.user_objects, config.num_threads - 1, resources.warn)
+        self.has_threads = False  # whether other threads may be in the dataset
+        self.on_throttling: Sequence[Callable[[float, float], None]] = ()  # get the request's start, and the time now
         self.closed = False
         self._renewing = threading.Lock()
         self._renewed_at = self._pools_renewed_at = -_POOL_RENEWAL_INTERVAL
@@ -102,6 +104,12 @@ class Retrier:
             raise
         self.effects.check(work.unfinished_files, error)
         return result
+
+    def note_throttling(self, began: float | None) -> None:
+        """A server has asked for fewer requests, in its answer to an attempt that `began` among other threads."""
+        if began is not None:
+            for listener in self.on_throttling:
+                listener(began, time.monotonic())
 
     def may_repeat(self, error: Exception) -> bool:
         """Whether work that has raised `error` may run again at once, with no renewal and no check afterwards."""
@@ -160,14 +168,14 @@ class Retrier:
     def _has_had_credentials(self) -> bool:
         """A job that has read a sample has had whatever credentials it needs."""
         _, position = self.effects.stamp()
-        follows_a_sample = position > 0 and self._config.num_threads == 1 and not self._has_given_up
+        follows_a_sample = position > 0 and not self.has_threads and not self._has_given_up
         return self.has_fetched or follows_a_sample or holds_credentials(self.resources.user_objects)
 
     def _run_hooks_exclusively(self, hooks: list[Hook], status_row: memoryview) -> None:
         if hooks:
             with self.hook_lock.exclusive(status_row):
                 # A hook may build a client that threads cannot share, or whose pool is too narrow for them.
-                self.run_hooks(hooks if self.options.concurrency == 1 else [*hooks, self.thread_safety.check])
+                self.run_hooks([*hooks, self.thread_safety.check] if self.has_threads else hooks)
 
 
 @dataclass
@@ -189,6 +197,8 @@ class _RetriedWork:
         elif not isinstance(error, OSError) and (note := self.retrier.resources.cut_connection_note(error)):
             # The retry may hang, or fail in a way that no longer shows the cause.
             self.retrier.report(Advice("cut connection", f"{describe(error)}. {note}"))
+        if is_throttling(error):
+            self.retrier.note_throttling(self.began)
         self.failures = attempt
         self.retrier.attempts.note(self.retrier.effects.stamp(), attempt)
         self.evidence.add(error, self.retrier.effects.connects)

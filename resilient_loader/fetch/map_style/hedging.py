@@ -1,0 +1,108 @@
+"""Carry out `hedge`: find the slow samples, ask whether they may run twice, and start their second tries."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import threading
+import time
+from collections.abc import Callable
+from typing import NamedTuple
+
+from resilient_loader.compat import tcp
+from resilient_loader.fetch.batch import WorkLabel
+from resilient_loader.fetch.map_style.hedge_policy import HedgePolicy
+from resilient_loader.fetch.map_style.race import Race, RacingRun
+from resilient_loader.fetch.map_style.thread_pool import FetchThreadPool, Work
+from resilient_loader.fetch.retrying.retrier import Retrier
+from resilient_loader.resources.effects.files import Stamp, without_markers
+from resilient_loader.resources.effects.safety import Recovery, Safety, judge
+from resilient_loader.resources.pending_requests import requests_in, stack_of
+from resilient_loader.transport.messages import Advice, SampleFailure
+
+_SILENCE_SECONDS = 5.0  # after which a loser's request is ended
+
+
+class Candidate(NamedTuple):
+    """A sample on its first try."""
+
+    run: RacingRun
+    stamp: Stamp
+    label: Callable[[], WorkLabel]
+    second_try: Work
+
+
+class Hedger:
+    """The fetch threads `follow` their samples, and the thread that waits for them calls `hedge_slow_samples`."""
+
+    def __init__(self, pool: FetchThreadPool, retrier: Retrier) -> None:
+        self._pool, self._retrier, self._policy = pool, retrier, HedgePolicy()
+        self._lock = threading.RLock()
+        self._candidates: dict[Race, Candidate] = {}  # oldest first
+        self.runs: set[RacingRun] = set()  # all that have a thread
+        self._looked_at_losers = time.monotonic()
+
+    @property
+    def slow_after(self) -> float:
+        return self._policy.slow_after
+
+    def new_race(self) -> Race:
+        return Race(self._on_settled)
+
+    def follow(self, race: Race, candidate: Candidate) -> None:
+        self._candidates[race] = candidate
+
+    def add_throttling(self, began: float, now: float) -> None:
+        self._policy.add_throttling(began, now)
+
+    def hedge_slow_samples(self) -> None:
+        now = time.monotonic()
+        if now - self._looked_at_losers > _SILENCE_SECONDS / 4:
+            self._looked_at_losers = now
+            self.end_lost_requests(_SILENCE_SECONDS)
+        for race, candidate in self._candidates.copy().items():
+            if not (self._policy.allows(began := candidate.run.began or now, now) and self._pool.has_spare):
+                return
+            race.is_contested = True  # From here on, an effect that `_is_safe` does not see settles the race.
+            if self._candidates.pop(race, None) and self._is_safe(candidate.stamp) and race.winner is None:
+                self._start(candidate, now - began)
+
+    def end_lost_requests(self, silence: float) -> None:
+        """Wake the losers that have had nothing from their server for so long, so that their threads end."""
+        tops = sys._current_frames()
+        for run in [run for run in self.runs.copy() if run.has_lost]:
+            for request in requests_in(stack_of(tops.get(run.thread))):
+                if (facts := tcp.facts_of(request.socket.fileno())) and facts.seconds_quiet >= silence:
+                    tcp.shut_down(request.socket.fileno())
+
+    def _start(self, candidate: Candidate, seconds: float) -> None:
+        def second_try(status_row: memoryview) -> bool:
+            # On the training loop's thread, a report would run `on_event` and undo the draws of whoever has the turn.
+            label = candidate.label()
+            message = f"{label.name} has taken {seconds:.2f} s, far longer than its peers, and is fetched a second time"
+            with contextlib.suppress(OSError):  # The main process has hung up.
+                self._retrier.report(SampleFailure(message, label.packed_index(), b"", kind="hedge"))
+            return candidate.second_try(status_row)
+
+        if self._pool.run_on_spare(second_try):
+            with self._lock:
+                self._policy.add_hedge()
+
+    def _is_safe(self, stamp: Stamp) -> bool:
+        """A second try is a retry that nothing is renewed for, and that nothing is checked after."""
+        effects = self._retrier.effects
+        if source := self._retrier.thread_safety.unrepeatable:
+            message = f"hedge has no effect: the dataset uses {source}, so a second try could take or spoil an answer"
+            self._retrier.report(Advice("hedge", message))
+            return False
+        if effects.requests.is_polling or effects.requests.had_side_effect(stamp):
+            return False
+        files = effects.files.unfinished(TimeoutError(), lambda obj: False, transient=False)
+        own = [it for it in (*files, *effects.channels.effects(lambda obj: True)) if (it.task, it.position) == stamp]
+        return judge(Recovery.RETRY, without_markers(own)).safety is Safety.SAFE
+
+    def _on_settled(self, race: Race, winner: RacingRun) -> None:
+        self._candidates.pop(race, None)
+        if winner.began is not None and not winner.has_failed:
+            with self._lock:
+                self._policy.add_sample(winner.began, time.monotonic())

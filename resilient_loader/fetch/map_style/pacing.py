@@ -1,0 +1,156 @@
+"""How many samples are in flight: one at first, and then the number that `concurrency` gives or finds."""
+
+from __future__ import annotations
+
+import sys
+import threading
+import time
+from collections.abc import Callable
+
+from resilient_loader.compat import linux
+from resilient_loader.fetch.config import FetchConfig
+from resilient_loader.fetch.map_style import steps
+from resilient_loader.fetch.map_style.thread_pool import FetchThreadPool
+from resilient_loader.fetch.map_style.tuning import ConcurrencyTuner
+from resilient_loader.fetch.retrying.retrier import Retrier
+from resilient_loader.resources.pending_requests import stack_of
+from resilient_loader.resources.thread_safety import stays_at_one
+from resilient_loader.retry.policy import Fatal
+from resilient_loader.transport.messages import Advice
+
+_PATIENCE = 0.25  # seconds for which the first sample stays alone, at a time, if it is computing
+_MOST_PATIENCE = 2.0
+_SLOW = 0.001  # seconds
+_COMPUTING = 0.1  # of the process's time
+
+
+class Pacer:
+    """Sets the pool's limit. The thread that waits for the samples calls `adjust`, and `wake` asks it to.
+
+    The first sample runs alone until it sends a request, ends, or is seen to wait. By then it has built the clients
+    that the dataset builds on first use, which every thread would otherwise build too.
+
+    Under "auto", there are no threads while `is_serial`: the samples run as without `concurrency`, and are timed.
+    """
+
+    def __init__(self, config: FetchConfig, pool: FetchThreadPool, retrier: Retrier, wake: Callable[[], None]) -> None:
+        self._pool, self._retrier, self._wake = pool, retrier, wake
+        self._most, self._lock = config.options.max_concurrency, threading.RLock()
+        is_auto = config.options.concurrency == "auto"
+        self._tuner = ConcurrencyTuner(config.found_concurrency, self._most, time.monotonic()) if is_auto else None
+        self._limit = 0
+        self._alone_since: float | None = None
+        self._may_join = self._is_refused = False
+        self._was_slow = False
+        self.is_first_alone = True
+        self.is_serial = not self._threads_can_share() or self.level == 1
+        if not self.is_serial:
+            self._set_limit(1)
+
+    @property
+    def level(self) -> int:
+        return 1 if self._is_refused else self._tuner.level if self._tuner else self._most
+
+    @property
+    def found_level(self) -> int:
+        """The number that "auto" has come to, or 0 for a given one."""
+        return self.level if self._tuner else 0
+
+    def adjust(self) -> float | None:
+        """Returns the seconds after which to call it again, if there is such a time."""
+        if self.is_first_alone:
+            if self._limit == 1:
+                self._pool.grow_to(self.level)  # while the first sample is under way
+            if not self._may_join and (seconds := self._patience_left()):
+                return seconds
+            self._threads_can_share()
+            self.is_first_alone = False
+        if self._limit != self.level:
+            self._set_limit(self.level)
+        return None
+
+    def check_periodically(self) -> None:
+        """Before a batch from the threads is delivered."""
+        try:
+            if not self._is_refused:
+                self._retrier.thread_safety.check_periodically()
+        except ValueError as refusal:
+            raise Fatal(refusal) from None
+
+    def on_step(self, event: str) -> None:
+        """botocore may ask a server for credentials while it builds a client."""
+        if self._may_join or not (event in steps.CONNECTS or event in steps.SENDS):
+            return
+        if all(frame.f_code.co_name != "create_client" for frame in stack_of(sys._getframe())):
+            self._let_others_join()
+
+    def add_sample(self, began: float | None) -> None:
+        """On a fetch thread, when a sample is read or waits only for its turn. `began` is None if it has failed."""
+        if not self._may_join:
+            self._let_others_join()
+        if self._tuner and began is not None:
+            with self._lock:
+                self._tuner.add_sample(began, time.monotonic())
+            if self.level != self._limit:
+                self._wake()
+
+    def add_throttling(self, began: float, now: float) -> None:
+        if self._tuner:
+            with self._lock:
+                self._tuner.add_throttling(began, now)
+                if self.level < self._limit:
+                    self._set_limit(self.level)
+
+    def begin_serial(self) -> None:
+        """Only a read that follows a slow one is timed: the first sets things up, and timing would slow a quick one."""
+        self._serial_start = time.perf_counter(), _computing_seconds() if self._was_slow else None
+
+    def end_serial(self) -> None:
+        began, computed = self._serial_start
+        seconds = time.perf_counter() - began
+        self._was_slow = seconds > _SLOW and not self._is_refused
+        if self._tuner and computed is not None:
+            self._tuner.add_serial_time(seconds, _computing_seconds() - computed, time.monotonic())
+            if self.level > 1 and self._threads_can_share():
+                self.is_serial = self.is_first_alone = False
+                self._may_join = True
+                self._set_limit(self.level)
+
+    def _threads_can_share(self) -> bool:
+        """Widen the pools. Under "auto", a refusal is no error as long as only one sample has run at a time."""
+        try:
+            self._retrier.thread_safety.check()
+        except ValueError as refusal:
+            if self._tuner:
+                self._is_refused = True
+                self._retrier.report(Advice(*stays_at_one(refusal)))
+            elif not self._limit:
+                raise
+            return False  # For a given number, `check_periodically` raises.
+        return True
+
+    def _set_limit(self, limit: int) -> None:
+        self._pool.grow_to(limit)
+        with self._lock:
+            self._limit, self._retrier.has_threads = limit, True
+            self._pool.set_limit(limit)
+
+    def _let_others_join(self) -> None:
+        self._may_join = True
+        self._wake()
+
+    def _patience_left(self) -> float:
+        now, computed = time.monotonic(), time.process_time()
+        if self._alone_since is None:
+            self._alone_since, self._looked = now, (now, computed)
+        looked_at, computed_then = self._looked
+        if now - looked_at < _PATIENCE:
+            return looked_at + _PATIENCE - now
+        self._looked = now, computed
+        is_computing = computed - computed_then > _COMPUTING * (now - looked_at)
+        return _PATIENCE if is_computing and now - self._alone_since < _MOST_PATIENCE else 0
+
+
+def _computing_seconds() -> float:
+    """Waiting for a core counts: more threads would not help there."""
+    return time.process_time() + linux.seconds_queued()

@@ -1,0 +1,65 @@
+"""Let a fetch thread hear of each step that its sample is about to take outside the process, and refuse it."""
+
+from __future__ import annotations
+
+import functools
+import http.client
+import os
+import sys
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from resilient_loader.resources.effects.requests import SEND_EVENT
+
+RESPONSE = "resilient_loader.http_response"  # with the status
+CONNECTS = frozenset({"socket.connect", "socket.getaddrinfo"})
+SENDS = frozenset({"http.client.send", SEND_EVENT})
+READS = frozenset({"open", "os.listdir", "os.scandir"})
+REMOVALS = frozenset({"os.remove", "os.rmdir", "shutil.rmtree"})
+CHANGES = frozenset(
+    {"os.rename", "os.link", "os.symlink", "os.truncate", "os.system", "subprocess.Popen", "fcntl.flock", "fcntl.lockf"}
+)
+_STEPS = CONNECTS | SENDS | READS | REMOVALS | CHANGES | {"os.mkdir", RESPONSE}
+
+Listener = Callable[[str, tuple[Any, ...]], None]  # takes an audit event and its arguments
+
+
+class _Current(threading.local):
+    listener: Listener | None = None
+
+
+_current = _Current()
+
+
+def listen(listener: Listener | None) -> None:
+    """Pass this thread's steps to `listener`. What that raises comes out of the step, which is then not taken."""
+    _add_audit_hook()
+    _current.listener = listener
+
+
+@functools.cache
+def follow_responses() -> None:
+    """Give `http.client` an event for each response, since boto3 and urllib3 retry a 503 without raising it."""
+    begin = http.client.HTTPResponse.begin
+
+    @functools.wraps(begin)
+    def audited(response: http.client.HTTPResponse) -> None:
+        begin(response)
+        sys.audit(RESPONSE, response.status)
+
+    http.client.HTTPResponse.begin = audited  # type: ignore[method-assign, assignment]
+
+
+def _audit(event: str, args: tuple[Any, ...]) -> None:
+    if event in _STEPS and (listener := _current.listener) is not None:
+        listener(event, args)
+
+
+@functools.cache
+def _add_audit_hook() -> None:
+    sys.addaudithook(_audit)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=lambda: vars(_current).clear())

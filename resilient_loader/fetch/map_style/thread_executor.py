@@ -1,0 +1,278 @@
+"""Run the samples of `concurrency` on threads."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import queue
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future
+from functools import partial
+from typing import Any, NamedTuple
+
+from resilient_loader.fetch.batch import BatchRequest
+from resilient_loader.fetch.config import FetchConfig
+from resilient_loader.fetch.map_style import steps
+from resilient_loader.fetch.map_style.bulk import WholeBatches
+from resilient_loader.fetch.map_style.executors import SerialExecutor
+from resilient_loader.fetch.map_style.hedging import Candidate, Hedger
+from resilient_loader.fetch.map_style.pacing import Pacer
+from resilient_loader.fetch.map_style.race import Race, RacingRun
+from resilient_loader.fetch.map_style.rng_turns import RngTurns, ThreadedRun
+from resilient_loader.fetch.map_style.sample import SampleFetcher, SampleRun
+from resilient_loader.fetch.map_style.thread_pool import FetchThreadPool
+from resilient_loader.fetch.retrying.retrier import Retrier
+from resilient_loader.fetch.state.rewind import RewindPoint
+from resilient_loader.resources import per_worker
+from resilient_loader.retry.transient import THROTTLING_STATUSES
+from resilient_loader.transport.status import FINISHED_A_SAMPLE, IDLE, POSITION, TASK, WHOLE_BATCH, StatusPage
+
+_LOOKS = 4  # for slow samples, in the time that makes a sample slow
+_FIRST_LOOK = 0.05  # seconds, while it is not known what is slow
+
+
+class _StartedBatch(NamedTuple):
+    tickets: range  # its samples' places in the order of all samples
+    futures: list[Future[Any]]
+
+
+class _Job(NamedTuple):
+    """One call into the dataset."""
+
+    request: BatchRequest
+    position: int
+    tickets: range  # its own, and those of the rest of its batch
+    future: Future[Any]
+
+
+class ThreadExecutor:
+    """Runs samples on a pool of threads, across batch boundaries, from the moment that they are submitted.
+
+    A batch that must be fetched one sample at a time, or a second time, goes to `serial`. So do all while "auto" sees
+    no use for threads. With `bulk`, each thread reads a whole batch.
+    """
+
+    def __init__(
+        self,
+        serial: SerialExecutor,
+        samples: SampleFetcher,
+        config: FetchConfig,
+        retrier: Retrier,
+        status: StatusPage,
+        bulk: WholeBatches | None,
+    ) -> None:
+        self._serial, self._samples, self._retrier, self._bulk = serial, samples, retrier, bulk
+        self._status_row, self._in_worker = status.status_rows[0], config.in_worker
+        self._turns = RngTurns(serial.attributes, retrier.report)
+        self._header = status.header
+        self._next_ticket = 0
+        self._started: dict[int, _StartedBatch] = {}
+        self._held_back: deque[BatchRequest] = deque()
+        self._submitting = threading.Lock()
+        self._current: _StartedBatch | None = None
+        self._gathered = self._is_timed = False
+        self._is_first_batch = True
+        self._wakeups: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self._wake = partial(_wake, self._wakeups)
+        self._pool = FetchThreadPool(status.status_rows[1:], self._set_up_thread)
+        self._hedger = Hedger(self._pool, retrier) if config.options.hedge else None
+        self._pacer = Pacer(config, self._pool, retrier, self._wake)
+        retrier.on_throttling = [listener.add_throttling for listener in (self._pacer, self._hedger) if listener]
+        if config.options.hedge or config.options.concurrency == "auto":
+            steps.follow_responses()
+
+    @property
+    def concurrency(self) -> int:
+        return self._pacer.found_level
+
+    def submit(self, request: BatchRequest) -> None:
+        """Nothing starts while a batch that is to be fetched on the caller's thread is still ahead of it."""
+        with self._submitting:
+            if self._held_back or self._stays_on_caller(request):
+                self._held_back.append(request)
+            else:
+                self._start(request)
+
+    def begin(self, request: BatchRequest) -> RewindPoint:
+        self._current, self._gathered = self._started.pop(request.number, None), False
+        self._is_timed = self._current is None and self._pacer.is_serial and not request.one_at_a_time
+        if self._current is None:
+            before = self._serial.begin(request)
+            if self._is_timed:
+                self._pacer.begin_serial()
+            return before
+        if not self._in_worker:
+            self._turns.accept_draws()  # the training loop has drawn since the last batch
+        before = self._turns.expected
+        self._turns.open_until(self._current.tickets.stop)
+        return before
+
+    def run(self, request: BatchRequest, before: RewindPoint) -> Iterable[Any]:
+        is_first_run, self._gathered = not self._gathered, True
+        if is_first_run and self._current is not None:
+            return self._gather(self._current.futures)
+        if is_first_run and self._is_timed and self._is_first_batch:
+            return self._run_until_threads_help(request)
+        return self._serial.run(request, before)
+
+    def run_in_bulk(self, read: Callable[[], Any]) -> Any:
+        is_first_run, self._gathered = not self._gathered, True
+        if not is_first_run or self._current is None:
+            return read()
+        (samples,) = self._gather(self._current.futures)
+        return samples
+
+    def new_run(self) -> SampleRun:
+        return self._serial.new_run()
+
+    def end(self, request: BatchRequest) -> None:
+        if (batch := self._current) is None:
+            self._serial.end(request)
+            if self._is_timed:
+                self._pacer.end_serial()
+        else:  # after an error, some of its samples are still to come
+            self._current = None
+            self._turns.cancel(batch.tickets)
+            for future in batch.futures:
+                future.cancel()
+        self._is_first_batch = False
+        if not self._pacer.is_serial:
+            self._turns.accept_draws()
+        self._start_those_behind(request)
+
+    def close(self) -> None:
+        self._retrier.closed = True
+        self._retrier.on_throttling = ()
+        self._turns.cancel_all()
+        if self._hedger:
+            self._hedger.end_lost_requests(silence=0)
+        self._pool.close([run.thread for run in self._hedger.runs.copy() if run.has_lost] if self._hedger else ())
+
+    def _set_up_thread(self) -> None:
+        per_worker.register_fetch_thread(self._retrier.thread_safety.check_client)
+        self._retrier.effects.enter()
+
+    def _stays_on_caller(self, request: BatchRequest) -> bool:
+        return self._pacer.is_serial or request.one_at_a_time or bool(self._bulk and request.failed)
+
+    def _start_those_behind(self, request: BatchRequest) -> None:
+        with self._submitting:
+            if self._held_back and self._held_back[0] is request:
+                self._held_back.popleft()
+            while self._held_back and not self._stays_on_caller(self._held_back[0]):
+                self._start(self._held_back.popleft())
+
+    def _start(self, request: BatchRequest, first: int = 0) -> None:
+        if not request.indices:
+            return
+        positions = [WHOLE_BATCH] if self._bulk else range(first, len(request.indices))
+        tickets = range(self._next_ticket, self._next_ticket + len(positions))
+        self._next_ticket = tickets.stop
+        self._started[request.number] = batch = _StartedBatch(tickets, [Future() for _ in tickets])
+        for i, position in enumerate(positions):
+            self._pool.submit(partial(self._run_job, _Job(request, position, tickets[i:], batch.futures[i]), None))
+
+    def _run_until_threads_help(self, request: BatchRequest) -> Iterator[Any]:
+        """A batch of slow samples would take too long to time as a whole, so the threads may get the rest of it."""
+        self._is_timed = False
+        for position in range(len(request.indices)):
+            if not self._pacer.is_serial:
+                self._turns.accept_draws()
+                with self._submitting:
+                    self._start(request, first=position)
+                self._current = batch = self._started.pop(request.number)
+                self._start_those_behind(request)
+                self._turns.open_until(batch.tickets.stop)
+                yield from self._gather(batch.futures)
+                return
+            self._pacer.begin_serial()
+            outcome = self._samples.fetch(request, position, self.new_run())
+            self._pacer.end_serial()
+            yield outcome
+
+    def _gather(self, futures: list[Future[Any]]) -> Iterator[Any]:
+        self._status_row[POSITION] = IDLE  # the watchdog judges the threads that this one waits for
+        self._look_after_threads(0)
+        yield from map(self._result_of, futures)
+        self._turns.check_draws()
+        self._pacer.check_periodically()
+
+    def _result_of(self, future: Future[Any]) -> Any:
+        """It waits in C. Ctrl-C inside the wait of `Future.result` can come out as an error about a lock."""
+        if not future.done():
+            future.add_done_callback(self._wake)
+            began = time.monotonic()
+            while not future.done():
+                with contextlib.suppress(queue.Empty):
+                    self._wakeups.get(timeout=self._look_after_threads(time.monotonic() - began))
+        return future.result()
+
+    def _look_after_threads(self, waited: float) -> float | None:
+        """Returns the seconds until the next look. They grow, so that the looks pass for no sign of life in a hang."""
+        if (seconds := self._pacer.adjust()) or not self._hedger:
+            return seconds
+        self._hedger.hedge_slow_samples()
+        slow_after = self._hedger.slow_after
+        return max(_FIRST_LOOK if math.isinf(slow_after) else slow_after / _LOOKS, waited / _LOOKS)
+
+    def _run_job(self, job: _Job, race: Race | None, status_row: memoryview) -> bool:
+        """On a thread of the pool. A second try is given the first one's `race`. Returns False if it has lost."""
+        request, _, tickets, future = job
+        status_row[TASK] = request.number
+        if race is None and (self._retrier.closed or not future.set_running_or_notify_cancel()):
+            self._turns.finish(tickets[0])
+            return True
+        run = self._begin_run(job, race, status_row)
+        try:
+            outcome, error = self._read(job, run), None
+        except BaseException as raised:
+            outcome, error = None, raised
+        if self._hedger and isinstance(run, RacingRun):
+            self._hedger.runs.discard(run)
+            if not run.settle():
+                return False
+        if error is None:
+            self._header[FINISHED_A_SAMPLE] = 1
+        else:
+            self._turns.cancel(tickets[1:])
+        run.finish()
+        if error is None:
+            future.set_result(outcome)
+        else:
+            future.set_exception(error)
+        return True
+
+    def _begin_run(self, job: _Job, race: Race | None, status_row: memoryview) -> ThreadedRun:
+        ticket, on_read = job.tickets[0], self._pacer.add_sample
+        if self._hedger is None:
+            return ThreadedRun(status_row, ticket, self._turns, self._retrier.hook_lock, on_read)
+        is_first, race = race is None, race or self._hedger.new_race()
+        run = RacingRun(status_row, ticket, self._turns, self._retrier, on_read, race)
+        self._hedger.runs.add(run)
+        if is_first:
+            stamp, label = (job.request.number, job.position), partial(job.request.label, job.position)
+            self._hedger.follow(race, Candidate(run, stamp, label, partial(self._run_job, job, race)))
+        return run
+
+    def _on_step(self, run: ThreadedRun, event: str, args: tuple[Any, ...]) -> None:
+        if event == steps.RESPONSE and args[0] in THROTTLING_STATUSES:
+            self._retrier.note_throttling(run.began)
+        if isinstance(run, RacingRun):
+            run.on_step(event, args)
+        self._pacer.on_step(event)
+
+    def _read(self, job: _Job, run: ThreadedRun) -> Any:
+        steps.listen(partial(self._on_step, run))
+        try:
+            if self._bulk is None:
+                return self._samples.fetch(job.request, job.position, run)
+            return self._bulk.fetch(job.request, run, self._retrier)
+        finally:
+            steps.listen(None)
+
+
+def _wake(wakeups: queue.SimpleQueue[None], future: object = None) -> None:
+    wakeups.put(None)
