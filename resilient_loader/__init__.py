@@ -1,6 +1,8 @@
 """A drop-in `DataLoader`: the epoch finishes, with the batches that a faultless run would give, sooner."""
 
 from resilient_loader import legacy
+from resilient_loader.diagnostics.check import check
+from resilient_loader.diagnostics.diagnose import diagnose
 from resilient_loader.events import Event, Stats
 from resilient_loader.fetch.ordering import ordered
 from resilient_loader.integrations.installation import install, uninstall
@@ -23,6 +25,8 @@ __all__ = [
     "StatefulDataLoader",
     "StatefulTrainerMixin",
     "Stats",
+    "check",
+    "diagnose",
     "heartbeat",
     "install",
     "is_transient",

@@ -7,10 +7,11 @@ import contextlib
 import sys
 from typing import Any
 
+from resilient_loader.diagnostics.check.script import ScriptCheck
 from resilient_loader.integrations.installation import install
 from resilient_loader.integrations.program import Module, NotFound, Script
 from resilient_loader.integrations.relaunch import protect_relaunches
-from resilient_loader.options import OPTIONS, OptionSpec
+from resilient_loader.options import OPTIONS, OptionSpec, check_number
 
 
 def _parse_value(text: str) -> object:
@@ -43,8 +44,13 @@ def _parser() -> argparse.ArgumentParser:
         allow_abbrev=False,
     )
     for name, spec in OPTIONS.items():
-        if not spec.per_dataset:
-            _add_flag(parser, name, spec)
+        _add_flag(parser, name, spec)
+    parser.add_argument(
+        "--check",
+        action="store_true",
+        help="Check the first loader that the script iterates, and end the script there.",
+    )
+    parser.add_argument("--max-samples", type=int, metavar="N", help="With --check, stop after about this many.")
     parser.add_argument("-m", dest="is_module", action="store_true", default=False, help="The script is a module.")
     parser.add_argument("script", help="The Python file to run, or with -m the module.")
     parser.add_argument("args", nargs=argparse.REMAINDER, default=[], help="Its arguments.")
@@ -59,7 +65,12 @@ def main() -> None:
     at = len(sys.argv) - len(args) - 1
     at -= sys.argv[at] != name
     flags, args = [flag for flag in sys.argv[1:at] if flag != "-m"], sys.argv[at + 1 :]
+    checks, max_samples = options.pop("check", False), options.pop("max_samples", None)
+    if max_samples is not None and not checks:
+        parser.error("--max-samples needs --check")
     try:
+        if max_samples is not None:
+            check_number("--max-samples", max_samples, least=1, whole=True)
         install(**options)
     except (TypeError, ValueError) as error:
         parser.error(str(error))
@@ -68,6 +79,8 @@ def main() -> None:
     except NotFound as error:
         parser.error(str(error))
     protect_relaunches(program.command, flags)
+    if checks:
+        ScriptCheck(max_samples).run(lambda: program.run(args))
     program.run(args)
 
 

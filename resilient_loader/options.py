@@ -29,13 +29,10 @@ class OptionSpec(NamedTuple):
     check: Callable[[str, Any], None]  # Takes the name and a value, and raises TypeError or ValueError.
     help: str
     metavar: str | None  # The name of its value on the command line. Without one, no flag takes a value for it.
-    per_dataset: bool  # It suits only some datasets, so `install()` refuses it.
 
 
-def _option(
-    default: Any, check: Callable[[str, Any], None], help: str, metavar: str | None = None, per_dataset: bool = False
-) -> Any:
-    return field(default=default, metadata={"spec": OptionSpec(default, check, help, metavar, per_dataset)})
+def _option(default: Any, check: Callable[[str, Any], None], help: str, metavar: str | None = None) -> Any:
+    return field(default=default, metadata={"spec": OptionSpec(default, check, help, metavar)})
 
 
 def check_number(name: str, value: Any, least: float, most: float = math.inf, whole: bool = False) -> None:
@@ -122,7 +119,6 @@ class Options:
         None,
         _check_callback,
         "Called with the dataset in each new worker, before `worker_init_fn`, and before every retry.",
-        per_dataset=True,
     )
     isolate: bool = _option(True, _check_bool, "Give each forked worker its own file offsets and connections.")
     keep_shared: Collection[Any] = _option(
@@ -163,7 +159,7 @@ class Options:
         "raise",
         _check_on_error,
         'For a sample that cannot be had: "raise", "replace" it with another of this epoch, or "skip" it.',
-        per_dataset=True,
+        metavar="WHAT",
     )
     max_failure_rate: float = _option(
         0.01,
@@ -181,13 +177,12 @@ class Options:
         1,
         _check_concurrency,
         'Samples in flight at once in each worker, on threads, or "auto" to find the number. For map-style datasets.',
-        per_dataset=True,
+        metavar="N",
     )
     hedge: bool = _option(
         False,
         _check_bool,
         "Under `concurrency`, fetch a sample a second time if it is far slower than its peers. The first answer wins.",
-        per_dataset=True,
     )
     on_event: Callable[[Event], object] | None = _option(
         None,

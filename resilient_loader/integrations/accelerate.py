@@ -27,6 +27,7 @@ from resilient_loader.iterators.context import history_of
 from resilient_loader.options import OPTIONS, Options
 
 Class = TypeVar("Class", bound=type)
+OptionsFor = Callable[[DataLoader[Any]], Options]
 
 # The packages whose frames may lie between Accelerate's call of a loader's constructor and our hook.
 _CONSTRUCTOR_PACKAGES = ("resilient_loader", "torch", "torchdata", "lightning", "lightning_fabric")
@@ -152,23 +153,23 @@ def _protect_copy(copy: DataLoader[Any], original: Any, cls: type) -> None:
         history_of(original).reporter.advise("accelerate", message)
 
 
-def adopt_stateful_copy(loader: DataLoader[Any], collate_fn: Any, options: Options) -> bool:
+def adopt_stateful_copy(loader: DataLoader[Any], collate_fn: Any, options_for: OptionsFor) -> bool:
     """If Accelerate is building torchdata's class for `use_stateful_dataloader`, make it ours. True if it is."""
     if isinstance(collate_fn, _TaggedCollateFn):
         return True  # It is a copy of one of ours, which `_protect_copy` sees to.
     if not _is_torchdatas(loader) or (adapter := _adapter_being_built()) is None:
         return False
-    _convert(loader, options)
+    _convert(loader, options_for(loader))
     accelerate_patches.follow(adapter, PreparedState())
     return True
 
 
-def make_stateful(adapter: Any, options: Options) -> bool:
-    """Have a prepared loader keep a state. `options` are for one that has none of its own. Returns whether it does."""
+def make_stateful(adapter: Any, options_for: OptionsFor) -> bool:
+    """Have a prepared loader keep a state. `options_for` serves one with none of its own. Returns whether it does."""
     base = vars(adapter).get("base_dataloader") if accelerate_patches.is_prepared(adapter) else None
     if base is None or not (type(base) is DataLoader or is_our_class(type(base))):
         return False
-    _convert(base, Options.of(base) if is_our_class(type(base)) else options)
+    _convert(base, Options.of(base) if is_our_class(type(base)) else options_for(base))
     return accelerate_patches.state_of(adapter) is not None or accelerate_patches.follow(adapter, PreparedState())
 
 

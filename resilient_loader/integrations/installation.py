@@ -8,8 +8,8 @@ from __future__ import annotations
 
 import numbers
 import pickle
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence, Set
+from dataclasses import dataclass, replace
 from types import FunctionType
 from typing import Any
 
@@ -20,7 +20,7 @@ from resilient_loader.compat.torch_internals import BASE_ITERATOR, ITERATOR_FACT
 from resilient_loader.integrations import patching
 from resilient_loader.integrations.accelerate import adopt_stateful_copy, is_our_class
 from resilient_loader.iterators.context import IteratorContext, history_of
-from resilient_loader.iterators.factory import has_foreign_workers, make_iterator
+from resilient_loader.iterators.factory import check_concurrency, has_foreign_workers, make_iterator
 from resilient_loader.options import OPTIONS, Options
 
 
@@ -42,15 +42,19 @@ _installed: _Installation | None = None
 def install(**options: Any) -> None:
     """Protect every torch DataLoader in this process and in the children that multiprocessing starts from it.
 
-    It takes `ResilientDataLoader`'s keywords, except those that suit only some datasets: `reinit_fn`, `on_error` and
-    `concurrency`. A `ResilientDataLoader` keeps its own options. A second call replaces the first one's.
+    It takes `ResilientDataLoader`'s keywords, except `reinit_fn`. `concurrency` and `hedge` reach only the loaders
+    whose datasets threads can share. `on_error` reaches all, those for evaluation too. A `ResilientDataLoader` keeps
+    its own options. A second call replaces the first one's.
     """
     for name in options:
         if name not in OPTIONS:
             raise TypeError(f"install() got an unexpected keyword argument {name!r}")
-        if OPTIONS[name].per_dataset:
-            raise TypeError(f"install() does not take {name}, which suits only some datasets: pass it to the loader")
-    _activate(_Installation(Options(**options)))
+    if "reinit_fn" in options:
+        raise TypeError("install() does not take reinit_fn, which suits only one dataset: pass it to the loader")
+    checked = Options(**options)
+    if checked.hedge and checked.concurrency == 1:
+        raise ValueError("install() got hedge=True, which needs concurrency too")
+    _activate(_Installation(checked))
 
 
 def uninstall() -> None:
@@ -64,9 +68,19 @@ def uninstall() -> None:
     patching.unwrap_method("__init__", BASE_ITERATOR)
 
 
-def installed_options() -> Options:
-    """The defaults, if nothing is installed."""
-    return Options() if _installed is None else _installed.options
+def installed_options(loader: DataLoader[Any]) -> Options:
+    """Those that suit this loader. The defaults, if nothing is installed."""
+    options = Options() if _installed is None else _installed.options
+    if options.concurrency in (1, "auto"):  # "auto" steps aside by itself.
+        return options
+    history = history_of(loader)
+    try:
+        check_concurrency(loader, IteratorContext(options, history))
+    except ValueError as refusal:
+        name = type(loader.dataset).__name__
+        history.reporter.advise("stays at one", f"the loader of a {name} runs without install()'s threads: {refusal}")
+        return replace(options, concurrency=1, hedge=False)
+    return options
 
 
 def _activate(installation: _Installation) -> None:
@@ -92,11 +106,11 @@ def _get_iterator(original: Callable[[DataLoader[Any]], Any], loader: DataLoader
     for name in _installed.unsent:
         problem = f"install()'s {name} could not be sent to this process, which runs without it"
         patching.warn_once(name, f"{problem}. Pass a module-level function, or call install() in this process too")
-    return make_iterator(loader, IteratorContext(_installed.options, history_of(loader)))
+    return make_iterator(loader, IteratorContext(installed_options(loader), history_of(loader)))
 
 
 def _check_new_loader(loader: DataLoader[Any], collate_fn: Any) -> Any:
-    if _has_own_iterator(type(loader)) and not adopt_stateful_copy(loader, collate_fn, installed_options()):
+    if _has_own_iterator(type(loader)) and not adopt_stateful_copy(loader, collate_fn, installed_options):
         patching.warn_of_own_iterator(type(loader))
     return collate_fn
 
@@ -130,7 +144,7 @@ def _pickle_if_stateless(value: object) -> bytes | None:
 
 
 def _is_stateless(value: object) -> bool:
-    if isinstance(value, tuple | list | set | frozenset):
+    if isinstance(value, Sequence | Set) and not isinstance(value, str):
         return all(map(_is_stateless, value))
     return value is None or isinstance(value, numbers.Real | str | type | FunctionType)
 

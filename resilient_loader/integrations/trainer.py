@@ -45,7 +45,7 @@ class StatefulTrainerMixin(_Trainer):  # type: ignore[misc]
 
     def set_initial_training_values(self, args: Any, dataloader: Any, *more: Any, **keywords: Any) -> Any:
         self._followed_loader, self._has_loader_state = None, False
-        if self._knows_trainer and accelerate.make_stateful(dataloader, installation.installed_options()):
+        if self._knows_trainer and accelerate.make_stateful(dataloader, installation.installed_options):
             self._followed_loader = dataloader
         else:
             _warn_of_no_state("the training loader is not a DataLoader that Accelerate has prepared")

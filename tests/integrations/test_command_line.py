@@ -132,6 +132,61 @@ def test_command_runs_a_module_as_python_would_but_protected(tmp_path, name, fil
     assert python("-m", "resilient_loader", "--backoff", "0", "-m", name, "-m", "--backoff", "faulty") == plain
 
 
+TRAINS = """
+    import itertools, sys, threading, torch, torchdata.stateful_dataloader, resilient_loader
+
+    class Files:
+        def __len__(self):
+            return 40
+
+        def __getitem__(self, index):
+            if index == 17 and "corrupt" in sys.argv:
+                raise ValueError("not an image")
+            return index
+
+    class Endless(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            return itertools.count()
+
+    def train():
+        for _ in range(2):
+            try:
+                print("trained on", len(torch.cat(list({loader}))))
+            except BaseException:
+                pass
+
+    {start}
+"""
+STOCK = "torch.utils.data.DataLoader(Files(), 8, num_workers=2)"
+
+
+@pytest.mark.parametrize(
+    ("loader", "start", "data", "code", "text"),
+    [
+        (STOCK, "train()", "corrupt", 1, "not an image"),
+        ("resilient_loader.StatefulDataLoader(Files(), 8)", "train()", "healthy", 0, "40"),
+        ("torchdata.stateful_dataloader.StatefulDataLoader(Files(), 8)", "train()", "corrupt", 1, "not an image"),
+        ("torch.utils.data.DataLoader(Endless(), 8)", "threading.Thread(target=train).start()", "healthy", 0, "64"),
+        (STOCK, "sys.exit()", "healthy", 2, "without iterating"),
+    ],
+    ids=["torch's", "ours", "torchdata's", "endless, on a thread", "none"],
+)
+def test_check_reports_on_the_first_loader_and_nothing_is_trained(tmp_path, loader, start, data, code, text):
+    command = ["resilient_loader", "--check", "--max-samples=64", "code/train.py", data]
+    result = launch(tmp_path, TRAINS.format(loader=loader, start=start), *command)
+    assert result.returncode == code, result.stderr
+    assert text in (result.stderr if code == 2 else result.stdout)
+    assert "trained on" not in result.stdout
+
+
+def test_flags_reach_the_scripts_loader(tmp_path):
+    flags = ["--on-error", "skip", "--concurrency", "auto", "--hedge"]
+    result = launch(
+        tmp_path, TRAINS.format(loader=STOCK, start="train()"), "resilient_loader", *flags, "code/train.py", "corrupt"
+    )
+    assert result.stdout == "trained on 39\n" * 2
+
+
 def test_command_shows_a_scripts_exception_and_fails(tmp_path):
     result = launch(tmp_path, "raise KeyError('mine')", "resilient_loader", "code/train.py")
     assert result.returncode == 1
@@ -157,6 +212,10 @@ def test_command_under_torchrun_protects_each_rank(tmp_path):
         (["--watchdog-timeout", "soon", __file__], 2, 'watchdog_timeout must be a positive number of seconds, "auto"'),
         (["--max-attempts", "2.5", __file__], 2, "max_attempts must be an integer"),
         (["-m", "missing.train"], 2, "no module named 'missing.train'"),
+        (["--on-error", "ignore", __file__], 2, 'on_error must be "raise"'),
+        (["--hedge", __file__], 2, "needs concurrency"),
+        (["--max-samples", "9", __file__], 2, "needs --check"),
+        (["--check", "--max-samples", "0", __file__], 2, "--max-samples must be an integer of at least 1"),
         (["-m", "email"], 2, "no module named 'email.__main__'"),
     ],
 )

@@ -1,6 +1,7 @@
 """`install()` protects loaders that the user's code does not build."""
 
 import functools
+import threading
 
 import pytest
 import torchdata.stateful_dataloader
@@ -77,8 +78,8 @@ def test_uninstall_keeps_a_wrapper_that_another_library_added_later(tmp_path, mo
     ("name", "value", "error"),
     [
         ("reinit_fn", print, TypeError),
-        ("on_error", "skip", TypeError),
-        ("concurrency", 4, TypeError),
+        ("on_error", "ignore", ValueError),
+        ("hedge", True, ValueError),
         ("num_workers", 2, TypeError),
         ("max_attempts", 0, ValueError),
     ],
@@ -88,6 +89,49 @@ def test_unsuitable_keyword_is_named_and_nothing_is_installed(name, value, error
     with pytest.raises(error, match=name):
         install(**{name: value})
     assert dict(vars(DataLoader)) == stock
+
+
+class Meeting:
+    """A sample comes only while three others are being read. Sample 9 is corrupt."""
+
+    barrier = threading.Barrier(4)
+
+    def __len__(self):
+        return 12
+
+    def __getitem__(self, index):
+        if index == 9:
+            raise ValueError("corrupt")
+        if 4 <= index < 8:
+            self.barrier.wait(20)
+        return index
+
+
+class Seeks:
+    def __init__(self, path):
+        path.write_bytes(bytes(range(8)))
+        self.file = path.open("rb")
+
+    def __len__(self):
+        return 8
+
+    def __getitem__(self, index):
+        self.file.seek(index)
+        return self.file.read(1)[0]
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_on_error_and_concurrency_reach_the_loaders_that_they_suit(tmp_path, caplog, workers):
+    streamed = run(lambda: DataLoader(AugmentedStream(), 4, num_workers=workers))
+    install(on_error="skip", concurrency=4, hedge=True)
+    met = [batch.tolist() for batch in DataLoader(Meeting(), 4, num_workers=workers)]
+    assert met == [[0, 1, 2, 3], [4, 5, 6, 7], [8, 10, 11]]
+    assert run(lambda: DataLoader(AugmentedStream(), 4, num_workers=workers)) == streamed
+    seeks = Seeks(tmp_path / "bytes")
+    with seeks.file:
+        assert [batch.tolist() for batch in DataLoader(seeks, 8, num_workers=workers)] == [list(range(8))]
+    assert "the loader of a Seeks runs without install()'s threads" in caplog.text
+    assert "dataset.file" in caplog.text
 
 
 class OwnConstructor(DataLoader):

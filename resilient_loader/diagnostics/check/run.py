@@ -53,7 +53,7 @@ def _options_for(loader: DataLoader[Any], given: dict[str, Any]) -> Options:
     for name in given:
         if name not in OPTIONS or name in _FIXED:
             raise TypeError(f"check() got an unexpected keyword argument {name!r}")
-    own = Options.of(loader) if is_our_class(type(loader)) else installed_options()
+    own = Options.of(loader) if is_our_class(type(loader)) else installed_options(loader)
     is_stream = isinstance(loader.dataset, IterableDataset)
     # A second death tells a bad sample from bad luck. A third would only cost time.
     changes: dict[str, Any] = {"max_restarts": min(own.max_restarts, 1), "on_event": None}
