@@ -54,7 +54,7 @@ class NearFree:
 
 
 @pytest.mark.parametrize("start", [0, 2990, 4096], ids=["always", "in the batch that fails", "never"])
-@pytest.mark.parametrize(("first", "second"), itertools.permutations(SOURCES, 2))
+@pytest.mark.parametrize(("first", "second"), list(itertools.permutations(SOURCES, 2)))
 def test_near_free_samples_keep_their_draws_through_a_retry(first, second, start):
     def epoch(cls, *failures):
         seed_all(5)

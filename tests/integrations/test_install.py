@@ -122,11 +122,11 @@ class Seeks:
 
 @pytest.mark.parametrize("workers", [0, 1])
 def test_on_error_and_concurrency_reach_the_loaders_that_they_suit(tmp_path, caplog, workers):
-    streamed = run(lambda: DataLoader(AugmentedStream(), 4, num_workers=workers))
+    streamed = run(DataLoader(AugmentedStream(), 4, num_workers=workers))
     install(on_error="skip", concurrency=4, hedge=True)
     met = [batch.tolist() for batch in DataLoader(Meeting(), 4, num_workers=workers)]
     assert met == [[0, 1, 2, 3], [4, 5, 6, 7], [8, 10, 11]]
-    assert run(lambda: DataLoader(AugmentedStream(), 4, num_workers=workers)) == streamed
+    assert run(DataLoader(AugmentedStream(), 4, num_workers=workers)) == streamed
     seeks = Seeks(tmp_path / "bytes")
     with seeks.file:
         assert [batch.tolist() for batch in DataLoader(seeks, 8, num_workers=workers)] == [list(range(8))]
