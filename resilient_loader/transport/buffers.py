@@ -9,6 +9,7 @@ from __future__ import annotations
 import ctypes
 import errno
 import itertools
+import math
 import mmap
 import os
 import time
@@ -27,7 +28,8 @@ from resilient_loader.transport.messages import NewBuffer, ReleaseBuffers
 MIN_SHARED_BYTES = 32 << 10  # bytes; anything smaller is cheaper inside the message
 
 _RECENT_BATCHES = 16
-_SMALL_BYTES = 4 << 20  # of free buffers, which a worker may always keep
+_SMALL_BYTES = 4 << 20  # Less than this is not worth any work to save.
+_SPARE_COSTS = 4  # A large buffer that is not needed is kept for this many times as long as it takes to make.
 _SENDING_SECONDS = 10.0  # for other processes of the same user to read the descriptors that were sent to them
 _MAX_LIVE_VIEWS = 4096  # Linux allows a process 65,530 mappings: past this, kept batches are copied out
 
@@ -67,6 +69,8 @@ class Buffer:
     # Gives the worker's `_Reservation`, or None once the worker has no view of the buffer.
     reservation_ref: Callable[[], object] = lambda: None
     last_used: int = 0
+    cost: float = 0.0  # the seconds that making it took
+    spare_since: float = math.inf  # when a batch first left it unused
     shared: bool = True  # False if no shared memory could be had, so that its bytes go inside the message
 
 
@@ -102,7 +106,7 @@ class BufferPool:
         buffer_id, free = buffer.id, self._free.setdefault(buffer.size, {})
         # The buffer becomes free again when the last view of it, and so the reservation, is gone.
         buffer.reservation_ref = weakref.ref(reservation, lambda _: free.setdefault(buffer_id))
-        buffer.last_used = self._batches
+        buffer.last_used, buffer.spare_since = self._batches, math.inf
         return view_of(buffer.storage, size, reservation)
 
     def _take_free(self, needed: int) -> Buffer | None:
@@ -166,10 +170,12 @@ class BufferPool:
         """After a batch, drop the buffers that recent batches have not needed. Returns their ids."""
         self._batches += 1
         self._recent_sizes.append(batch_bytes)
-        allowance, dropped = max(3 * max(self._recent_sizes), _SMALL_BYTES), []
+        allowance, dropped, now = max(3 * max(self._recent_sizes), _SMALL_BYTES), [], time.monotonic()
         for buffer in sorted(self._local.values(), key=lambda buffer: -buffer.last_used):
             allowance -= buffer.size
-            if allowance < 0 or self._batches - buffer.last_used > 4 * _RECENT_BATCHES:
+            buffer.spare_since = min(buffer.spare_since, now)
+            is_too_dear = buffer.size >= _SMALL_BYTES and now - buffer.spare_since > _SPARE_COSTS * buffer.cost
+            if allowance < 0 or is_too_dear or self._batches - buffer.last_used > 4 * _RECENT_BATCHES:
                 dropped.append(buffer.id)
                 self._drop(buffer)
         return tuple(dropped)
@@ -190,7 +196,7 @@ class BufferPool:
     def _create(self, needed: int) -> Buffer:
         # Up to a quarter extra lets batches of similar sizes share buffers. Untouched pages cost nothing.
         step = max(1 << max(needed.bit_length() - 3, 0), mmap.PAGESIZE)
-        size = -(-needed // step) * step
+        size, began = -(-needed // step) * step, time.thread_time()
         try:
             buffer = self._create_shared(size)
             linux.populate(buffer.storage.data_ptr(), needed)
@@ -198,7 +204,7 @@ class BufferPool:
             raise
         except OSError:  # out of descriptors, of room, or of descriptors in flight, which need not cost the batch
             buffer = Buffer(next(self._ids), size, torch.UntypedStorage(size), shared=False)
-        self._local[buffer.id] = buffer
+        self._local[buffer.id], buffer.cost = buffer, time.thread_time() - began
         return buffer
 
     def _create_shared(self, size: int) -> Buffer:
