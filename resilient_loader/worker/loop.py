@@ -51,6 +51,7 @@ from resilient_loader.transport.status import (
 )
 from resilient_loader.transport.timings import Timings
 from resilient_loader.worker import backup_guard
+from resilient_loader.worker.heap import HeapTrimmer
 from resilient_loader.worker.memory_limit import MemoryLimit
 from resilient_loader.worker.observations import Observations
 from resilient_loader.worker.rng_advice import RepeatedDrawDetector
@@ -100,8 +101,10 @@ class Worker:
         except Exception as error:
             self._setup_error = self._pack_error(error.error if isinstance(error, Failure) else error)
         self._status_row[POSITION] = IDLE
+        heap = HeapTrimmer()
         for task, request in self._tasks():
             self._status_row[TASK] = task.number
+            heap.begin_task()
             result = self._run_task(task, request, self._fetcher) if self._fetcher else self._refuse_task(task)
             self._status_row[POSITION] = IDLE
             self._status.header[FINISHED_A_TASK] = 1
@@ -113,6 +116,7 @@ class Worker:
                 self._channel.send(result)
             if result.over_memory_limit:
                 return
+            heap.end_task()
 
     def _set_up(self, inheritance: Inheritance | None) -> Fetcher:
         config, state = self._config, self._sent_state

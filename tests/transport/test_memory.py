@@ -1,6 +1,7 @@
 """How much memory the workers and their buffers hold, while they run and while they are idle."""
 
 import os
+import time
 
 import psutil
 import pytest
@@ -8,6 +9,8 @@ import torch
 
 from resilient_loader import DataLoader
 from resilient_loader.supervision import supervisor
+from resilient_loader.transport import batches as transport
+from resilient_loader.transport.buffers import BufferMap, BufferPool
 from tests.support.faults import Indexed, wait_for
 
 MB = 1 << 20
@@ -95,3 +98,34 @@ def test_a_buffer_that_is_released_during_a_task_serves_that_task(tmp_path):
         wait_for(lambda: not running._inbox and not running._awake.locked())
         (tmp_path / str(number - 1)).touch()
     assert len(addresses) == 2
+
+
+def test_a_worker_that_is_ahead_of_the_loop_keeps_no_heap_between_batches(monkeypatch):
+    monkeypatch.setattr(supervisor, "_IDLE_SECONDS", 3600)
+    batches = iter(DataLoader(Indexed(10**6, filled), batch_size=96, num_workers=1, collate_fn=len))
+    worker = psutil.Process(batches._workers[0].pid)
+
+    def is_small_after_a_slow_step():
+        next(batches)
+        time.sleep(0.5)
+        return worker.memory_full_info().uss < 64 * MB
+
+    wait_for(is_small_after_a_slow_step)
+
+
+def test_buffers_that_were_needed_only_for_a_while_are_dropped():
+    buffer_map = BufferMap()
+    pool, before = BufferPool(lambda buffer, fd: buffer_map.add(buffer, os.dup(fd))), len(buffers_of(os.getpid()))
+
+    def send():
+        if release := buffer_map.take_released():
+            pool.release(release)
+        payload = transport.export_buffers(transport.pickle_batch(torch.ones(2 * MB), pool), pool)
+        buffer_map.drop(pool.trim(8 * MB))
+        return buffer_map.storage_for(*payload.buffers[0])
+
+    assert len([send() for _ in range(3)]) == 3
+    for _ in range(3):
+        time.sleep(0.3)
+        send()
+    assert len(buffers_of(os.getpid())) <= before + 2  # one buffer, mapped by both sides
