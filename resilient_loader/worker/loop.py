@@ -5,6 +5,7 @@ from __future__ import annotations
 import queue
 import threading
 import time
+from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
@@ -77,6 +78,7 @@ class Worker:
         self._began_with_replay = init.state.progress is not None and init.state.latest is None
         self._resources = ResourceManager(user_objects, lambda *advice: channel.send(Advice(*advice)), in_worker=True)
         self._dataset_state = DatasetState(self._dataset)
+        self._unapplied: deque[ReleaseBuffers] = deque()  # read, perhaps by another thread
         self._buffer_pool = BufferPool(channel.send_descriptor, self._releases) if config.shares_buffers else None
         self._collation = batches.DirectCollation(self._buffer_pool)
         self._memory_limit = MemoryLimit(config.options.max_worker_memory)
@@ -172,7 +174,8 @@ class Worker:
             elif not isinstance(message, ReleaseBuffers):
                 yield message
             elif self._buffer_pool is not None:
-                self._buffer_pool.release(message)
+                while self._unapplied:
+                    self._buffer_pool.release(self._unapplied.popleft())
 
     def _messages(self) -> Iterator[Any]:
         """Each task is submitted to the fetcher as soon as it is read."""
@@ -181,11 +184,15 @@ class Worker:
                 message = self._channel.receive()
             except EOFError:
                 return
+            if isinstance(message, ReleaseBuffers) and self._buffer_pool is not None:
+                self._unapplied.append(message)
             yield (message, self._submit(message)) if isinstance(message, Task) else message
 
     def _releases(self) -> list[ReleaseBuffers]:
-        """Those that have come during this task, unless it is another thread that reads the channel."""
-        return self._channel.take_arrived(ReleaseBuffers) if self._config.num_threads == 1 else []
+        """Those that have come during this task."""
+        if self._config.num_threads == 1:
+            return self._channel.take_arrived(ReleaseBuffers)
+        return [self._unapplied.popleft() for _ in range(len(self._unapplied))]
 
     def _free_memory(self) -> None:
         if self._buffer_pool is not None:

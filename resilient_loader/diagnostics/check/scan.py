@@ -82,7 +82,7 @@ def scan(loader: DataLoader[Any], options: Options, max_samples: int | None, *, 
             stack.enter_context(_preserved(loader, context.history))
         try:
             copy = copy_loader(loader, indices, in_process=in_process)
-            check_concurrency(copy, context)
+            context = check_concurrency(copy, context)
             iterator = (_InProcess if in_process else _InWorkers)(copy, context, scanner)
         except Exception as error:
             findings.add_error(error, None, ())

@@ -116,22 +116,3 @@ def has_bulk_read(dataset: Any) -> bool:
     if getattr(type(dataset), "__getitems__", None) is Subset.__getitems__:
         return has_bulk_read(dataset.dataset)
     return callable(getattr(dataset, "__getitems__", None))
-
-
-def single_samples(dataset: Any, config: FetchConfig) -> Any:
-    """Something whose `[index]` gives the sample that torch's loader would."""
-    inner = dataset
-    while type(inner) is Subset:
-        inner = inner.dataset
-    return _ThroughGetitems(dataset) if config.batched and callable(getattr(inner, "__getitems__", None)) else dataset
-
-
-class _ThroughGetitems:
-    def __init__(self, dataset: Any) -> None:
-        self._dataset = dataset
-
-    def __getitem__(self, index: Any) -> Any:
-        samples = self._dataset.__getitems__([index])
-        if not isinstance(samples, list) or len(samples) != 1:
-            raise Fatal(TypeError("concurrency needs __getitems__ to return a list with one sample for each index"))
-        return samples[0]
