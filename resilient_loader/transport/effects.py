@@ -22,6 +22,7 @@ class EffectKind(enum.IntEnum):
     SHARED_ANSWER = 4  # an answer was read from such a pipe, perhaps not to its end
     ITEM_TAKEN = 5  # an item was taken from a queue or a pipe, or is being waited for
     OPENED_FILE = 6  # a file was opened for reading, which does no harm, but helps to name the sample
+    STATE_CHANGED = 7  # a container or an iterator of the dataset's was changed, and cannot be rewound
 
 
 class Effect(NamedTuple):
