@@ -187,7 +187,7 @@ class Options:
     on_event: Callable[[Event], object] | None = _option(
         None,
         _check_callback,
-        "Called on the training loop's thread with an `Event` for each retry, stall, restart and lost sample.",
+        "Called on the training loop's thread with an `Event` for each retry, stall, restart, hedge and lost sample.",
     )
 
     def __post_init__(self) -> None:

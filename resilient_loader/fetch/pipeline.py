@@ -105,13 +105,14 @@ def build_fetcher(
         stream = config.scanner.stream_fetcher(make, source, serialize) if config.scanner else make(source, serialize)
         return _Tracked(stream, dataset_state, retrier, state)
 
-    samples = SampleFetcher(dataset, config, retrier)
-    profiler.follow(samples, is_threaded=config.num_threads > 1)
-    serial = SerialExecutor(samples, dataset_state.attributes, status_row)
     in_bulk = config.batched and has_bulk_read(dataset)
+    is_threaded = config.num_threads > 1 and not (in_bulk and config.scanner)  # A scanner makes its own bulk reads.
+    samples = SampleFetcher(WholeBatches(dataset) if in_bulk and is_threaded else dataset, config, retrier)
+    profiler.follow(samples, is_threaded=is_threaded)
+    serial = SerialExecutor(samples, dataset_state.attributes, status_row)
     executor: Executor = serial
-    if config.num_threads > 1 and not (in_bulk and config.scanner):  # A scanner makes its own bulk reads.
-        executor = ThreadExecutor(serial, samples, config, retrier, status, WholeBatches(dataset) if in_bulk else None)
+    if is_threaded:
+        executor = ThreadExecutor(serial, samples, config, retrier, status, in_bulk=in_bulk)
     if config.scanner:
         parts = dataset_state, config, samples, executor, checked_collate, retrier, status_row
         scan = config.scanner.map_fetcher(*parts, serialize=serialize, in_bulk=in_bulk)

@@ -41,10 +41,13 @@ class Pacer:
         self._limit = 0
         self._alone_since: float | None = None
         self._may_join = self._is_refused = False
+        self._looked = 0.0, 0.0  # at the first sample: the time, and the time computed
+        self._serial_start: tuple[float, float | None] = 0.0, None
         self._was_slow = False
-        self.is_first_alone = True
+        self._is_first_alone = True
         self.is_serial = not self._threads_can_share() or self.level == 1
         if not self.is_serial:
+            pool.grow_to(self.level)  # A thread starts far sooner while no other is at work.
             self._set_limit(1)
 
     @property
@@ -58,13 +61,11 @@ class Pacer:
 
     def adjust(self) -> float | None:
         """Returns the seconds after which to call it again, if there is such a time."""
-        if self.is_first_alone:
-            if self._limit == 1:
-                self._pool.grow_to(self.level)  # while the first sample is under way
+        if self._is_first_alone:
             if not self._may_join and (seconds := self._patience_left()):
                 return seconds
             self._threads_can_share()
-            self.is_first_alone = False
+            self._is_first_alone = False
         if self._limit != self.level:
             self._set_limit(self.level)
         return None
@@ -112,7 +113,7 @@ class Pacer:
         if self._tuner and computed is not None:
             self._tuner.add_serial_time(seconds, _computing_seconds() - computed, time.monotonic())
             if self.level > 1 and self._threads_can_share():
-                self.is_serial = self.is_first_alone = False
+                self.is_serial = self._is_first_alone = False
                 self._may_join = True
                 self._set_limit(self.level)
 

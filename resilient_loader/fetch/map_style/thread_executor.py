@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 from resilient_loader.fetch.batch import BatchRequest
 from resilient_loader.fetch.config import FetchConfig
 from resilient_loader.fetch.map_style import steps
-from resilient_loader.fetch.map_style.bulk import WholeBatches
+from resilient_loader.fetch.map_style.bulk import fetch_whole
 from resilient_loader.fetch.map_style.executors import SerialExecutor
 from resilient_loader.fetch.map_style.hedging import Candidate, Hedger
 from resilient_loader.fetch.map_style.pacing import Pacer
@@ -52,7 +52,7 @@ class ThreadExecutor:
     """Runs samples on a pool of threads, across batch boundaries, from the moment that they are submitted.
 
     A batch that must be fetched one sample at a time, or a second time, goes to `serial`. So do all while "auto" sees
-    no use for threads. With `bulk`, each thread reads a whole batch.
+    no use for threads. With `in_bulk`, each thread reads a whole batch.
     """
 
     def __init__(
@@ -62,9 +62,10 @@ class ThreadExecutor:
         config: FetchConfig,
         retrier: Retrier,
         status: StatusPage,
-        bulk: WholeBatches | None,
+        *,
+        in_bulk: bool,
     ) -> None:
-        self._serial, self._samples, self._retrier, self._bulk = serial, samples, retrier, bulk
+        self._serial, self._samples, self._retrier, self._in_bulk = serial, samples, retrier, in_bulk
         self._status_row, self._in_worker = status.status_rows[0], config.in_worker
         self._turns = RngTurns(serial.attributes, retrier.report)
         self._header = status.header
@@ -156,7 +157,7 @@ class ThreadExecutor:
         self._retrier.effects.enter()
 
     def _stays_on_caller(self, request: BatchRequest) -> bool:
-        return self._pacer.is_serial or request.one_at_a_time or bool(self._bulk and request.failed)
+        return self._pacer.is_serial or request.one_at_a_time or (self._in_bulk and bool(request.failed))
 
     def _start_those_behind(self, request: BatchRequest) -> None:
         with self._submitting:
@@ -168,7 +169,7 @@ class ThreadExecutor:
     def _start(self, request: BatchRequest, first: int = 0) -> None:
         if not request.indices:
             return
-        positions = [WHOLE_BATCH] if self._bulk else range(first, len(request.indices))
+        positions = [WHOLE_BATCH] if self._in_bulk else range(first, len(request.indices))
         tickets = range(self._next_ticket, self._next_ticket + len(positions))
         self._next_ticket = tickets.stop
         self._started[request.number] = batch = _StartedBatch(tickets, [Future() for _ in tickets])
@@ -267,9 +268,9 @@ class ThreadExecutor:
     def _read(self, job: _Job, run: ThreadedRun) -> Any:
         steps.listen(partial(self._on_step, run))
         try:
-            if self._bulk is None:
-                return self._samples.fetch(job.request, job.position, run)
-            return self._bulk.fetch(job.request, run, self._retrier)
+            if self._in_bulk:
+                return fetch_whole(self._samples, job.request, run)
+            return self._samples.fetch(job.request, job.position, run)
         finally:
             steps.listen(None)
 
