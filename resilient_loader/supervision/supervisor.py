@@ -29,6 +29,7 @@ from resilient_loader.supervision.slot_state import SlotState
 from resilient_loader.supervision.stalls.watchdog import TICK
 from resilient_loader.supervision.worker_process import WorkerProcess
 from resilient_loader.transport.batches import unpack
+from resilient_loader.transport.buffers import BufferMap
 from resilient_loader.transport.channel import socket_pair
 from resilient_loader.transport.exceptions import pack_error
 from resilient_loader.transport.messages import Task, WorkerState
@@ -254,6 +255,7 @@ class Supervisor:
     def _stop_workers(self) -> None:
         workers = [slot.worker for slot in self.slots if slot.worker]
         for worker in workers:
+            worker.buffers = BufferMap()  # Whoever unmaps a buffer last frees it, and workers do that side by side.
             worker.channel.hang_up()
         _wait_for_exits(workers)
         for worker in workers:
