@@ -143,6 +143,9 @@ class Channel:
         self._unsent = bytearray()
         self._sending = threading.Lock()
         self._descriptors_sent = 0
+        self._readable = select.poll() if blocking and linux.AVAILABLE else None
+        if self._readable:
+            self._readable.register(end, select.POLLIN)
 
     def send(self, message: object, descriptors: Sequence[int] = ()) -> None:
         data = frame(message)
@@ -170,6 +173,8 @@ class Channel:
     def receive(self) -> Any:
         """The next message. Raises EOFError once the other end is closed."""
         while not self._received:
+            if self._readable:
+                self._readable.poll()  # A blocking read would also be woken each time that the other end reads.
             self._received.extend(self._read())
         return self._received.popleft()
 
