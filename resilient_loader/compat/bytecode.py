@@ -13,6 +13,7 @@ STORE_ATTR, STORE_GLOBAL = dis.opmap["STORE_ATTR"], dis.opmap["STORE_GLOBAL"]
 _ARITHMETIC = ("BINARY_OP", "BINARY_ADD", "BINARY_SUBTRACT", "INPLACE_")  # Python 3.10 has an opcode for each operator.
 _LOADS = ("LOAD_ATTR", "LOAD_GLOBAL", "LOAD_DEREF", "LOAD_CONST")  # A constant may be the name in a call of `getattr`.
 _STORES, _ITEM_STORES = ("STORE_ATTR", "STORE_GLOBAL", "STORE_DEREF"), ("STORE_SUBSCR", "STORE_SLICE")
+_FILLERS = ("append", "extend", "add", "setdefault", "update")
 _TESTS = ("COMPARE_OP", "CONTAINS_OP", "POP_JUMP", "JUMP_IF", "UNARY_NOT")
 
 
@@ -107,6 +108,17 @@ def is_only_added_to(name: str, codes: Iterable[CodeType]) -> bool:
     loads = ([it.argval for it in line if it.opname.startswith((*_LOADS, "LOAD_METHOD"))] for line in lines)
     uses = (after for names in loads for loaded, after in itertools.pairwise([*names, None]) if loaded == name)
     return all(after in ("append", "extend") for after in uses)
+
+
+def filled_names(code: CodeType) -> set[str]:
+    """The attributes to which it adds items, as in `self.cache[index] = sample` or `self.seen.add(index)`."""
+    names = set()
+    for line in _lines(code):
+        steps = [step for step in line if step.opname.startswith(("LOAD_ATTR", "LOAD_METHOD", *_ITEM_STORES))]
+        for step, after in itertools.pairwise(steps):
+            if step.opname == "LOAD_ATTR" and (after.opname in _ITEM_STORES or after.argval in _FILLERS):
+                names.add(step.argval)
+    return names
 
 
 def ignores_argument(code: CodeType, position: int) -> bool:

@@ -26,6 +26,7 @@ from resilient_loader.fetch.map_style.window import batches_ahead
 from resilient_loader.iterators.context import EpochStart, IteratorContext
 from resilient_loader.iterators.diagnosis.bottleneck import hint_at_bottleneck
 from resilient_loader.iterators.diagnosis.profile import LoopProfile
+from resilient_loader.iterators.diagnosis.stale_attributes import StaleAttributes
 from resilient_loader.iterators.loss_budget import LossBudget
 from resilient_loader.reporting import logger
 from resilient_loader.resources.effects import abandoned
@@ -53,12 +54,18 @@ class BaseIterator(TorchIterator):
         self._recent: deque[Any] = deque(maxlen=_SPARES)
         self._read_ahead: deque[Any] = deque()
         self.profile = self.history.profile = LoopProfile.of(loader, self.options, self.history.profile)
+        self._stale_attributes: StaleAttributes | None = None
+        if loader.persistent_workers and self._has_workers:
+            self._stale_attributes = StaleAttributes({"dataset": self.dataset, "collate_fn": loader.collate_fn})
 
     def settle_start(self, base_seed: int, states: list[WorkerState], epoch: int) -> EpochStart:
         """Reset what belongs to one epoch. Returns where the epoch begins, which a checkpoint may have moved."""
         self.profile.begin_epoch()
         if (file := self.history.refused_file) and file in abandoned.still_there():
             raise (ReplayError if self.is_stream else ResourceError)(explain(file))
+        if epoch and self._stale_attributes and (warning := self._stale_attributes.warning()):
+            self._stale_attributes = None
+            self.reporter.advise("stale attribute", warning)
         self._budget = LossBudget(self.options.max_failure_rate, None if self.is_stream else self.dataset)
         self._recent.clear()
         self._read_ahead.clear()
