@@ -44,6 +44,8 @@ END: Any = object()
 class BaseIterator(TorchIterator):
     """Takes indices from the sampler, applies the loss budget, and counts. It runs on the training loop's thread."""
 
+    feeds_training = True  # If not, a loop that does nothing but wait gets no hint.
+
     def __init__(self, loader: DataLoader[Any], iterator_context: IteratorContext) -> None:
         self.options, self.history, self.tracker = iterator_context
         super().__init__(loader, self.tracker.sampler if self.tracker else None)
@@ -155,7 +157,7 @@ class BaseIterator(TorchIterator):
         self.reporter.count_batch(samples, now - profile.asked_at)
         if ready_at is not None:
             profile.receiving += now - max(profile.asked_at, ready_at)
-        if profile.count(now):
+        if profile.count(now) and self.feeds_training:
             hint_at_bottleneck(profile, self.dataset, self.reporter)
 
 

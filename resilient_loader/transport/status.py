@@ -140,12 +140,10 @@ class StatusPage:
         self._make_views()
 
     def _make_views(self) -> None:
-        self.header = memoryview(self._memory)[: _cells_size(self._threads)].cast("q")
-        self.status_rows = [
-            self.header[start : start + _ROW_CELLS] for start in range(_HEADER_CELLS, len(self.header), _ROW_CELLS)
-        ]
-        table = memoryview(self._memory)[_cells_size(self._threads) : _dump_offset(self._threads)]
-        self.effects = EffectTable(table or None)
+        memory, size = memoryview(self._memory), _cells_size(self._threads)
+        self.header = cells = memory[:size].cast("q")
+        self.status_rows = [cells[at : at + _ROW_CELLS] for at in range(_HEADER_CELLS, len(cells), _ROW_CELLS)]
+        self.effects = EffectTable(memory[size : size + TABLE_SIZE] or None)
 
     def _reset_rows(self, first_position: int) -> StatusPage:
         for status_row in self.status_rows:

@@ -292,7 +292,7 @@ def test_other_things_get_a_clear_error():
 
 def test_the_table_has_bars_and_the_line_without_its_secrets():
     def fetch(index):
-        time.sleep(0.03 or "s3://me:hunter2@b/k?sig=hunter2")
+        time.sleep(0.03)  # s3://me:hunter2@b/k?sig=hunter2
 
     text = str(run(Indexed(16, fetch), num_workers=1))
     assert text.startswith("The bottleneck is I/O.") and "I/O       ####" in text and "MiB" in text

@@ -46,21 +46,21 @@ class ClockedSource:
         return sample
 
 
-class ThreadedSource:
-    """A `ClockedSource` for the threads of `concurrency`, which also measures a sample's `Usage` now and then.
+class ThreadedSource(ClockedSource):
+    """For the threads of `concurrency`. It also measures a sample's `Usage` now and then.
 
     A sample's wait for its turn at the generators is left out.
     """
 
     def __init__(self, source: Any, durations: deque[float], usages: deque[Usage]) -> None:
-        self._source, self._durations, self._usages = source, durations, usages
-        self._next_probe = 0.0
+        super().__init__(source, durations)
+        self._usages, self._next_probe = usages, 0.0
 
     def __getitem__(self, index: Any) -> Any:
         began, paused, counters = perf_counter(), _seconds_paused(), None
         if began >= self._next_probe:
             self._next_probe, counters = began + _PROBE_INTERVAL, cpu.thread_counters()
-        sample = self._source[index]
+        sample = self.source[index]
         paused = _seconds_paused() - paused
         self._durations.append(perf_counter() - began - paused)
         if counters:

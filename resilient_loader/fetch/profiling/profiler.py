@@ -18,6 +18,8 @@ T = TypeVar("T")
 _SPACING, _SPACING_PER_SAMPLE = 0.04, 200e-6  # seconds between timed batches: 200 times what the timing costs
 _FIRST_BATCHES = 4  # are all timed
 _MAX_DURATIONS = 4096
+_NEAR_FREE = 100e-6  # seconds: beside a quicker sample, the threads' clock would show
+_CLOCKS = (ClockedSource, ThreadedSource)
 
 
 class _HasSource(Protocol):
@@ -38,7 +40,7 @@ class Profiler:
     def __init__(self, *, in_worker: bool) -> None:
         self.lines = LineSampler()
         self.is_timing = False
-        self._in_worker, self._is_threaded = in_worker, False
+        self._in_worker, self._is_threaded, self._clock_stays = in_worker, False, False
         self._samples: Callable[[], _HasSource | None] = lambda: None
         self._durations: deque[float] = deque(maxlen=_MAX_DURATIONS)
         self._usages: deque[Usage] = deque(maxlen=_MAX_DURATIONS)
@@ -50,12 +52,16 @@ class Profiler:
         self._is_idle = False
 
     def follow(self, samples: _HasSource, *, is_threaded: bool) -> None:
-        """Put a clock around `samples.source`: for good among threads, and otherwise during timed batches."""
-        if self.is_timing:
-            self._stop_timing()
-        self._is_threaded, self._samples = is_threaded, weakref.ref(samples)
+        """Have a clock around `samples.source` during timed batches.
+
+        Threads fetch ahead of the batch that is asked for, so theirs stays on unless the samples are near-free.
+        """
+        if self.is_timing or self._clock_stays:
+            self.is_timing = False
+            self._remove_clock()
+        self._is_threaded, self._clock_stays, self._samples = is_threaded, is_threaded, weakref.ref(samples)
         if is_threaded:
-            samples.source = ThreadedSource(samples.source, self._durations, self._usages)
+            self._add_clock()
 
     def clocked_next(self) -> Callable[[Iterator[Any]], Any]:
         """`next` for a stream's samples, with a clock around it if this batch is timed."""
@@ -84,17 +90,20 @@ class Profiler:
         """End a timed batch. Returns all that has been measured since the last one."""
         timings, weight = self._timings, self._weight
         timings.sending += self._lap()
-        self._stop_timing()
+        self.is_timing = False
         for usage in _drain(self._usages):
             timings.usage = timings.usage.plus(usage)
         if durations := list(_drain(self._durations)):
-            timings.add_sample_times(durations, 1 if self._is_threaded else weight)
+            timings.add_sample_times(durations, 1 if self._clock_stays else weight)
+            self._clock_stays = self._is_threaded and sum(durations) > _NEAR_FREE * len(durations)
         elif samples and not self._is_threaded:  # `__getitems__` has read them together.
             timings.add_sample_times([timings.reading / weight / samples], weight * samples)
+        if not self._clock_stays:
+            self._remove_clock()
         timings.add_lines(_drain(self.lines.seen))
         self._timed_batches += 1
         if self._timed_batches >= _FIRST_BATCHES:
-            self._due = self._began + _SPACING + (0 if self._is_threaded else _SPACING_PER_SAMPLE * len(durations))
+            self._due = self._began + _SPACING + (0 if self._clock_stays else _SPACING_PER_SAMPLE * len(durations))
         self._batches, self._timings = 0, Timings()
         return timings
 
@@ -113,9 +122,7 @@ class Profiler:
 
     def _start_timing(self, now: float) -> None:
         """If the last timed batch has ended in an error, this one takes its place."""
-        samples = self._samples()
-        if samples is not None and not self._is_threaded and type(samples.source) is not ClockedSource:
-            samples.source = ClockedSource(samples.source, self._durations)
+        self._add_clock()
         self._began, self._weight = now, self._batches or 1
         self._begin_lap(with_counters=True)
         self.is_timing = True
@@ -139,9 +146,16 @@ class Profiler:
         self._begin_lap()
         return self._weight * (seconds - for_gil)
 
-    def _stop_timing(self) -> None:
-        self.is_timing = False
-        if (samples := self._samples()) is not None and type(source := samples.source) is ClockedSource:
+    def _add_clock(self) -> None:
+        if (samples := self._samples()) is None or type(samples.source) in _CLOCKS:
+            return
+        if self._is_threaded:
+            samples.source = ThreadedSource(samples.source, self._durations, self._usages)
+        else:
+            samples.source = ClockedSource(samples.source, self._durations)
+
+    def _remove_clock(self) -> None:
+        if (samples := self._samples()) is not None and type(source := samples.source) in _CLOCKS:
             samples.source = source.source
 
 

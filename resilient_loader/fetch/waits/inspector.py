@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import sys
 import threading
 import weakref
@@ -31,7 +32,7 @@ class WaitInspector:
 
     def __init__(self, status: StatusPage, *, is_stream: bool, in_worker: bool) -> None:
         self._status, self._is_stream, self._in_worker = status, is_stream, in_worker
-        self._before = status.thread_states()
+        self._before: list[ThreadState] = []
         self._lock_waits: dict[ThreadState, tuple[int, Awaited]] = {}  # with how often each has been looked at
         self._log: weakref.ref[RequestLog] | None = None
         self._silences: dict[int, stack_waits.SilenceClock] = {}  # by row
@@ -43,7 +44,7 @@ class WaitInspector:
     def inspect(self, first_thread: int | None) -> bool:
         """`first_thread` writes the first row. Returns whether any thread stands still in the user's code."""
         before, self._before = self._before, self._status.thread_states()
-        still = [old == new and new.position != IDLE for old, new in zip(before, self._before, strict=True)]
+        still = [old == new and new.position != IDLE for old, new in itertools.zip_longest(before, self._before)]
         log = self._log and self._log()
         tops = sys._current_frames() if log and any(still) else {}
         self._lock_waits = {state: wait for state, wait in self._lock_waits.items() if state in self._before}
