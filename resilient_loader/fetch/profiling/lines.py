@@ -68,13 +68,16 @@ def _innermost_frames() -> dict[int, FrameType]:
 
 def _users_line(top: FrameType, *, is_collating: bool) -> Line | None:
     """The innermost line of the user's own code. If the loader has called none, that of the library that it called."""
-    stack = [(str(frame.f_globals.get("__name__")), frame, number) for frame, number in traceback.walk_stack(top)]
-    end = next((depth for depth, (module, *_) in enumerate(stack) if module.startswith(_CALLERS)), len(stack))
-    if is_collating and not any(module == _PROFILER for module, *_ in stack):
-        return None  # `collate_fn` has returned, and the batch is being sent.
-    called = [entry for entry in stack[:end] if package_of(entry[0]) not in _PLUMBING]
-    own = [entry for entry in called if is_user_module(entry[0])]
-    libraries = [entry for entry in reversed(called) if package_of(entry[0]) != "torch"]
-    for _, frame, number in own or libraries or called:
-        return Line(frame.f_code.co_filename, number or 0, frame.f_code.co_name, is_collating)
-    return None
+    called: list[tuple[str, Line]] = []
+    for frame, number in traceback.walk_stack(top):
+        module = str(frame.f_globals.get("__name__"))
+        if module == _PROFILER if is_collating else module.startswith(_CALLERS):
+            break
+        if package_of(module) not in _PLUMBING:
+            called.append((module, Line(frame.f_code.co_filename, number or 0, frame.f_code.co_name, is_collating)))
+    else:
+        if is_collating:  # `collate_fn` has returned, and the batch is being sent.
+            return None
+    own = [line for module, line in called if is_user_module(module)]
+    libraries = [line for module, line in reversed(called) if package_of(module) != "torch"]
+    return next(iter(own or libraries or [line for _, line in called]), None)

@@ -33,7 +33,7 @@ _REMEDIES: dict[Bottleneck, str] = {
     "io": "Keep the data closer, or read it in larger pieces",
     "compute": "Make the samples cheaper, or give the job more cores",
     "collate": "Make collate_fn cheaper, or give the job more cores",
-    "transfer": "Have collate_fn return a few tensors and not many Python objects, in the smallest dtype",
+    "transfer": "Send fewer and denser batches: a few tensors of a small dtype, and not many Python objects",
 }
 
 

@@ -21,7 +21,7 @@ from resilient_loader.compat import bytecode
 from resilient_loader.resources.edges import SCALARS, attributes_of, is_user_module, items_of, layout_of, package_of
 
 _MAX_OBJECTS, _MAX_ATTRIBUTES, _MAX_ITEMS = 64, 128, 16
-_VALUES: tuple[type, ...] = (*SCALARS, range, np.number, np.bool_, enum.Enum, PurePath)
+_VALUES: tuple[Any, ...] = (*SCALARS, range, np.number, np.bool_, enum.Enum, PurePath)
 _HOLDERS = (Dataset, SimpleNamespace, argparse.Namespace)
 _ENTRY_POINTS = ("__getitem__", "__getitems__", "__iter__", "__next__", "__call__", "forward", "transform")
 
