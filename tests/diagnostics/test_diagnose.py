@@ -3,6 +3,7 @@
 import contextlib
 import inspect
 import os
+import socket
 import sqlite3
 import subprocess
 import sys
@@ -15,9 +16,8 @@ import torch.utils.data
 from torch.utils.data import IterableDataset
 
 import resilient_loader
-from resilient_loader import DataLoader, StatefulDataLoader, ordered
+from resilient_loader import DataLoader, StatefulDataLoader, diagnose, ordered
 from resilient_loader.compat import cpu
-from resilient_loader.diagnostics.diagnose import diagnose
 from resilient_loader.iterators.diagnosis import profile
 from resilient_loader.transport.timings import Line, Timings
 from tests.support.faults import Faults, Indexed, reset, share
@@ -223,6 +223,18 @@ class Database(Indexed):
 def test_io_that_threads_cannot_share_gets_more_workers(kind, workers, cores):
     name, value = run(kind(24, download), num_workers=workers).setting
     assert name == "num_workers" and value > 1
+
+
+def test_a_bare_connection_gets_no_concurrency(cores):
+    dataset = Indexed(8, download)
+    dataset.ours, theirs = socket.socketpair()
+    with dataset.ours, theirs:
+        assert run(dataset).setting[0] == "num_workers"
+
+
+def test_uneven_batches_get_a_deeper_prefetch(cores):
+    report = run(Stream(128, lambda index: time.sleep(0.25) if index in (0, 41, 80, 121) else None), num_workers=2)
+    assert (report.bottleneck, report.setting) == ("io", ("prefetch_factor", 8)), report
 
 
 @pytest.mark.parametrize(

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import operator
 import sys
 from collections import deque
+from collections.abc import Callable
+from functools import partial
 from time import perf_counter
 from typing import Any
 
@@ -57,15 +60,21 @@ class ThreadedSource(ClockedSource):
         self._usages, self._next_probe = usages, 0.0
 
     def __getitem__(self, index: Any) -> Any:
+        return self._read(partial(operator.getitem, self.source, index), 1)
+
+    def __getitems__(self, indices: Any) -> Any:
+        return self._read(partial(self.source.__getitems__, indices), operator.length_hint(indices) or 1)
+
+    def _read(self, read: Callable[[], Any], samples: int) -> Any:
         began, paused, counters = perf_counter(), _seconds_paused(), None
         if began >= self._next_probe:
             self._next_probe, counters = began + _PROBE_INTERVAL, cpu.thread_counters()
-        sample = self.source[index]
+        result = read()
         paused = _seconds_paused() - paused
-        self._durations.append(perf_counter() - began - paused)
+        self._durations.append((perf_counter() - began - paused) / samples)
         if counters:
             self._usages.append(usage_since(counters, paused=paused))
-        return sample
+        return result
 
 
 def _seconds_paused() -> float:

@@ -49,7 +49,7 @@ class Profiler:
         self._weight = 1
         self._due = self._began = self._lap_began = 0.0
         self._counters: cpu.ThreadCounters | None = None
-        self._is_idle = False
+        self._is_idle = self._has_used_clock = False
 
     def follow(self, samples: _HasSource, *, is_threaded: bool) -> None:
         """Have a clock around `samples.source` during timed batches.
@@ -94,9 +94,10 @@ class Profiler:
         for usage in _drain(self._usages):
             timings.usage = timings.usage.plus(usage)
         if durations := list(_drain(self._durations)):
+            self._has_used_clock = True
             timings.add_sample_times(durations, 1 if self._clock_stays else weight)
             self._clock_stays = self._is_threaded and sum(durations) > _NEAR_FREE * len(durations)
-        elif samples and not self._is_threaded:  # `__getitems__` has read them together.
+        elif samples and self._reads_alone:  # `__getitems__` has read them together.
             timings.add_sample_times([timings.reading / weight / samples], weight * samples)
         if not self._clock_stays:
             self._remove_clock()
@@ -113,6 +114,11 @@ class Profiler:
         send(result)
         self._timings.sending += self._lap()
         self._is_idle = True
+
+    @property
+    def _reads_alone(self) -> bool:
+        """Whether the caller's thread reads the samples. Under "auto" it does until the threads get some."""
+        return not (self._is_threaded and (self._has_used_clock or self._durations))
 
     def _next(self, iterator: Iterator[T]) -> T:
         began = perf_counter()
@@ -133,7 +139,7 @@ class Profiler:
 
     def _end_reading(self) -> None:
         self._timings.reading += self._weight * (perf_counter() - self._lap_began)
-        if self._counters and not self._is_threaded:
+        if self._counters and self._reads_alone:
             usage = usage_since(self._counters, others_help=self._in_worker)
             self._timings.usage = self._timings.usage.plus(usage, self._weight)
         self._begin_lap()
