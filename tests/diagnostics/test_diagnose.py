@@ -110,9 +110,9 @@ def test_slow_transfer_is_named_at_either_end(cls):
 
 @with_and_without_workers
 @pytest.mark.parametrize("concurrency", [4, "auto"])
-@pytest.mark.parametrize(("bottleneck", "fetch", "length"), [("io", download, 192), ("compute", decode, 48)])
-def test_threads_that_wait_for_the_gil_are_not_waiting_for_io(bottleneck, fetch, length, concurrency, workers):
-    report = run(Indexed(length, fetch), num_workers=workers, concurrency=concurrency)
+@pytest.mark.parametrize(("bottleneck", "fetch"), [("io", lambda index: time.sleep(0.08)), ("compute", decode)])
+def test_threads_that_wait_for_the_gil_are_not_waiting_for_io(bottleneck, fetch, concurrency, workers):
+    report = run(Indexed(48, fetch), num_workers=workers, concurrency=concurrency)
     assert report.bottleneck == bottleneck, report
     if report.setting and report.setting[0] == "concurrency":
         assert (bottleneck, concurrency) == ("io", 4) and report.setting[1] > 4

@@ -53,10 +53,10 @@ def find_bottleneck(profile: LoopProfile, dataset: Any) -> Finding:
     waited, elapsed = _after_warm_up(profile)
     if waited <= _TOLERABLE_WAIT * elapsed:
         return Finding("training", shares, Remedy(None, "The loader keeps up"))
-    if profile.sampling > waited / 2:
+    if profile.sampling > profile.waited / 2:
         return Finding("compute", shares, Remedy(None, "No setting will help. The loop waits for its sampler"))
     working: list[Bottleneck] = ["compute", "io", "collate", "transfer"]
-    bottleneck = "transfer" if profile.receiving > waited / 2 else max(working, key=shares.__getitem__)
+    bottleneck = "transfer" if profile.mostly_receives else max(working, key=shares.__getitem__)
     advisor = _Advisor(profile, dataset, shares, speedup=elapsed / max(elapsed - waited, elapsed / 100))
     return Finding(bottleneck, shares, advisor.remedy(bottleneck, waited))
 
@@ -101,7 +101,7 @@ class _Advisor:
     def remedy(self, bottleneck: Bottleneck, waited: float) -> Remedy:
         """The first that applies."""
         candidates: list[Callable[[], Remedy | None]]
-        if self._profile.receiving > waited / 2:
+        if self._profile.mostly_receives:
             candidates = [self._no_workers]
         elif bottleneck == "io":
             candidates = [self._more_threads, self._deeper_prefetch, self._more_waiting_workers]

@@ -54,6 +54,11 @@ class LoopProfile:
         settings = (*now, loader.pin_memory)
         return earlier if earlier and earlier.settings == settings else cls(Settings._make(settings))
 
+    @property
+    def mostly_receives(self) -> bool:
+        """Whether most of the waiting was for batches that a worker had finished."""
+        return self.receiving > self.waited / 2
+
     def begin_epoch(self) -> None:
         self._last = perf_counter()
 
