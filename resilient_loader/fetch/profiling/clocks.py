@@ -5,12 +5,11 @@ from __future__ import annotations
 import operator
 import sys
 from collections import deque
-from collections.abc import Callable
-from functools import partial
 from time import perf_counter
 from typing import Any
 
 from resilient_loader.compat import cpu
+from resilient_loader.fetch.map_style.bulk import WholeBatches
 from resilient_loader.transport.status import PAUSED, thread_row
 from resilient_loader.transport.timings import Usage
 
@@ -60,16 +59,11 @@ class ThreadedSource(ClockedSource):
         self._usages, self._next_probe = usages, 0.0
 
     def __getitem__(self, index: Any) -> Any:
-        return self._read(partial(operator.getitem, self.source, index), 1)
-
-    def __getitems__(self, indices: Any) -> Any:
-        return self._read(partial(self.source.__getitems__, indices), operator.length_hint(indices) or 1)
-
-    def _read(self, read: Callable[[], Any], samples: int) -> Any:
+        samples = max(operator.length_hint(index), 1) if type(self.source) is WholeBatches else 1
         began, paused, counters = perf_counter(), _seconds_paused(), None
         if began >= self._next_probe:
             self._next_probe, counters = began + _PROBE_INTERVAL, cpu.thread_counters()
-        result = read()
+        result = self.source[index]
         paused = _seconds_paused() - paused
         self._durations.append((perf_counter() - began - paused) / samples)
         if counters:
