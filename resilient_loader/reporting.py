@@ -99,8 +99,8 @@ class Reporter:
         return self._totals.snapshot()
 
     @property
-    def has_recovered(self) -> bool:
-        return bool(self._totals.events)
+    def has_delivered(self) -> bool:
+        return self._totals.samples > 0
 
     def count_batch(self, samples: int, waited: float) -> None:
         with _lock:

@@ -89,7 +89,7 @@ class BaseIterator(TorchIterator):
             shares_buffers=linux.AVAILABLE,
             for_checkpoints=self.tracker is not None,
             snapshot_every=self.tracker.snapshot_every if self.tracker else 1,
-            has_delivered=self.reporter.snapshot().samples > 0,
+            has_delivered=self.reporter.has_delivered,
             found_concurrency=self.history.concurrency,
         )
 

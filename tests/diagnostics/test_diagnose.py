@@ -168,13 +168,14 @@ def test_a_samples_time_leaves_out_its_wait_for_a_turn():
     assert report.bottleneck == "training" and report.sample_seconds[0] < 0.03, report
 
 
-def test_samples_that_are_read_together_share_their_time():
+@pytest.mark.parametrize("concurrency", [1, 4, "auto"])
+def test_samples_that_are_read_together_share_their_time(concurrency):
     class Bulk(Indexed):
         def __getitems__(self, indices):
             time.sleep(0.08)
             return indices
 
-    report = run(Bulk(16, None))
+    report = run(Bulk(32, None), concurrency=concurrency)
     assert report.bottleneck == "io" and 0.018 < report.sample_seconds[0] < 0.04, report
 
 
@@ -334,6 +335,11 @@ def test_a_loop_that_mostly_waits_gets_one_line_across_epochs_and_despite_retrie
     [record] = [record for record in caplog.records if "mostly waited" in record.message]
     assert loader.stats.retries == 1 and record.levelname == "WARNING" and record.created >= began + 0.6
     assert "The bottleneck is I/O. Set " in record.message and "\n" not in record.message
+
+
+def test_check_is_no_loop_that_waits(monkeypatch, caplog):
+    monkeypatch.setattr(profile, "HINT_SECONDS", 0.05)
+    assert "waited" not in str(resilient_loader.check(DataLoader(Indexed(12, download)))) + caplog.text
 
 
 @pytest.mark.parametrize(("step", "pause"), [(0.08, 0), (0, 0.15)])

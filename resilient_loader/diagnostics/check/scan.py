@@ -31,6 +31,7 @@ from resilient_loader.resources.object_graph import ObjectGraph
 class _Scanning(BaseIterator):
     """Has the fetchers scan, and knows which worker and which indices each answer is about."""
 
+    feeds_training = False
     _close: Any
 
     def __init__(self, loader: DataLoader[Any], iterator_context: IteratorContext, scanner: Scanner) -> None:
