@@ -180,6 +180,14 @@ def test_no_item_of_a_queue_is_lost_to_a_second_try(make, tmp_path, caplog):
     assert "hedge has no effect" in caplog.text
 
 
+def test_no_item_of_a_list_is_lost_to_a_second_try(tmp_path, caplog):
+    straggler = Straggler(tmp_path, 0.4)
+    dataset = Indexed(COUNT, lambda index: (dataset.items.pop(0), straggler.lag(index))[0])
+    dataset.items = list(range(COUNT + 20))
+    assert sorted(read(dataset)[0]) == list(range(COUNT))
+    assert "dataset.items as a queue" in caplog.text
+
+
 @pytest.mark.parametrize("kept", [False, True])
 def test_a_sample_with_a_connection_of_its_own_is_not_run_twice(kept, tmp_path, caplog):
     straggler = Straggler(tmp_path, 0.4)

@@ -19,14 +19,14 @@ class HedgePolicy:
     def __init__(self) -> None:
         self.slow_after = math.inf  # seconds
         self._latencies: deque[float] = deque(maxlen=_MOST_PEERS)
-        self._samples = self._credit = 0
+        self.samples = self._credit = 0
         self._throttled_at = -math.inf
 
     def add_sample(self, began: float, now: float) -> None:
         self._latencies.append(now - began)
-        self._samples += 1
+        self.samples += 1
         self._credit = min(self._credit + 1, _MOST_SAVED * _SAMPLES_PER_HEDGE)
-        if self._samples % _FEWEST_PEERS == 0:
+        if self.samples % _FEWEST_PEERS == 0:
             ranked = sorted(self._latencies)
             median, tail = ranked[len(ranked) // 2], ranked[-1 - math.ceil(len(ranked) / _SAMPLES_PER_HEDGE)]
             self.slow_after = max(_TIMES_THE_MEDIAN * median, tail, _NEVER_SLOW)

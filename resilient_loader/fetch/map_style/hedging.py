@@ -6,7 +6,9 @@ import contextlib
 import sys
 import threading
 import time
+from collections import deque
 from collections.abc import Callable
+from operator import length_hint
 from typing import NamedTuple
 
 from resilient_loader.compat import tcp
@@ -15,11 +17,13 @@ from resilient_loader.fetch.map_style.hedge_policy import HedgePolicy
 from resilient_loader.fetch.map_style.race import Race, RacingRun
 from resilient_loader.fetch.map_style.thread_pool import FetchThreadPool, Work
 from resilient_loader.fetch.retrying.retrier import Retrier
+from resilient_loader.fetch.state.variables import Variables
 from resilient_loader.resources.effects.files import Stamp, without_markers
 from resilient_loader.resources.effects.safety import Recovery, Safety, judge
 from resilient_loader.resources.pending_requests import requests_in, stack_of
 from resilient_loader.transport.messages import Advice, SampleFailure
 
+_SUPPLIES = {list, deque, set, dict, type(iter([0])), type(iter((0,))), type(iter(range(0)))}
 _SILENCE_SECONDS = 5.0  # after which a loser's request is ended
 
 
@@ -35,8 +39,9 @@ class Candidate(NamedTuple):
 class Hedger:
     """The fetch threads `follow` their samples, and the thread that waits for them calls `hedge_slow_samples`."""
 
-    def __init__(self, pool: FetchThreadPool, retrier: Retrier) -> None:
+    def __init__(self, pool: FetchThreadPool, retrier: Retrier, variables: Variables) -> None:
         self._pool, self._retrier, self._policy = pool, retrier, HedgePolicy()
+        self._supplies = [(node, length_hint(node.obj)) for node in variables.members() if type(node.obj) in _SUPPLIES]
         self._lock = threading.RLock()
         self._candidates: dict[Race, Candidate] = {}  # oldest first
         self.runs: set[RacingRun] = set()  # all that have a thread
@@ -91,7 +96,7 @@ class Hedger:
     def _is_safe(self, stamp: Stamp) -> bool:
         """A second try is a retry that nothing is renewed for, and that nothing is checked after."""
         effects = self._retrier.effects
-        if source := self._retrier.thread_safety.unrepeatable:
+        if source := self._retrier.thread_safety.unrepeatable or self._used_as_queue():
             message = f"hedge has no effect: the dataset uses {source}, so a second try could take or spoil an answer"
             self._retrier.report(Advice("hedge", message))
             return False
@@ -100,6 +105,11 @@ class Hedger:
         files = effects.files.unfinished(TimeoutError(), lambda obj: False, transient=False)
         own = [it for it in (*files, *effects.channels.effects(lambda obj: True)) if (it.task, it.position) == stamp]
         return judge(Recovery.RETRY, without_markers(own)).safety is Safety.SAFE
+
+    def _used_as_queue(self) -> str | None:
+        """A container or an iterator of the dataset's from which most samples have taken an item."""
+        taken = ((node, size - length_hint(node.obj)) for node, size in self._supplies)
+        return next((f"{node.path} as a queue" for node, count in taken if 2 * count > self._policy.samples), None)
 
     def _on_settled(self, race: Race, winner: RacingRun) -> None:
         self._candidates.pop(race, None)
