@@ -186,7 +186,8 @@ class RestartPolicy:
         """Whether a crash points to a library that aborts in a fork. Ask before `judge_failure` counts it."""
         crashed = self.facts.forks and exit_code is not None and exit_code < 0 and exit_code != -signal.SIGKILL
         is_due = self.restarts_for(self._culprit(suspects)) == min(_CRASHES_IN_FORKS, self._max_restarts) - 1
-        return crashed and is_due and not self.has_delivered
+        # After two samples that crash a fresh interpreter as well, asking again would only cost seconds for each.
+        return crashed and is_due and not self.has_delivered and sum(len(task.failed) for task in self.pending) < 2
 
     def _culprit(self, suspects: list[ThreadState]) -> WorkUnit:
         return min(map(self.unit_at, suspects), default=START_UP)

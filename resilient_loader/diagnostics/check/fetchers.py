@@ -6,6 +6,7 @@ A sample that fails is a finding and not a loss, so no limit on losses ever sees
 from __future__ import annotations
 
 import copy
+import os
 import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
@@ -13,7 +14,9 @@ from typing import Any, NamedTuple
 
 from resilient_loader import random_state
 from resilient_loader.diagnostics.check.draws import DrawWatcher, Mark
+from resilient_loader.diagnostics.check.holdings import held_by_worker
 from resilient_loader.diagnostics.check.memory import MemoryMeter, MemoryUse
+from resilient_loader.diagnostics.check.report import Holding
 from resilient_loader.diagnostics.check.shapes import Traits, traits_of
 from resilient_loader.diagnostics.check.sharding import Fingerprinter, Fingerprints
 from resilient_loader.fetch.batch import BatchRequest, FetchedBatch
@@ -31,6 +34,9 @@ from resilient_loader.transport.exceptions import pack_error
 from resilient_loader.transport.messages import WorkerState
 from resilient_loader.transport.status import COLLATE, POSITION
 
+_NOTICEABLE = 0.05  # seconds for one call of `__getitems__`
+_STANDS_OUT = 4  # times the usual
+
 
 class FailedSample(NamedTuple):
     position: int
@@ -43,17 +49,27 @@ class BatchScan:
     """What a worker has found out about one batch. A position is one in the request, or in its share of a stream."""
 
     positions: list[int] = field(default_factory=list)  # of the samples that were read
-    seconds: list[float] = field(default_factory=list)  # for each of them, or else empty
-    bulk_seconds: float | None = None  # for all together, in `__getitems__`
+    seconds: list[float] = field(default_factory=list)  # for each of them
+    paths: list[Sequence[Any]] = field(default_factory=list)  # likewise, the files that it had opened
     traits: list[Traits] = field(default_factory=list)  # empty if `__getitems__` gives no list of samples
     failed: list[FailedSample] = field(default_factory=list)
     batch_error: bytes | None = None  # of reading the samples together
     collate_error: bytes | None = None
     fail_alone: dict[int, bytes] = field(default_factory=dict)  # those that `collate_fn` refuses even by themselves
+    rest_collates: bool = False  # without those
     fingerprints: Fingerprints | None = None
     marks: list[Mark] = field(default_factory=list)
     memory: MemoryUse | None = None
+    handles: list[Holding] = field(default_factory=list)  # after the worker's first batch
     ends_stream: bool = False
+
+    def keep_first(self, count: int) -> None:
+        """Drop what a stream has given past a number of samples."""
+        if dropped := set(sorted([*self.positions, *(it.position for it in self.failed)])[count:]):
+            self.failed = [it for it in self.failed if it.position not in dropped]
+            self.positions = [position for position in self.positions if position not in dropped]
+            self.seconds, self.traits = self.seconds[: len(self.positions)], []
+            self.collate_error, self.ends_stream = None, False
 
 
 @dataclass(frozen=True)
@@ -90,6 +106,7 @@ class _Examiner:
     ) -> None:
         self._scanner, self._retrier, self._collate_fn, self._serialize = scanner, retrier, collate, serialize
         self._memory = MemoryMeter()
+        self._has_listed_handles = False
         self._draws = None
         if scanner.num_workers > 1:
             self._draws = DrawWatcher(retrier.resources.graph(), dataset_state.attributes, is_stream=is_stream)
@@ -100,15 +117,17 @@ class _Examiner:
         scan.traits = list(map(traits_of, samples)) if is_list else []
         if not scan.positions:
             return
-        spare = [copy.copy(it) if type(it) in (dict, list) else it for it in samples] if is_list else []  # It may pop.
+        spare = _copies(samples) if is_list else []
         if (error := self._try(samples)) is None:
             return
         if self._retrier.policy.is_retryable(error):
             raise error
         scan.collate_error = pack_error(error)
-        alone = {at: self._try([sample]) for at, sample in zip(scan.positions, spare, strict=False)}
+        alone = {at: self._try([sample]) for at, sample in zip(scan.positions, _copies(spare), strict=False)}
         if not all(alone.values()):
             scan.fail_alone = {at: pack_error(it) for at, it in alone.items() if it and type(it) is type(error)}
+            rest = [sample for at, sample in zip(scan.positions, spare, strict=True) if at not in scan.fail_alone]
+            scan.rest_collates = bool(scan.fail_alone) and self._try(rest) is None
         elif self._scanner.drop_last and len(scan.positions) < (self._scanner.batch_size or 0):
             scan.collate_error, scan.traits = None, []  # It may rely on `drop_last` for batches of one size.
 
@@ -116,6 +135,8 @@ class _Examiner:
         """Call this once the samples have been dropped."""
         tried = len(scan.positions) + len(scan.failed)
         scan.marks = self._draws.marks() if self._draws else []
+        if scan.positions and not self._has_listed_handles:
+            scan.handles, self._has_listed_handles = held_by_worker(self._retrier.resources.graph()), True
         scan.memory = self._memory.measure(tried)
         return FetchedBatch(self._serialize(scan), tried, len(scan.positions))
 
@@ -146,7 +167,7 @@ class _MapScan(BulkFetcher):
         self._examiner = _Examiner(
             scanner, self._dataset_state, self._retrier, self._collate_fn, serialize, is_stream=False
         )
-        self._in_bulk = in_bulk
+        self._in_bulk, self._usual_seconds = in_bulk, 0.0
         source = _InLists(self._dataset_state.dataset) if in_bulk else self._samples.source
         self._samples.source = _Timed(source)
         self._scan = BatchScan()
@@ -177,6 +198,8 @@ class _MapScan(BulkFetcher):
         return FetchedBatch(None, len(request.indices), len(scan.positions))
 
     def _read_in_bulk(self, request: BatchRequest, before: RewindPoint) -> Any:
+        """The samples of a batch that fails, or is unusually slow, are also read one at a time."""
+        samples = None
         if not request.failed and not request.one_at_a_time:
             began = time.perf_counter()
             try:
@@ -184,10 +207,15 @@ class _MapScan(BulkFetcher):
             except Failure:
                 pass
             else:
-                self._scan.positions = list(range(len(request.indices)))
-                self._scan.bulk_seconds = time.perf_counter() - began
-                return samples
+                seconds, count = time.perf_counter() - began, len(request.indices)
+                stands_out = seconds > max(_NOTICEABLE, _STANDS_OUT * self._usual_seconds)
+                self._usual_seconds = (self._usual_seconds + seconds) / 2
+                if count < 2 or not stands_out:
+                    self._scan.positions, self._scan.seconds = list(range(count)), [seconds / max(count, 1)] * count
+                    return samples
         self._sort(request, self._one_by_one(request, 0))
+        if samples is not None and not self._scan.failed:
+            return samples
         indices = [request.indices[position] for position in self._scan.positions]
         is_given_up = min(request.failed, default=0) < 0
         return self._read_together(request, indices, before) if indices and not is_given_up else []
@@ -212,6 +240,7 @@ class _MapScan(BulkFetcher):
                 samples.append(outcome[0])
                 scan.positions.append(position)
                 scan.seconds.append(outcome[1])
+                scan.paths.append(list(map(os.fspath, request.paths_at(position))))
         return samples
 
 
@@ -285,6 +314,11 @@ class _StreamScan:
                 )
             except Failure as failure:
                 scan.batch_error = pack_error(failure.error)
+
+
+def _copies(samples: list[Any]) -> list[Any]:
+    """A collate function may pop what it takes from a sample."""
+    return [copy.copy(sample) if type(sample) in (dict, list) else sample for sample in samples]
 
 
 def _unchanged(sample: Any) -> Any:

@@ -18,17 +18,20 @@ from resilient_loader.diagnostics.check.epoch import IndexSource
 from resilient_loader.diagnostics.check.fetchers import BatchScan
 from resilient_loader.diagnostics.check.holdings import Holdings
 from resilient_loader.diagnostics.check.memory import MemoryGrowth
-from resilient_loader.diagnostics.check.report import CheckReport, Failure, FailureKind, SlowSample
+from resilient_loader.diagnostics.check.report import CheckReport, Failure, FailureKind, Holding, SlowSample
 from resilient_loader.diagnostics.check.shapes import ShapeCensus, Traits, is_alike
 from resilient_loader.diagnostics.check.sharding import ShardComparison
 from resilient_loader.errors import WorkerError, describe
 from resilient_loader.events import Event
 from resilient_loader.fetch.batch import BatchRequest
+from resilient_loader.fetch.naming import name_sample
 from resilient_loader.reporting import Reporter
+from resilient_loader.resources.effects.opened import data_files
 from resilient_loader.scrubbing import scrub
 from resilient_loader.transport.exceptions import unpack_error
 
 _SLOWEST = 10
+_RARE = 1000  # Of the samples with one shape, only this many keep their files, in case the shape proves to be odd.
 _STUCK_AFTER = 10_000  # equal errors in a row from one stream, whose iterator then probably fails to move on
 _WORKERS_END = re.compile(r"DataLoader worker \d+ (.*?),? (?:on|while|in|before) (?:index|the|its|[a-z]+ing|idle)\b")
 _JUDGED_HERE = ("unsharded", "concurrency", "stray draws")  # topics of advice
@@ -56,9 +59,25 @@ class QuietReporter(Reporter):
         self.advice.setdefault(topic, message)
 
 
+class _Subject(NamedTuple):
+    """A sample, a batch, or with None for an index, no particular one."""
+
+    index: Any
+    worker: int | None
+    paths: Sequence[Any] = ()
+    is_batch: bool = False
+
+
 class _Batch(NamedTuple):
     worker: int | None
     indices: Sequence[Any]  # of the samples that were read
+    paths: Sequence[Sequence[Any]]
+
+    def sample(self, at: int) -> _Subject:
+        return _Subject(self.indices[at], self.worker, self.paths[at] if self.paths else ())
+
+    def whole(self) -> _Subject:
+        return self.sample(0) if len(self.indices) == 1 else _Subject(list(self.indices), self.worker, is_batch=True)
 
 
 class Findings:
@@ -70,15 +89,17 @@ class Findings:
         self.samples = self.good_samples = self._unread = self._streak = 0
         self.failures: dict[object, Failure] = {}  # A sampler may give a sample twice.
         self._seconds = array("f")
-        self._slowest: list[tuple[float, int, int | None, Any]] = []  # a heap
+        self._slowest: list[tuple[float, int, _Subject]] = []  # a heap, in which the number settles ties
         self._census, self._shards = ShapeCensus(), ShardComparison()
         self._draws, self._memory = DrawComparison(), MemoryGrowth()
         self._uncollated: list[tuple[_Batch, BatchScan]] = []
         # By luck, a batch may hold only odd samples. torch's own function is known to refuse them beside others.
         self._would_mix = bool(indices and indices.mixes) and loader.collate_fn is default_collate
-        self._uniform: dict[tuple[Any, ...], list[Any]] = defaultdict(list)
+        self._uniform: dict[tuple[Any, ...], list[_Subject]] = defaultdict(list)
         self._latest_causes: dict[int | None, str] = {}  # of each worker's stream, if its latest sample failed
         self._unseen: list[str] = []
+        self._handles: list[Holding] = []
+        self.was_interrupted = False
 
     @property
     def wants_more(self) -> bool:
@@ -86,17 +107,20 @@ class Findings:
         return not is_cut and self._streak < _STUCK_AFTER
 
     def add(self, scan: BatchScan, worker: int | None, asked: Sequence[Any]) -> None:
+        if self._indices is None and self._max_samples:
+            scan.keep_first(self._max_samples - self.samples)
         index_at = asked.__getitem__ if self._indices else int
-        batch = _Batch(worker, list(map(index_at, scan.positions)))
+        batch = _Batch(worker, list(map(index_at, scan.positions)), scan.paths)
         self.samples += len(scan.positions) + len(scan.failed)
         self.good_samples += len(scan.positions)
         for position, name, error in scan.failed:
-            self._fail(index_at(position), worker, unpack_error(error), name=name if self._indices else None)
+            self._fail(_Subject(index_at(position), worker), unpack_error(error), name=name if self._indices else None)
         if scan.batch_error:
-            self._fail(list(batch.indices or asked), worker, unpack_error(scan.batch_error), is_batch=True)
+            self._fail((batch if batch.indices else _Batch(worker, asked, ())).whole(), unpack_error(scan.batch_error))
         else:
             self._add_shapes(scan, batch)
         self._add_times(scan, batch)
+        self._handles = self._handles or scan.handles
         self._draws.add(worker, scan.marks)
         if scan.memory:
             self._memory.add(scan.memory)
@@ -109,19 +133,16 @@ class Findings:
         """An error in the place of an answer: the worker cannot start, or cannot be replaced."""
         self._unread += len(asked)
         index = self.reporter.restarted_at.get(worker) if self._indices is None else None
-        self._fail(index, worker, error)
+        self._fail(_Subject(index, worker), error)
         if self._indices is None and worker is not None:
             self._unseen.append(f"the rest of {self._share(worker)}, which cannot go on past its failure")
 
     def report(self, seconds: float, holdings: Holdings) -> CheckReport:
         self._judge_shapes()
         if self._indices and self._indices.error:
-            self._fail(None, None, self._indices.error, name="the sampler")
+            self._fail(_Subject(None, None), self._indices.error, name="the sampler")
         repeats = list(self._draws.mistakes())
-        slowest = [
-            SlowSample(index, took, self._name(index, worker, is_batch=order < 0))
-            for took, order, worker, index in sorted(self._slowest, reverse=True)
-        ]
+        slowest = [SlowSample(it.index, took, self._name(it)) for took, _, it in sorted(self._slowest, reverse=True)]
         return CheckReport(
             samples=self.samples,
             seconds=seconds,
@@ -130,77 +151,69 @@ class Findings:
             warnings=(*self._warnings(has_repeats=bool(repeats)), *holdings.warnings),
             slowest=tuple(slowest),
             median_seconds=statistics.median(self._seconds or [0.0]),
-            holdings=holdings.handles,
+            holdings=holdings.with_later(self._handles),
             unseen=(*self._not_read(), *holdings.unseen),
         )
 
-    def _fail(
-        self,
-        index: Any,
-        worker: int | None,
-        error: BaseException,
-        *,
-        name: str | None = None,
-        is_batch: bool = False,
-        collate_cause: str | None = None,
-    ) -> None:
-        kind, cause = _classify(error, collate_cause)
+    def _fail(self, subject: _Subject, error: BaseException, *, name: str | None = None, in_collate: str = "") -> None:
+        """`in_collate` is the cause, for a failure of `collate_fn`."""
+        index, worker = subject.index, subject.worker
+        kind, cause = _classify(error, in_collate)
         key = cause if index is None else (repr(index), None if self._indices else worker)
         if key not in self.failures:
-            name, worker = name or self._name(index, worker, is_batch), worker if self._loader.num_workers else None
+            name, worker = name or self._name(subject), worker if self._loader.num_workers else None
             self.failures[key] = Failure(
                 index=index, error=error, kind=kind, name=scrub(name), cause=scrub(cause), worker=worker
             )
 
-    def _name(self, index: Any, worker: int | None, is_batch: bool = False) -> str:
+    def _name(self, subject: _Subject) -> str:
+        index, worker, paths, is_batch = subject
         if index is None:
             return "the loader as a whole" if self._indices or worker is None else self._share(worker)
-        if self._indices:
-            indices = index if is_batch else [index]
-            return BatchRequest(0, index, indices, dataset=self._loader.dataset).label().name
-        name = f"the batch that begins at index {index[0]}" if is_batch else f"index {index}"
-        return f"{name} of {self._share(worker)}"
+        if self._indices is None:
+            name = f"the batch that begins at index {index[0]}" if is_batch else f"index {index}"
+            return f"{name} of {self._share(worker)}"
+        if is_batch:
+            return BatchRequest(0, index, index, dataset=self._loader.dataset).label().name
+        return name_sample(index, self._loader.dataset, data_files(paths))
 
     def _share(self, worker: int | None) -> str:
         return f"worker {worker}'s share of the stream" if self._loader.num_workers > 1 else "the stream"
 
     def _add_times(self, scan: BatchScan, batch: _Batch) -> None:
-        self._seconds.extend(scan.seconds)
-        entries = zip(scan.seconds, range(self.samples - len(scan.seconds), self.samples), batch.indices, strict=False)
-        timed: list[tuple[float, int, Any]] = list(entries)
-        if scan.bulk_seconds is not None:
-            self._seconds.append(scan.bulk_seconds)
-            timed = [(scan.bulk_seconds, -self.samples, batch.indices)]
-        for seconds, order, index in timed:  # `order` settles ties, and is negative for a batch.
-            push = heapq.heappush if len(self._slowest) < _SLOWEST else heapq.heappushpop
-            push(self._slowest, (seconds, order, batch.worker, index))
+        for at, seconds in enumerate(scan.seconds):
+            self._seconds.append(seconds)
+            if len(self._slowest) < _SLOWEST or seconds > self._slowest[0][0]:
+                push = heapq.heappush if len(self._slowest) < _SLOWEST else heapq.heappushpop
+                push(self._slowest, (seconds, len(self._seconds), batch.sample(at)))
 
     def _add_shapes(self, scan: BatchScan, batch: _Batch) -> None:
         self._census.add(scan.traits, was_collated=scan.collate_error is None)
         if scan.collate_error is not None:
             self._uncollated.append((batch, scan))
         elif self._would_mix and scan.traits and is_alike(scan.traits):
-            self._uniform[tuple(scan.traits[0].items())] += batch.indices
+            alike = self._uniform[tuple(scan.traits[0].items())]
+            alike += map((batch if len(alike) < _RARE else batch._replace(paths=())).sample, range(len(scan.traits)))
 
     def _judge_shapes(self) -> None:
         self._census.close()
-        for (worker, indices), scan in self._uncollated:
+        for batch, scan in self._uncollated:
             error, odd = unpack_error(scan.collate_error or b""), self._census.odd_ones(scan.traits)
             for at, position in enumerate(scan.positions):
-                own = unpack_error(scan.fail_alone[position]) if position in scan.fail_alone else None
-                if own is not None or at in odd:
-                    self._fail(indices[at], worker, own or error, collate_cause=odd.get(at) or describe(own or error))
+                if position in scan.fail_alone:
+                    own = unpack_error(scan.fail_alone[position])
+                    self._fail(batch.sample(at), own, in_collate=odd.get(at) or describe(own))
+                elif at in odd and not scan.rest_collates:
+                    self._fail(batch.sample(at), error, in_collate=odd[at])
             if not (odd or scan.fail_alone):
-                is_batch = len(indices) > 1
-                index = list(indices) if is_batch else indices[0]
-                self._fail(index, worker, error, is_batch=is_batch, collate_cause=describe(error))
-        for items, indices in self._uniform.items():
+                self._fail(batch.whole(), error, in_collate=describe(error))
+        for items, samples in self._uniform.items():
             traits: Traits = dict(items)
             sizes = {trait for trait in traits if trait[1] not in ("type", "dtype", "keys")}
             if difference := self._census.difference(traits, sizes):
-                for index in indices:
-                    error = RuntimeError(f"default_collate cannot stack this sample with the others: {difference}")
-                    self._fail(index, None, error, collate_cause=difference)
+                error = RuntimeError(f"default_collate cannot stack this sample with the others: {difference}")
+                for sample in samples:
+                    self._fail(sample, error, in_collate=difference)
 
     def _follow_stream(self, scan: BatchScan, worker: int | None) -> None:
         if scan.failed and scan.failed[-1].position > max(scan.positions, default=-1):
@@ -230,6 +243,8 @@ class Findings:
 
     def _not_read(self) -> Iterator[str]:
         yield from self._unseen
+        if self.was_interrupted:
+            yield "the rest of the data, because the check was interrupted"
         if self._unread:
             yield f"{self._unread:,} samples, because their worker could not go on"
         if self._streak >= _STUCK_AFTER:
@@ -240,9 +255,9 @@ class Findings:
             yield "the sampler, which cannot be copied. The dataset was read in order"
 
 
-def _classify(error: BaseException, collate_cause: str | None) -> tuple[FailureKind, str]:
-    if collate_cause:
-        return "collate", collate_cause
+def _classify(error: BaseException, in_collate: str) -> tuple[FailureKind, str]:
+    if in_collate:
+        return "collate", in_collate
     if isinstance(error, WorkerError) and (match := _WORKERS_END.match(str(error))):
         if "no progress" in match[1]:
             return "hung", f"the worker {match[1]}"

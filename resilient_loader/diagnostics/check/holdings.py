@@ -6,7 +6,7 @@ import multiprocessing.pool
 import re
 import threading
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from types import GeneratorType
@@ -42,7 +42,7 @@ class Holdings:
     """
 
     def __init__(self, user_objects: UserObjects, options: Options, *, forks_unprotected: bool) -> None:
-        self._graph = graph = ObjectGraph(user_objects)
+        graph = ObjectGraph(user_objects)
         graph.follow_installed_datasets()
         self._kept = options.keep_shared
         nodes = [node for node in graph.instances(object) if not node.in_handle]
@@ -63,19 +63,15 @@ class Holdings:
     def can_be_forked(self) -> bool:
         return all(holding.fork in (_SAFE, _UNKNOWN) for holding in self.handles)
 
+    def with_later(self, later: Sequence[Holding]) -> tuple[Holding, ...]:
+        """`handles`, and those of `later` that were not there before fetching began."""
+        known = {_ITEM.sub("[]", holding.path) for holding in self.handles}
+        return *self.handles, *(holding for holding in later if _ITEM.sub("[]", holding.path) not in known)
+
     def _judge(self, node: Node) -> Holding:
-        cls = type(node.obj)
-        name = f"{cls.__module__}.{cls.__qualname__}".removeprefix("builtins.").removeprefix("_")
         if _is(node, per_worker.PerWorker):
             return Holding(node.path, "per_worker", _SAFE, self._under_spawn(node), _SAFE)
-        fork, spawn, threads = self._under_fork(node), self._under_spawn(node), _under_concurrency(node)
-        remedy = ""
-        if {fork, spawn, threads} - {_SAFE, _UNKNOWN}:
-            per_thread = "" if threads in (_SAFE, _UNKNOWN) else ", per_thread=True"
-            remedy = f"To use it there, hold resilient_loader.per_worker(lambda: ...{per_thread}) in its place"
-            if node.adapter and node.adapter.between_processes:
-                remedy = 'To use it there, make it with multiprocessing.get_context("spawn")'
-        return Holding(node.path, name, fork, spawn, threads, remedy)
+        return _holding(node, self._under_fork(node), self._under_spawn(node))
 
     def _under_fork(self, node: Node) -> str:
         if (fd := connection_of(node)) >= 0 and fd not in descriptors_of(self._kept):
@@ -99,6 +95,23 @@ class Holdings:
                 return _UNKNOWN  # That class may well leave it out.
             return match[1] if (match := _REFUSAL.search(str(error))) else str(error)
         return _SAFE
+
+
+def held_by_worker(graph: ObjectGraph) -> list[Holding]:
+    """In a worker that has fetched. A handle that it has opened for itself is safe however the worker starts."""
+    alike = {_ITEM.sub("[]", node.path): node for node in reversed(graph.handles) if not node.in_handle}
+    return [_holding(node, _SAFE, _SAFE) for node in alike.values()]
+
+
+def _holding(node: Node, fork: str, spawn: str) -> Holding:
+    cls, threads, remedy = type(node.obj), _under_concurrency(node), ""
+    if {fork, spawn, threads} - {_SAFE, _UNKNOWN}:
+        per_thread = "" if threads in (_SAFE, _UNKNOWN) else ", per_thread=True"
+        remedy = f"To use it there, hold resilient_loader.per_worker(lambda: ...{per_thread}) in its place"
+        if node.adapter and node.adapter.between_processes:
+            remedy = 'To use it there, make it with multiprocessing.get_context("spawn")'
+    name = f"{cls.__module__}.{cls.__qualname__}".removeprefix("builtins.").removeprefix("_")
+    return Holding(node.path, name, fork, spawn, threads, remedy)
 
 
 def _under_concurrency(node: Node) -> str:

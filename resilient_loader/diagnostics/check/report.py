@@ -19,6 +19,7 @@ _WORTH_SHOWING = 0.01  # seconds for one sample
 _VERBS = {"raised": "raised", "crashed": "crashed a worker", "hung": "hung", "collate": "failed in collate_fn"}
 # What tells one sample's message from another's: a quotation, a path or a file's name, and a number.
 _PARTICULARS = re.compile(r"""'[^']*'|"[^"]*"|(?<!\S)\S*(?:[/\\]|\w\.\w)\S*|\b(?!\w{33})\w*\d\w*""")
+_NUMBERS = re.compile(r"(?<=shape )\[[^]]*\]|(?<=not )\[[^]]*\]| \d[\d.]*")
 _STATUS = re.compile(r"(?:^|HTTP Error |Errno |status |\()(\d{1,3})(?=[\]):]| [A-Z])")
 
 
@@ -40,7 +41,7 @@ class Failure:
 
 @dataclass(frozen=True)
 class SlowSample:
-    """For a dataset with `__getitems__`, it is a batch, and `index` is a list."""
+    """With `__getitems__`, a sample has an equal share of its batch's time, unless that batch was unusually slow."""
 
     index: Any
     seconds: float
@@ -88,8 +89,7 @@ class CheckReport:
         """The failures, grouped by their cause. The largest group comes first."""
         groups: dict[object, list[Failure]] = defaultdict(list)
         for failure in self.failures:
-            title, _, text = failure.cause.partition(": ")
-            groups[failure.kind, title, _PARTICULARS.sub("", text), tuple(_STATUS.findall(text)[:1])].append(failure)
+            groups[failure.kind, _gist(failure.cause)].append(failure)
         return sorted(groups.values(), key=len, reverse=True)
 
     def as_dict(self) -> dict[str, Any]:
@@ -124,6 +124,14 @@ class CheckReport:
         yield from _section(f"Slowest (the median is {_duration(self.median_seconds)})", slowest[:_SHOWN_SAMPLES])
         yield from _section("The dataset holds", list(map(_describe_holding, self.holdings)), _SHOWN_HOLDINGS)
         yield from _section("Not seen", self.unseen)
+
+
+def _gist(cause: str) -> object:
+    """What is alike for the samples of one cause. An error's type, its errno and its HTTP status are a part of it."""
+    title, _, text = cause.partition(": ")
+    if not title.isidentifier():  # The words are the check's own.
+        return _NUMBERS.sub("", cause)
+    return title, _PARTICULARS.sub("", text), *_STATUS.findall(text)[:1]
 
 
 def _section(heading: str, entries: Sequence[str | list[str]], shown: int | None = None) -> Iterator[str]:

@@ -18,8 +18,9 @@ from resilient_loader.fetch.config import collect_user_objects
 from resilient_loader.integrations.accelerate import is_our_class
 from resilient_loader.integrations.installation import installed_options
 from resilient_loader.options import AUTO_SECONDS, OPTIONS, Options, check_number
+from resilient_loader.reporting import log
 
-_NOT_SURVIVED = "crashes and hangs, which this dataset could not be read in a worker to survive"
+_NOT_SURVIVED = "crashes and hangs: this dataset cannot be used in a worker, so it was read in the main process"
 _FIXED = ("on_error", "max_failure_rate", "on_event")
 
 
@@ -30,7 +31,7 @@ def check(loader: DataLoader[Any], max_samples: int | None = None, **options: An
 
     Args:
         loader: torch's `DataLoader`, ours, or a subclass of either.
-        max_samples: Stop after about this many. An endless stream or sampler needs it.
+        max_samples: Stop after this many. An endless stream or sampler needs it.
         options: Keywords of `ResilientDataLoader` that hold for this check, such as `watchdog_timeout=10`.
     """
     if not isinstance(loader, DataLoader):
@@ -46,7 +47,12 @@ def check(loader: DataLoader[Any], max_samples: int | None = None, **options: An
     if not (loader.num_workers or in_process) and _blames_the_worker(findings, loader, settings):
         in_process, findings = True, scan(loader, settings, max_samples, in_process=True)
     report = findings.report(time.monotonic() - began, holdings)
-    return replace(report, unseen=(*report.unseen, _NOT_SURVIVED)) if in_process else report
+    if in_process:
+        report = replace(report, unseen=(*report.unseen, _NOT_SURVIVED))
+    if findings.was_interrupted:  # An hour's findings are not thrown away.
+        log(str(report))
+        raise KeyboardInterrupt
+    return report
 
 
 def _options_for(loader: DataLoader[Any], given: dict[str, Any]) -> Options:
@@ -74,6 +80,6 @@ def _forks_unprotected(loader: DataLoader[Any]) -> bool:
 def _blames_the_worker(findings: Findings, loader: DataLoader[Any], options: Options) -> bool:
     """Whether a loader without workers has failed only because it was read in one, as with a dataset that uses CUDA."""
     kinds = {failure.kind for failure in findings.failures.values()}
-    if findings.good_samples or kinds != {"raised"}:
+    if findings.good_samples or findings.was_interrupted or kinds != {"raised"}:
         return False
     return scan(loader, replace(options, max_attempts=1), 1, in_process=True).good_samples > 0

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import threading
 from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -67,6 +68,7 @@ class _InProcess(_Scanning, SingleProcessIterator):
 
 class _ProgressBar(tqdm):  # type: ignore[misc]
     monitor_interval = 0  # Its thread would outlive the check.
+    _lock = threading.RLock()  # Its own is multiprocessing's, and making that would fix the start method.
 
 
 def scan(loader: DataLoader[Any], options: Options, max_samples: int | None, *, in_process: bool) -> Findings:
@@ -92,7 +94,10 @@ def scan(loader: DataLoader[Any], options: Options, max_samples: int | None, *, 
             total = indices.total if indices else max_samples
             # With disable=None, it shows only on a terminal.
             with _ProgressBar(desc="check", total=total, unit=" samples", leave=False, disable=None, miniters=1) as bar:
-                _read(iterator, findings, bar)
+                try:
+                    _read(iterator, findings, bar)
+                except KeyboardInterrupt:
+                    findings.was_interrupted = True
     return findings
 
 

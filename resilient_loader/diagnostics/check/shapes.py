@@ -80,10 +80,10 @@ class ShapeCensus:
         found = {position: self.difference(traits, suspects) for position, traits in enumerate(batch)}
         return {position: text for position, text in found.items() if text}
 
-    def difference(self, traits: Traits, among: set[Trait] | None = None) -> str:
-        """How a sample differs from the usual one, in any of `among`, or else in any trait that is not tolerated."""
+    def difference(self, traits: Traits, among: set[Trait]) -> str:
+        """How a sample differs from the usual one in any of these traits, or an empty text."""
         for trait, value in traits.items():
-            if value != self._usual[trait] and (trait not in self._tolerated if among is None else trait in among):
+            if value != self._usual[trait] and trait in among:
                 path, aspect = trait
                 if aspect == "rank" or isinstance(aspect, int):
                     return f"{path} has shape {_shape(traits, path)}, not {_shape(self._usual, path)}"
