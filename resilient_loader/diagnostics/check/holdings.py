@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import multiprocessing.pool
 import re
 import threading
@@ -43,20 +44,23 @@ class Holdings:
 
     def __init__(self, user_objects: UserObjects, options: Options, *, forks_unprotected: bool) -> None:
         graph = ObjectGraph(user_objects)
-        graph.follow_installed_datasets()
         self._kept = options.keep_shared
         nodes = [node for node in graph.instances(object) if not node.in_handle]
+        files = [node.path for node in graph.instances(io.FileIO) if _ask(node, "thread_unsafe")]
+        # Of a library's own globals, only those that `concurrency` refuses are any business of the user's.
+        known = len(graph.handles)
+        graph.follow_installed_datasets()
+        nodes += [node for node in graph.handles[known:] if not node.in_handle and _ask(node, "thread_unsafe")]
         alike: dict[tuple[str, type], list[Node]] = defaultdict(list)
         for node in nodes:
             if node.adapter or _is_bound_to_its_process(node) or _is_foreign(node) or _is(node, per_worker.PerWorker):
                 alike[_ITEM.sub("[]", node.path), type(node.obj)].append(node)
         self.handles = tuple(replace(self._judge(group[0]), count=len(group)) for group in alike.values())
         self.unseen = list(_unseen(nodes))[:_SHOWN_UNSEEN]
-        files = [group[0].path for group in alike.values() if _ask(group[0], "thread_unsafe")]
         self.warnings = [
             f"torch's own workers would share the position of {path}, and could read each other's bytes. "
             "This check has kept them apart: train with resilient_loader's DataLoader too"
-            for path in (files if forks_unprotected else ())
+            for path in ({_ITEM.sub("[]", path): path for path in files}.values() if forks_unprotected else ())
         ]
 
     @property
