@@ -22,3 +22,6 @@ class Scanner(Protocol):
         self, make: Callable[[StreamSource, Serialize], Fetcher], source: StreamSource, serialize: Serialize
     ) -> Fetcher:
         """`make` builds the usual fetcher."""
+
+    def outcome_of(self, answer: object) -> object:
+        """For comparing launchers: the error that an answer tells of, or something that is alike for alike batches."""

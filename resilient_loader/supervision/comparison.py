@@ -88,6 +88,8 @@ def _read(
         for worker in workers:
             worker.submit(0, task)
         answers = [_answer(worker, deadline) for worker in workers]
+    if config.scanner:
+        answers = list(map(config.scanner.outcome_of, answers))
     return [answer if isinstance(answer, BaseException) else checksum_of(answer) for answer in answers]
 
 
@@ -106,7 +108,8 @@ class MainProcessComparison:
         config = self._config
         self._probe = probe = Probe.of(self._user_objects, config, self._indices, _seconds(config))
         if probe.indices or probe.global_names:
-            config = replace(config, batched=False, is_stream=False, options=replace(config.options, concurrency=1))
+            options = replace(config.options, concurrency=1)
+            config = replace(config, batched=False, is_stream=False, options=options, scanner=None)
             launcher = InterpreterLauncher(config, probe.as_user_objects(), TorchModes.capture(), Environment.capture())
             self._resources.callback(launcher.close)
             self._generators = random_state.save()

@@ -30,7 +30,7 @@ from resilient_loader.fetch.state.dataset_state import DatasetState
 from resilient_loader.fetch.state.rewind import RewindPoint
 from resilient_loader.fetch.streams.reader import StreamSource, stream_label
 from resilient_loader.retry.policy import Failure, GaveUp
-from resilient_loader.transport.exceptions import pack_error
+from resilient_loader.transport.exceptions import pack_error, unpack_error
 from resilient_loader.transport.messages import WorkerState
 from resilient_loader.transport.status import COLLATE, POSITION
 
@@ -89,6 +89,12 @@ class Scanner:
         self, make: Callable[[StreamSource, Serialize], Fetcher], source: StreamSource, serialize: Serialize
     ) -> Fetcher:
         return _StreamScan(self, make, source, serialize)
+
+    def outcome_of(self, answer: object) -> object:
+        if not isinstance(answer, BatchScan):
+            return answer
+        error = answer.failed[0].error if answer.failed else answer.batch_error
+        return unpack_error(error) if error else repr(answer.traits)
 
 
 class _Examiner:
@@ -178,7 +184,7 @@ class _MapScan(BulkFetcher):
             super().fetch(request)
         except Exception as error:
             self._scan.batch_error = pack_error(error)
-        return self._examiner.finish(self._scan)
+        return self._examiner.finish(self._scan)._replace(concurrency=self._executor.concurrency)
 
     def state(self) -> WorkerState:
         """No batch is used, so a replacement need not have the dataset's own state."""
@@ -194,7 +200,8 @@ class _MapScan(BulkFetcher):
             if position < 0:  # Workers have died on the batch as a whole.
                 raise request.failure_at(position)
         self._status_row[POSITION] = COLLATE
-        self._examiner.collate(scan, samples)
+        with self._retrier.hook_lock.shared(self._status_row):
+            self._examiner.collate(scan, samples)
         return FetchedBatch(None, len(request.indices), len(scan.positions))
 
     def _read_in_bulk(self, request: BatchRequest, before: RewindPoint) -> Any:

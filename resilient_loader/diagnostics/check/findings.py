@@ -34,7 +34,6 @@ _SLOWEST = 10
 _RARE = 1000  # Of the samples with one shape, only this many keep their files, in case the shape proves to be odd.
 _STUCK_AFTER = 10_000  # equal errors in a row from one stream, whose iterator then probably fails to move on
 _WORKERS_END = re.compile(r"DataLoader worker \d+ (.*?),? (?:on|while|in|before) (?:index|the|its|[a-z]+ing|idle)\b")
-_JUDGED_HERE = ("unsharded", "concurrency", "stray draws")  # topics of advice
 
 
 class QuietReporter(Reporter):
@@ -45,9 +44,6 @@ class QuietReporter(Reporter):
         self.advice: dict[str, str] = {}
         self.events: Counter[str] = Counter()
         self.restarted_at: dict[int | None, Any] = {}  # for each worker, the index on which it was last replaced
-
-    def count_batch(self, *_: Any, **__: Any) -> None:
-        pass
 
     def record(self, event: Event) -> Event:
         self.events[event.kind] += 1
@@ -231,7 +227,7 @@ class Findings:
     def _warnings(self, *, has_repeats: bool) -> Iterator[str]:
         # With one worker, an own generator still repeats in each epoch, unless the script seeds it anew.
         repeats_epochs = self._loader.num_workers and not self._loader.persistent_workers and self._indices
-        skipped = (*_JUDGED_HERE, *(["own generator"] if has_repeats or not repeats_epochs else []))
+        skipped = ["unsharded", "own generator"] if has_repeats or not repeats_epochs else ["unsharded"]
         yield from (message for topic, message in self.reporter.advice.items() if topic not in skipped)
         if self._loader.collate_fn is default_collate:
             yield from self._census.mixed_dtypes()

@@ -14,6 +14,7 @@ from resilient_loader.diagnostics.check.findings import Findings
 from resilient_loader.diagnostics.check.holdings import Holdings
 from resilient_loader.diagnostics.check.report import CheckReport
 from resilient_loader.diagnostics.check.scan import scan
+from resilient_loader.errors import WorkerError
 from resilient_loader.fetch.config import collect_user_objects
 from resilient_loader.integrations.accelerate import is_our_class
 from resilient_loader.integrations.installation import installed_options
@@ -79,7 +80,8 @@ def _forks_unprotected(loader: DataLoader[Any]) -> bool:
 
 def _blames_the_worker(findings: Findings, loader: DataLoader[Any], options: Options) -> bool:
     """Whether a loader without workers has failed only because it was read in one, as with a dataset that uses CUDA."""
-    kinds = {failure.kind for failure in findings.failures.values()}
-    if findings.good_samples or findings.was_interrupted or kinds != {"raised"}:
+    errors = [failure.error for failure in findings.failures.values()]
+    may_be_fatal = any(isinstance(error, WorkerError) for error in errors)
+    if findings.good_samples or findings.was_interrupted or may_be_fatal or not errors:
         return False
     return scan(loader, replace(options, max_attempts=1), 1, in_process=True).good_samples > 0

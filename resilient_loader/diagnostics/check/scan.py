@@ -54,6 +54,9 @@ class _Scanning(BaseIterator):
     def check_losses(self, worker: int | None, *_: Any) -> None:
         self.latest_worker = worker
 
+    def count(self, *_: Any, **__: Any) -> None:
+        """No loop is waiting, and no sample is delivered."""
+
     def close(self) -> None:
         self._close()
 
