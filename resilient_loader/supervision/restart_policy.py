@@ -185,7 +185,10 @@ class RestartPolicy:
     def every_fork_crashes(self, suspects: list[ThreadState], exit_code: int | None) -> bool:
         """Whether a crash points to a library that aborts in a fork. Ask before `judge_failure` counts it."""
         crashed = self.facts.forks and exit_code is not None and exit_code < 0 and exit_code != -signal.SIGKILL
-        is_due = self.restarts_for(self._culprit(suspects)) == min(_CRASHES_IN_FORKS, self._max_restarts) - 1
+        unit = self._culprit(suspects)
+        if self.pending and unit.task > self.pending[0].number:  # Its threads have got through a batch.
+            return False
+        is_due = self.restarts_for(unit) == min(_CRASHES_IN_FORKS, self._max_restarts) - 1
         # After two samples that crash a fresh interpreter as well, asking again would only cost seconds for each.
         return crashed and is_due and not self.has_delivered and sum(len(task.failed) for task in self.pending) < 2
 
