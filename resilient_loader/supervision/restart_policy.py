@@ -186,8 +186,8 @@ class RestartPolicy:
         """Whether a crash points to a library that aborts in a fork. Ask before `judge_failure` counts it."""
         crashed = self.facts.forks and exit_code is not None and exit_code < 0 and exit_code != -signal.SIGKILL
         unit = self._culprit(suspects)
-        if self.pending and unit.task > self.pending[0].number:  # Its threads have got through a batch.
-            return False
+        if len(suspects) > 1 or (self.pending and unit.task > self.pending[0].number):
+            return False  # Threads read ahead, so the first samples may be sound. One at a time will show.
         is_due = self.restarts_for(unit) == min(_CRASHES_IN_FORKS, self._max_restarts) - 1
         # After two samples that crash a fresh interpreter as well, asking again would only cost seconds for each.
         return crashed and is_due and not self.has_delivered and sum(len(task.failed) for task in self.pending) < 2

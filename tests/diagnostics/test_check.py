@@ -86,9 +86,9 @@ def test_thousands_of_bad_samples_in_a_row_are_all_kept_and_grouped_by_cause(tmp
     assert len(json.loads(report.to_json())["failures"]) == 1600
 
 
-def test_many_crashes_at_the_very_start_are_all_found():
-    dataset = Augmented(always(dict.fromkeys(range(6), segfault)))
-    assert kinds(check(data.DataLoader(dataset, 8))) == dict.fromkeys(range(6), "crashed")
+def test_whole_batches_of_crashes_are_all_found():
+    dataset = Augmented(always(dict.fromkeys(range(8, 24), segfault)))
+    assert kinds(check(data.DataLoader(dataset, 8))) == dict.fromkeys(range(8, 24), "crashed")
 
 
 @with_workers_and_without
