@@ -126,6 +126,10 @@ class StatefulDataLoader(ResilientDataLoader[T_co]):
         self._takeover, self._loaded, self._attributes_at_load = takeover, None, AttributeSnapshot([])
         self._given_state = takeover and takeover.source
 
+    def _allow_restoring_globals(self) -> None:
+        """For a caller that undoes the restore itself, so that no draws since another loader's restore are lost."""
+        _may_restore_globals.add(self)
+
     def _hand_over(self, prepared: object) -> None:
         """Follow the copy that Accelerate is building, and give it a state that was loaded before."""
         if self._given_state is not None:

@@ -120,7 +120,7 @@ def _update_state_dict(original: Callable[..., None], adapter: Any) -> None:
     if (state := state_of(adapter)) is None:
         original(adapter)
     elif not hasattr(type(adapter), "_fetch_batches") and not adapter.end_of_dataloader:
-        state.after_read()
+        state.after_read(adapter)
         state.before_read(adapter)
 
 
@@ -129,7 +129,7 @@ def _fetch_batches(original: Callable[..., Any], adapter: object, *args: Any) ->
         return original(adapter, *args)
     state.before_read(adapter)
     batches = original(adapter, *args)
-    state.after_read()
+    state.after_read(adapter)
     return batches
 
 

@@ -12,11 +12,10 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from resilient_loader import random_state
 from resilient_loader.checkpoint import format
 from resilient_loader.checkpoint.records import Checkpoint
 from resilient_loader.checkpoint.resume_policy import STREAM, misfit, rank_of, spec_of, world_size_of
-from resilient_loader.checkpoint.rng_registry import GLOBAL, RngStates, epochs_in, global_states
+from resilient_loader.checkpoint.rng_registry import GLOBAL, RngStates, epochs_in
 from resilient_loader.checkpoint.takeover import torchdata
 from resilient_loader.checkpoint.takeover.tracker import Takeover
 from resilient_loader.fetch.state.dataset_state import raise_if_incomplete
@@ -46,8 +45,8 @@ class PreparedState:
     loaded: Mapping[str, Any] | None = None  # It is the state until the next step is handed out.
     is_deferred: bool = False  # The base gets `loaded` only as the iteration begins.
     _is_bypassed: bool = False  # The loop runs over a copy from `skip_first_batches`.
-    _resumes_mid_epoch: bool = False
-    _after_saved_step: random_state.GlobalRngState | None = None
+    _replayed: tuple[str, ...] = ()  # the generators that a resume sets back for its first read
+    _after_saved_step: RngStates | None = None  # their states before that
     _place: Place | None = None  # None once an epoch's loop has ended
     _at_step: Checkpoint | None = None  # None if the base is not ahead
     _noted: Checkpoint | None = None
@@ -55,19 +54,19 @@ class PreparedState:
 
     def state_dict(self, adapter: Any) -> dict[str, Any]:
         if self.loaded is not None:
-            return dict(self.loaded)
+            return dict(self.loaded) if self.is_deferred else _brought_up_to_date(adapter.base_dataloader, self.loaded)
         if self._is_bypassed:
             history_of(adapter.base_dataloader).reporter.advise(
                 "accelerate",
                 "in an epoch that skip_first_batches has begun, the loader's state is empty. "
-                "To resume from this checkpoint, call skip_first_batches again",
+                "To resume from this checkpoint, call skip_first_batches again. Trainer does so by itself",
             )
             return {}
         checkpoint = self._at_step or adapter.base_dataloader._checkpoint()
         raise_if_incomplete(checkpoint.position.workers if checkpoint.position else ())
         if self._at_step is not None and not checkpoint.between_epochs:
-            now = global_states(random_state.save())
-            checkpoint = checkpoint._replace(rngs=checkpoint.rngs | now, rngs_before_prefetch=_globals(checkpoint.rngs))
+            checkpoint = checkpoint._replace(rngs_before_prefetch=_without_epochs(checkpoint.rngs))
+            checkpoint = _with_current_rngs(adapter.base_dataloader, checkpoint)
         place = self._place or Place(adapter.iteration, 0)
         own = {**place._asdict(), "padding": self._padding if place.steps else []}
         return {**format.encode(checkpoint), _KEY: (own,)}  # The tuple keeps it whole, as `format` explains.
@@ -87,17 +86,17 @@ class PreparedState:
 
     def bypass(self, adapter: Any) -> None:
         """The script has skipped to another step than the loaded state's, and the next epoch must not begin there."""
-        self.loaded, self.is_deferred, self._resumes_mid_epoch, self._is_bypassed = None, False, False, True
+        self.loaded, self.is_deferred, self._replayed, self._is_bypassed = None, False, (), True
         adapter.base_dataloader._set_takeover(None)
 
     def before_read(self, adapter: Any) -> None:
         """The adapter is about to read the next step's batches."""
         self._noted = adapter.base_dataloader._checkpoint()
 
-    def after_read(self) -> None:
+    def after_read(self, adapter: Any) -> None:
         """The saved run made a resumed one's first read before its last training step, whose draws come next."""
         if self._after_saved_step is not None:
-            random_state.rewind(self._after_saved_step)
+            adapter.base_dataloader._sampler_replay().rngs.set(self._after_saved_step)
             self._after_saved_step = None
 
     def iterate(self, adapter: Any, begin: Callable[[], Iterator[Any]]) -> Iterator[Any]:
@@ -107,10 +106,14 @@ class PreparedState:
             adapter.iteration = place.epoch
         else:
             self._padding = []
-        self._after_saved_step = random_state.save() if self._resumes_mid_epoch else None
+        self._after_saved_step = None
+        if self._replayed:
+            now = adapter.base_dataloader._sampler_replay().rngs.read()
+            self._after_saved_step = {name: now[name] for name in self._replayed if name in now}
+            adapter.base_dataloader._allow_restoring_globals()  # Another loader may have had its turn, as in a `zip`.
         self._keep_padding(adapter)
         for steps, batch in enumerate(begin(), start=place.steps + 1):
-            self.loaded, self._resumes_mid_epoch, self._is_bypassed = None, False, False
+            self.loaded, self._replayed, self._is_bypassed = None, (), False
             if adapter.end_of_dataloader:
                 self._at_step, self._place = None, Place(adapter.iteration + 1, 0)
             else:
@@ -131,17 +134,16 @@ class PreparedState:
         base = adapter.base_dataloader
         replay = base._sampler_replay()
         checkpoint = format.decode(state, rank_of(replay))
-        is_own, epochs = checkpoint.rank == rank_of(replay), epochs_in(checkpoint.rngs)
+        is_own = checkpoint.rank == rank_of(replay)
         # Accelerate gives every rank the first one's generator before the base's `iter()`, so that must be set now.
-        rngs = {
-            name: rng for name, rng in checkpoint.rngs.items() if name not in epochs and (is_own or name not in GLOBAL)
-        }
-        world_sizes = checkpoint.spec.world_size, world_size_of(replay)
-        if world_sizes[0] != world_sizes[1] and place.steps:
-            remedy = "Resume with the earlier number of processes, or from a checkpoint at an epoch's end"
-            raise ValueError(f"{misfit('world size', *world_sizes)}. {remedy}")
-        if _only_receives(adapter) or world_sizes[0] != world_sizes[1]:
+        rngs = {name: rng for name, rng in _without_epochs(checkpoint.rngs).items() if is_own or name not in GLOBAL}
+        if place.steps:
+            _check_same_steps(checkpoint, base)
+        if _only_receives(adapter) or checkpoint.spec.world_size != world_size_of(replay):
             base._set_takeover(None)
+            if _only_receives(adapter) and base.persistent_workers and checkpoint.position is not None:
+                with replay.rngs.preserved():
+                    iter(base)  # The saved run had its workers, and drew no seed for them in later epochs.
         elif is_own:
             before_read = checkpoint.rngs | (checkpoint.rngs_before_prefetch or {})
             encoded = format.encode(checkpoint._replace(rngs=before_read, rngs_before_prefetch=None))
@@ -151,7 +153,8 @@ class PreparedState:
         else:
             base._set_takeover(_like_other_rank(base, state, checkpoint) if place.steps else None)
         replay.rngs.set(rngs)
-        self._resumes_mid_epoch = place.steps > 0 and (is_own or _only_receives(adapter))
+        reads_again = place.steps > 0 and (is_own or _only_receives(adapter))
+        self._replayed = tuple(checkpoint.rngs_before_prefetch or GLOBAL) if reads_again else ()
 
     def _keep_padding(self, adapter: Any) -> None:
         """A dispatcher fills its last batch with the first slice that it takes, and a resumed one takes another."""
@@ -176,6 +179,34 @@ class _FirstSlice:
         return samples
 
 
+def _check_same_steps(checkpoint: Checkpoint, base: Any) -> None:
+    """Accelerate deals out whole batches, so the rest of an epoch cannot be dealt out anew."""
+    saved, here = checkpoint.spec, spec_of(base, base._sampler_replay())
+    if saved.world_size != here.world_size:
+        problem = misfit("world size", saved.world_size, here.world_size)
+    elif saved.batch_size != here.batch_size and (checkpoint.shard is None or here.world_size > 1):
+        problem = misfit("batch size", saved.batch_size, here.batch_size)
+    else:
+        return
+    raise ValueError(
+        f"{problem}. Resume with the earlier number of processes and batch size, or from a checkpoint at an epoch's "
+        "end. To go on without the loader's place, delete the checkpoint's dl_state_dict files"
+    )
+
+
+def _with_current_rngs(base: Any, checkpoint: Checkpoint) -> Checkpoint:
+    """A load sets the generators, which the script and its other loaders may have used since the checkpoint."""
+    return checkpoint._replace(rngs=checkpoint.rngs | _without_epochs(base._sampler_replay().rngs.read()))
+
+
+def _brought_up_to_date(base: Any, loaded: Mapping[str, Any]) -> dict[str, Any]:
+    """A loader may lie idle for long after a load, as one for evaluation does."""
+    rank = rank_of(base._sampler_replay())
+    if place_in(loaded) is None or (checkpoint := format.decode(loaded, rank)).rank != rank:
+        return dict(loaded)
+    return {**format.encode(_with_current_rngs(base, checkpoint)), _KEY: loaded[_KEY]}
+
+
 def _like_other_rank(base: Any, state: Mapping[str, Any], checkpoint: Checkpoint) -> Takeover:
     """Accelerate deals one order out to all ranks, so another rank's generators and count give this rank's place."""
     problem = f"the state is rank {checkpoint.rank}'s"
@@ -195,5 +226,6 @@ def _only_receives(adapter: Any) -> bool:
     return "slice_fn" in vars(adapter) and bool(adapter.state.process_index)
 
 
-def _globals(rngs: RngStates) -> RngStates:
-    return {name: rng for name, rng in rngs.items() if name in GLOBAL}
+def _without_epochs(rngs: RngStates) -> RngStates:
+    epochs = epochs_in(rngs)
+    return {name: rng for name, rng in rngs.items() if name not in epochs}

@@ -6,6 +6,7 @@ import subprocess
 import sys
 
 import pytest
+import torch
 from accelerate import data_loader, skip_first_batches
 from accelerate.state import AcceleratorState, GradientState
 from torch.utils.data import DataLoader, DistributedSampler
@@ -13,7 +14,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 import resilient_loader
 from resilient_loader import StatefulDataLoader, StatefulTrainerMixin, install, uninstall
 from resilient_loader.reporting import Reporter
-from tests.support.accelerating import Tokens, TokenStream, check_save_state, fit, start, train
+from tests.support.accelerating import Tokens, TokenStream, check_save_state, check_two_loaders, fit, start, train
 from tests.support.faults import (
     CHECKOUT,
     Augmented,
@@ -79,6 +80,23 @@ def test_load_state_gives_an_unbroken_runs_batches(tmp_path, caplog, job, cls, s
 @pytest.mark.parametrize("persistent", [False, True])
 def test_load_state_with_workers(tmp_path, persistent):
     check_save_state(tmp_path, lambda cls: shuffled(cls, num_workers=2, persistent_workers=persistent), [-3, -1])
+
+
+def test_loader_that_was_idle_since_a_resume_does_not_set_the_generators_back(tmp_path):
+    check_two_loaders(tmp_path, lambda cls: (shuffled(cls), shuffled(cls)))
+
+
+def test_zipped_loaders_both_go_on_with_the_same_augmentations(tmp_path):
+    check_two_loaders(tmp_path, lambda cls: (shuffled(cls), shuffled(cls)), zipped=True)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_loaders_that_share_a_generator_shuffle_as_in_an_unbroken_run(tmp_path, workers):
+    def make(cls):
+        generator = torch.Generator().manual_seed(0)
+        return shuffled(cls, generator=generator, num_workers=workers), shuffled(cls, generator=generator)
+
+    check_two_loaders(tmp_path, make)
 
 
 @pytest.mark.parametrize("cls", [resilient_loader.DataLoader, DataLoader])
@@ -185,6 +203,16 @@ def test_trainer_with_the_mixin_takes_a_checkpoint_without_the_loaders_state(tmp
     assert len(fit(tmp_path / "later", Tokens(), tmp_path / "ours/checkpoint-3", [StatefulTrainerMixin])) == 10
 
 
+def test_trainer_with_another_batch_size_is_told_a_remedy_that_works(tmp_path):
+    fit(tmp_path, Tokens(), None, [StatefulTrainerMixin], max_steps=1)
+    checkpoint, options = tmp_path / "checkpoint-1", {"per_device_train_batch_size": 3, "max_steps": 2}
+    with pytest.raises(ValueError, match=r"its batch size is 2, and here it is 3\. .* dl_state_dict files"):
+        fit(tmp_path / "later", Tokens(), checkpoint, [StatefulTrainerMixin], **options)
+    (checkpoint / "dl_state_dict.bin").unlink()
+    resumed = fit(tmp_path / "later", Tokens(), checkpoint, [StatefulTrainerMixin], **options)
+    assert resumed == fit(tmp_path / "plain", Tokens(), checkpoint, **options)
+
+
 def test_unknown_version_of_trainer_is_named_once(tmp_path, monkeypatch, caplog):
     monkeypatch.setattr("resilient_loader.integrations.trainer._RELIED_ON", {"_gone": "checkpoint"})
     assert len(fit(tmp_path, Tokens(), mixins=[StatefulTrainerMixin], max_steps=1)) == 2
@@ -213,6 +241,7 @@ for number, (make, configuration) in enumerate([
     (shuffled, {"cls": DataLoader}),
     (shuffled, {"dispatch_batches": True}),
     (lambda cls: shuffled(cls, num_workers=1), {"stateful": False}),
+    (lambda cls: shuffled(cls, num_workers=1, persistent_workers=True), {"dispatch_batches": True}),
     (stream, {}),
     (stream, {"dispatch_batches": False}),
     (lambda cls: cls(AugmentedStream(length=29), 4), {"split_batches": True}),

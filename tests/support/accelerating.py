@@ -47,6 +47,27 @@ def check_save_state(folder, make, steps, cls=StatefulDataLoader, stateful=True,
         assert train(loader, unbroken[done][0]) == unbroken[done:], done
 
 
+def check_two_loaders(folder, make, zipped=False):
+    """The second is read beside the first, or else after every third step. The job is resumed after each step."""
+
+    def job(steps, done=0):
+        accelerator, _ = start(lambda _: None, None, 50 if done else 1)
+        first, second = accelerator.prepare(*make(DataLoader if steps is None else StatefulDataLoader))
+        if done:
+            accelerator.load_state(Path(folder, str(done)))
+        for _ in range(done // len(first), EPOCHS):
+            for batch in zip(first, second, strict=True) if zipped else first:
+                done += 1
+                yield plain(batch), torch.rand(()).item(), [] if zipped or done % 3 else plain(list(second))
+                if steps is not None:
+                    accelerator.save_state(Path(folder, str(done)))
+                    if done == steps:
+                        return
+
+    for done, step in enumerate(list(job(None))):
+        assert list(job(done + 1, done)) == [step], done
+
+
 class Tokens:
     """It notes what the main process reads."""
 
