@@ -252,6 +252,13 @@ def test_each_handle_is_judged_under_fork_spawn_and_concurrency(tmp_path):
     assert report.ok and "per_thread=True" in str(report)
 
 
+def test_auto_concurrency_stays_at_one_for_a_file_as_it_would_in_training(tmp_path):
+    (tmp_path / "rows").write_text("rows")
+    with open(tmp_path / "rows") as rows:
+        assert check(DataLoader(Holder(rows=rows)), concurrency="auto").ok
+        assert "threads can share" in check(DataLoader(Holder(rows=rows)), concurrency=4).failures[0].cause
+
+
 def test_a_file_that_torchs_own_workers_would_share_is_pointed_out(tmp_path):
     zipfile.ZipFile(tmp_path / "a.zip", "w").close()
     with zipfile.ZipFile(tmp_path / "a.zip") as archive:
