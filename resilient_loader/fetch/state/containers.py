@@ -41,7 +41,7 @@ class Containers:
                 self._probes[path] = now
                 continue
             del self._probes[path]
-            if not self._variables.is_a_log(node):
+            if not self._variables.is_a_log(node.step[1:]):
                 self.changed.add(path)
 
     def copy_lists(self) -> dict[str, list[Any]]:

@@ -2,15 +2,24 @@
 
 from __future__ import annotations
 
+import functools
+import sys
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, TypeVar
 
 from resilient_loader import random_state
+from resilient_loader.compat.retrace import FailurePoint
+from resilient_loader.errors import ResourceError
 from resilient_loader.fetch.state import guards
 from resilient_loader.fetch.state.attribute_state import AttributeState, AttributeValues
+from resilient_loader.fetch.state.retry_check import FAILED, RetryCheck, is_users_frame
 from resilient_loader.fetch.state.variables import DictSize, Variable, is_named_as_counter, is_seeding, words_of
 from resilient_loader.random_state import GlobalRngState
 from resilient_loader.resources.attribute_snapshot import ABSENT
+from resilient_loader.resources.effects.safety import Recovery, Safety, explain, judge
+from resilient_loader.retry.policy import Fatal
+from resilient_loader.retry.transient import is_transient
+from resilient_loader.transport.effects import Effect, EffectKind
 
 T = TypeVar("T")
 
@@ -61,6 +70,9 @@ class Rewind:
         self._seeding: dict[Variable, Any] = {}  # Undoing these makes the work seed its generators again.
         self._guards: dict[Variable, Any] = {}  # Undoing these makes it load again what it has left half loaded.
         self._start = before.attributes
+        self._error = sys.exc_info()[1]
+        self._used_up: set[str] = set()  # The paths from which retries have taken items, and then failed.
+        self._failures: list[FailurePoint] = []
         self._note_changes()
 
     def undo(self) -> None:
@@ -68,6 +80,7 @@ class Rewind:
 
     def undo_global_draws(self) -> None:
         """Rewind only the global generators, for work that is given up: an own generator's draw may fail again."""
+        self._judge_changes(sorted(self._used_up))  # The first attempt's item was the sample's own. These were not.
         random_state.rewind(self._before.rng)
         for variable, value in self._guards.items():
             variable.set(value)
@@ -79,6 +92,8 @@ class Rewind:
         back, the work is also tried with them as the failures left them.
         """
         now = self._forget_changes_by_hooks()
+        if self._rewinds_counters:
+            work = functools.partial(self._checked, work, may_repeat)
         rewound = self._rewound()
         as_left = _OwnState({counter: counter.get() for counter in self._counters}, now.generators())
         drawn = [path for path, state in rewound.generators.items() if as_left.generators.get(path, state) != state]
@@ -91,6 +106,39 @@ class Rewind:
             result = self._attempt(work, as_left)
         self._attributes.never_rewound.update(drawn, (counter.path for counter in as_left.counters))
         return result
+
+    def _checked(self, work: Callable[[], T], may_repeat: Callable[[Exception], bool]) -> T:
+        """Raises `Fatal` if the result depends on something that the failures have changed for good."""
+        check, start = RetryCheck(self._attributes.variables, self._failures), take_snapshot(self._attributes)
+        try:
+            result = check.run(work)
+        except Exception as error:
+            self._used_up.update(check.used_up(error))
+            raise
+
+        def again() -> object:
+            for _ in range(_PROOFS):
+                Rewind(self._attributes, start, one_sample=self._one_sample, keep=self._keep).undo()
+                try:
+                    return work()
+                except Exception as error:
+                    if may_repeat(error):
+                        continue
+                    if is_transient(error):  # It has left a file behind, which the next attempt must answer for.
+                        raise
+                    break
+            return FAILED
+
+        if check.suspects and (result := check.confirm(result, again)) is FAILED:
+            self._judge_changes([held.path for held in check.suspects])
+        return result
+
+    def _judge_changes(self, paths: list[str]) -> None:
+        effects = [Effect(EffectKind.STATE_CHANGED, 0, 0, ", ".join(paths))] if paths else []
+        if (judgement := judge(Recovery.RETRY, effects)).safety is Safety.UNSAFE:
+            refusal = ResourceError(explain(judgement.effects[0]))
+            refusal.__cause__ = self._error
+            raise Fatal(refusal)
 
     def _rewound(self) -> _OwnState:
         generators, never = self._before.attributes.generators(), self._attributes.never_rewound
@@ -118,6 +166,7 @@ class Rewind:
 
     def _note_changes(self) -> None:
         variables = self._attributes.variables
+        self._failures.append(FailurePoint(sys.exc_info()[1], is_users_frame))
         self._after_failure = self._attributes.snapshot()
         changes = self._start.changes_in(self._after_failure)
         counters = variables.counters()[0] if changes and self._rewinds_counters else ()

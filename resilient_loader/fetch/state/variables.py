@@ -175,8 +175,11 @@ class Variables:
         others = (variable for variable in self.changed if type(variable.get()) not in NUMBERS)
         return [it for it in others if self._usage(it).is_advanced and self._usage(it).is_read and not is_seeding(it)]
 
-    def is_a_log(self, node: Node) -> bool:
-        return bytecode.is_only_added_to(node.step[1:], self._codes)
+    def is_a_log(self, name: str) -> bool:
+        return bytecode.is_only_added_to(name, self._codes)
+
+    def roots(self) -> dict[str, Any]:
+        return {node.step: node.obj for node in self._nodes if node.parent is None}
 
     def mentions(self, name: str) -> bool:
         return any(name in code.co_names for code in self._codes)

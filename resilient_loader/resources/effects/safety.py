@@ -32,6 +32,7 @@ _RULES = {  # for RETRY, SKIP and RESTART
     EffectKind.SHARED_QUESTION: (_UNSAFE, _UNSAFE, _UNSAFE),
     EffectKind.SHARED_ANSWER: (_CHECK, _CHECK, _CHECK),
     EffectKind.ITEM_TAKEN: (_UNSAFE, _SAFE, _UNSAFE),
+    EffectKind.STATE_CHANGED: (_UNSAFE, _SAFE, _CHECK),
     EffectKind.OPENED_FILE: (_SAFE, _SAFE, _SAFE),
 }
 
@@ -48,6 +49,10 @@ _EXPLANATIONS = {
     EffectKind.ITEM_TAKEN: (
         "{name} is a queue or a pipe, and what was taken from it cannot be taken again",
         "Read by index from a source that can be read twice, or handle the failure inside the dataset",
+    ),
+    EffectKind.STATE_CHANGED: (
+        "the failed attempt had changed {name}, on which the sample depends, so an item is lost or counted twice",
+        "Change it only after the step that can fail, read by index, or handle the failure inside the dataset",
     ),
 }
 
