@@ -1,0 +1,144 @@
+"""Find a file that C code was writing when an error struck. No audit event tells of those, but the error's frames do.
+
+    if not path.exists():                       # The file was missing,
+        with h5py.File(path, "w") as file:      # a handle on it was open,
+            file["x"][:] = download()           # and the error has ended the block.
+
+Both facts are needed. A file's times would not do: another worker may just have finished it, or this sample before it
+failed at something else. Only the source is read, after an error, and none of the user's code is run.
+"""
+
+from __future__ import annotations
+
+import ast
+import contextlib
+import functools
+import linecache
+import os
+import sys
+import traceback
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import PosixPath, WindowsPath
+from types import FrameType
+
+import psutil
+
+from resilient_loader.resources.edges import attributes_of, is_user_module
+from resilient_loader.retry.causes import causes
+from resilient_loader.transport.effects import Effect, EffectKind
+
+_FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
+
+
+def cut_short(error: BaseException, stamp: tuple[int, int], known: Iterable[Effect]) -> list[Effect]:
+    """Such files, apart from the `known` ones."""
+    frames = [place for link in causes(error) for place in traceback.walk_tb(link.__traceback__)]
+    places = [_Place(frame, line) for frame, line in frames if _may_name_a_file(frame)]
+    missing = {path for place in places for path in place.found_missing()}
+    missing -= {effect.name for effect in known}
+    sites = {path: site for place in places for path, site in place.handles(missing)}
+    return [Effect(EffectKind.UNFINISHED_FILE, *stamp, path, site) for path, site in sites.items()]
+
+
+class _Place:
+    """The statement of a function at which an error struck."""
+
+    def __init__(self, frame: FrameType, line: int) -> None:
+        self._frame, self._line = frame, line
+        tree = _parse("".join(linecache.getlines(frame.f_code.co_filename, frame.f_globals)))
+        functions = [node for node in tree if self._is_in([node])]
+        nodes = ast.walk(functions[-1]) if functions else ()
+        self._begun = [node for node in nodes if isinstance(node, ast.stmt) and node.lineno <= line]
+        self._assignments = [node for node in self._begun if isinstance(node, ast.Assign) and not self._is_in([node])]
+
+    def found_missing(self) -> Iterator[str]:
+        """The files that exist now, although the way here was taken for the lack of them."""
+        for node in self._begun:
+            if isinstance(node, ast.Try) and self._is_in(node.handlers):
+                yield from self._files_in(node.body)
+            elif isinstance(node, ast.If) and self._is_in(node.body):
+                yield from self._files_in(self._false_calls(node.test, outcome=True))
+            elif isinstance(node, ast.If) and (self._is_in(node.orelse) or isinstance(node.body[-1], ast.Return)):
+                yield from self._files_in(self._false_calls(node.test, outcome=False))
+
+    def handles(self, paths: set[str]) -> Iterator[tuple[str, str]]:
+        """Those of `paths` that were given to a call whose result was still open."""
+        blocks = [node for node in self._begun if self._is_in(getattr(node, "body", []))]
+        entered = [item.context_expr for node in blocks if isinstance(node, ast.With) for item in node.items]
+        cleanup = [part for node in blocks if isinstance(node, ast.Try) for part in (*node.handlers, *node.finalbody)]
+        closed_by_error = _names_in([*entered, *cleanup])
+        calls = [(call, True) for call in entered]
+        calls += [(node.value, not closed_by_error.isdisjoint(_names_in(node.targets))) for node in self._assignments]
+        for call, was_open in calls:
+            for path in paths.intersection(self._files_given_to(call)):
+                if was_open or _is_open_for_writing(path):
+                    yield path, f"{self._frame.f_code.co_filename}:{call.lineno}"
+
+    def _false_calls(self, test: ast.expr, *, outcome: bool) -> Iterator[ast.Call]:
+        """The calls in a condition that may have given it this outcome by returning False."""
+        if isinstance(test, ast.UnaryOp) and isinstance(test.op, ast.Not):
+            yield from self._false_calls(test.operand, outcome=not outcome)
+        elif isinstance(test, ast.BoolOp):
+            for value in test.values:
+                yield from self._false_calls(value, outcome=outcome)
+        elif isinstance(test, ast.Name):
+            for node in self._assignments:
+                if node.value.lineno < test.lineno and test.id in _names_in(node.targets):
+                    yield from self._false_calls(node.value, outcome=outcome)
+        elif isinstance(test, ast.Call) and not outcome:
+            yield test
+
+    def _files_given_to(self, call: ast.expr) -> Iterator[str]:
+        """Also through other calls, as in `str(path)`. A name that is made from the path is another file's."""
+        if isinstance(call, ast.Call):
+            for argument in (*call.args, *(keyword.value for keyword in call.keywords)):
+                if path := _file_at(self._value_of(argument)):
+                    yield path
+                yield from self._files_given_to(argument)
+
+    def _files_in(self, nodes: Iterable[ast.AST]) -> Iterator[str]:
+        return filter(None, (_file_at(self._value_of(part)) for node in nodes for part in ast.walk(node)))
+
+    def _value_of(self, node: ast.AST) -> object:
+        if isinstance(node, ast.Name):
+            return self._frame.f_locals.get(node.id, self._frame.f_globals.get(node.id))
+        if isinstance(node, ast.Attribute):
+            return attributes_of(self._value_of(node.value)).get(node.attr)
+        return node.value if isinstance(node, ast.Constant) else None
+
+    def _is_in(self, block: Sequence[ast.stmt | ast.ExceptHandler]) -> bool:
+        return bool(block) and block[0].lineno <= self._line <= (block[-1].end_lineno or 0)
+
+
+def _may_name_a_file(frame: FrameType) -> bool:
+    """A library's source is parsed only with a reason."""
+    module = frame.f_globals.get("__name__")
+    if str(module).partition(".")[0] in ("resilient_loader", *sys.stdlib_module_names):
+        return False
+    return is_user_module(module) or any(map(_file_at, list(frame.f_locals.values())))
+
+
+@functools.lru_cache(maxsize=16)
+def _parse(source: str) -> list[ast.stmt]:
+    """Its functions, the outer ones first."""
+    try:
+        return [node for node in ast.walk(ast.parse(source)) if isinstance(node, _FUNCTIONS)]
+    except (SyntaxError, ValueError, RecursionError):  # The file has been edited since its import.
+        return []
+
+
+def _names_in(nodes: Iterable[ast.AST]) -> set[str]:
+    return {part.id for node in nodes for part in ast.walk(node) if isinstance(part, ast.Name)}
+
+
+def _file_at(value: object) -> str | None:
+    is_path = type(value) in (str, PosixPath, WindowsPath) and os.path.isfile(str(value))
+    return os.path.abspath(str(value)) if is_path else None
+
+
+def _is_open_for_writing(path: str) -> bool:
+    """Only Linux tells the mode."""
+    with contextlib.suppress(OSError, psutil.Error):
+        real = os.path.realpath(path)
+        return any(file.path == real and getattr(file, "mode", "w") != "r" for file in psutil.Process().open_files())
+    return False
