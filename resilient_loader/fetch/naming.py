@@ -11,7 +11,7 @@ import copy
 import operator
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -21,13 +21,8 @@ from resilient_loader.errors import name_index
 from resilient_loader.resources.edges import attributes_of
 
 _MAX_DEPTH = 8
+_WRAPPERS = (Subset, ConcatDataset)
 _TABLES = (list, tuple, range, np.ndarray, torch.Tensor)  # Any other sequence might answer differently each time.
-
-
-class _Leaf(NamedTuple):
-    """Stands for a dataset in an outline."""
-
-    name: str
 
 
 def name_sample(index: Any, dataset: Any = None, files: Sequence[str] = ()) -> str:
@@ -48,17 +43,22 @@ def name_indices(indices: Sequence[Any], suffix: str, dataset: Any) -> str:
 
 
 def outline(dataset: Any, depth: int = 0) -> Any:
-    """What `name_sample` needs of a dataset, as it is now. The script may shuffle a subset that workers have copied."""
+    """What `name_sample` needs of a dataset, as it is now. The script may shuffle a subset that workers have copied.
+
+    Each innermost dataset is there as its class.
+    """
     if depth < _MAX_DEPTH and _is_subset(dataset):
         table: Any = dataset.indices
         table = table.clone() if torch.is_tensor(table) else copy.copy(table)
         return Subset(outline(dataset.dataset, depth + 1), table)
     if depth < _MAX_DEPTH and _is_concatenation(dataset):
         copied: Any = object.__new__(ConcatDataset)
-        copied.datasets = [outline(part, depth + 1) for part in dataset.datasets]
+        copied.datasets = [
+            outline(part, depth + 1) if issubclass(cls := type(part), _WRAPPERS) else cls for part in dataset.datasets
+        ]
         copied.cumulative_sizes = list(dataset.cumulative_sizes)
         return copied
-    return _Leaf(type(dataset).__name__)
+    return type(dataset)
 
 
 def _in_parentheses(details: list[str]) -> str:
@@ -80,7 +80,7 @@ def _locate(dataset: Any, index: Any) -> tuple[Any, str]:
             else:
                 break
             path += step
-    name = dataset.name if type(dataset) is _Leaf else type(dataset).__name__
+    name = (dataset if issubclass(type(dataset), type) else type(dataset)).__name__
     plain = index.tolist() if isinstance(index, torch.Tensor | np.generic) else index
     return plain, f"the {name} in dataset{path}" if path else ""
 

@@ -79,7 +79,7 @@ def build_fetcher(
     initialize(retrier)
     graph = resources.first_graph
     may_be_stale = config.in_worker and (resources.user_objects["worker_init_fn"] or resources.hooks(graph))
-    dataset_state.attributes.begin(resources.graph() if may_be_stale else graph)
+    dataset_state.begin(resources.graph() if may_be_stale else graph)
     if not config.is_stream:
         retrier.uncarried = UncarriedState(dataset_state.attributes)
         dataset_state.restore(state, is_last_chance=is_last_chance)

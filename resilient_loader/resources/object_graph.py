@@ -124,6 +124,7 @@ class ObjectGraph:
         self._visited_classes: set[int] = set()
         self._is_followed: IsFollowed = is_user_module
         self._visits_left = _MAX_VISITS
+        self._has_cut_a_list = False
         self._enqueue(None, [(name, obj, None, None) for name, obj in roots.items()])
         self._walk()
 
@@ -131,6 +132,11 @@ class ObjectGraph:
     def nodes(self) -> list[Node]:
         """The nodes walked so far. Every class within reach has an instance among them."""
         return list(self._seen.values())
+
+    @property
+    def has_all_datasets(self) -> bool:
+        """False if the walk has reached one of its bounds."""
+        return self._visits_left > 0 and not self._has_cut_a_list
 
     def instances(self, cls: Any) -> list[Node]:
         """`cls` is a class or a tuple of classes."""
@@ -263,7 +269,9 @@ class ObjectGraph:
         while ancestor is not None and ancestor.matches_below < 2:  # Those above it have two as well.
             ancestor.matches_below += 1
             if ancestor.matches_below == 2 and ancestor.unread_from is not None:
-                self._visits_left += 2 * self._add_chunks(ancestor, ancestor.unread_from, _MAX_ITEMS)
+                added = self._add_chunks(ancestor, ancestor.unread_from, _MAX_ITEMS)
+                self._visits_left += 2 * added
+                self._has_cut_a_list |= ancestor.unread_from + added == _MAX_ITEMS
             ancestor = ancestor.parent
 
 

@@ -115,6 +115,21 @@ def test_state_inside_wrappers_survives_a_killed_worker(tmp_path):
     assert troubles.struck() == 1
 
 
+@pytest.mark.parametrize(("outer", "inner"), [(1, 3000), (60, 60), (1, 120_000)])
+def test_one_state_behind_thousands_of_shards_without_one_is_saved(outer, inner):
+    def last_samples():
+        groups = [[Subset(range(1), [0]) for _ in range(inner)] for _ in range(outer)]
+        groups[-1][-1] = Counter()
+        dataset = ConcatDataset(map(ConcatDataset, groups))
+        return groups[-1][-1], StatefulDataLoader(dataset, sampler=range(len(dataset) - 6, len(dataset)))
+
+    (saved, first), (loaded, second) = last_samples(), last_samples()
+    saved.calls = 100
+    second.load_state_dict(saved_after(first, 2)[1])
+    list(second)
+    assert loaded.calls == 106
+
+
 def test_state_inside_wrappers_survives_a_checkpoint():
     check_resumes(lambda cls: cls(wrapped(), 2))
 

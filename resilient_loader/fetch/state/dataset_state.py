@@ -57,6 +57,13 @@ def _inner_stateful_datasets(wrapper: object, seen: set[int]) -> Iterator[Any]:
                 stack.append(_member_datasets(member))
 
 
+def _may_hold_a_state(graph: ObjectGraph) -> bool:
+    """This spares a search through thousands of shards, in which a worker would copy each page that it touches."""
+    classes = {id(cls := type(node.obj)): cls for node in graph.nodes}.values()
+    bases = (base for cls in classes if not issubclass(cls, torch.nn.Module) for base in cls.__mro__)
+    return not graph.has_all_datasets or any("load_state_dict" in vars(base) for base in bases)
+
+
 def _member_datasets(wrapper: object) -> Iterator[Any]:
     for value in list(attributes_of(wrapper).values()):
         cls = type(value)
@@ -96,15 +103,23 @@ class DatasetState:
         self.state_after_load: bytes | None = None  # the state one sample after the latest load
         self.iterators = 0  # how many the main process has made over this dataset
         self.error: bytes | None = None  # the one that the latest `save` met
+        self._graph: ObjectGraph | None = None
         self._usable = True
         self._not_before = 0.0
         self._advice: Advice | None = None
         self._assigned: dict[tuple[int, str], tuple[dict[str, Any], Any, Any]] = {}
 
+    def begin(self, graph: ObjectGraph) -> None:
+        """Fetching is about to begin, and `graph` shows the objects as they are now."""
+        self._graph = graph
+        self.attributes.begin(graph)
+
     @functools.cached_property
     def _owner(self) -> Any:
         if is_stateful(self.dataset) or isinstance(self.dataset, IterableDataset):
             return self.dataset
+        if self._graph is not None and not _may_hold_a_state(self._graph):
+            return None
         parts = list(_inner_stateful_datasets(self.dataset, {id(self.dataset)}))
         return _InnerDatasets(parts) if parts else None
 
