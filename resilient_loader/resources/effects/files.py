@@ -26,6 +26,7 @@ from resilient_loader.transport.effects import Effect, EffectKind, EffectTable
 
 _MAY_BE_A_LOG = " (may be a log)"  # ends the site of a file that does harm only if it is seen to be read
 _END_UNSEEN = " (its end is not seen)"  # likewise, for one that is unfinished until its sample ends or reads it
+IS_LOOKED_FOR = " (is looked for)"  # likewise, for one that the dataset is known to use if it exists
 _MAX_UNSEEN = 64
 _RAISE = dis.opmap["RAISE_VARARGS"]
 
@@ -181,7 +182,7 @@ class FileWrites:
         now = signature_of(effect.name)
         if leftover is None or now is None or now != leftover.signature or leftover.was_rewritten:
             return True
-        if leftover.was_read:
+        if leftover.was_read or effect.detail.endswith(IS_LOOKED_FOR):
             return False
         if leftover.has_successor or has_unseen_end(effect) or os.path.isdir(effect.name):
             return True

@@ -15,6 +15,7 @@ import contextlib
 import functools
 import linecache
 import os
+import re
 import sys
 import traceback
 from collections.abc import Iterable, Iterator, Sequence
@@ -24,10 +25,14 @@ from types import FrameType
 import psutil
 
 from resilient_loader.resources.edges import attributes_of, is_user_module
+from resilient_loader.resources.effects.files import IS_LOOKED_FOR
 from resilient_loader.retry.causes import causes
 from resilient_loader.transport.effects import Effect, EffectKind
 
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
+_ASKS_IF_PRESENT = re.compile("exist|is_?file|access|cached|downloaded", re.IGNORECASE)  # in the name of a function
+_WRITES = re.compile("writ|create|new_|output|connect", re.IGNORECASE)  # likewise
+_WRITE_MODE = re.compile(r"[wxa][bts+-]*|r[bt]?\+b?")
 
 
 def cut_short(error: BaseException, stamp: tuple[int, int], known: Iterable[Effect]) -> list[Effect]:
@@ -37,7 +42,7 @@ def cut_short(error: BaseException, stamp: tuple[int, int], known: Iterable[Effe
     missing = {path for place in places for path in place.found_missing()}
     missing -= {effect.name for effect in known}
     sites = {path: site for place in places for path, site in place.handles(missing)}
-    return [Effect(EffectKind.UNFINISHED_FILE, *stamp, path, site) for path, site in sites.items()]
+    return [Effect(EffectKind.UNFINISHED_FILE, *stamp, path, site + IS_LOOKED_FOR) for path, site in sites.items()]
 
 
 class _Place:
@@ -62,7 +67,7 @@ class _Place:
                 yield from self._files_in(self._false_calls(node.test, outcome=False))
 
     def handles(self, paths: set[str]) -> Iterator[tuple[str, str]]:
-        """Those of `paths` that were given to a call whose result was still open."""
+        """Those of `paths` that were given to a call whose result was still open to write it."""
         blocks = [node for node in self._begun if self._is_in(getattr(node, "body", []))]
         entered = [item.context_expr for node in blocks if isinstance(node, ast.With) for item in node.items]
         cleanup = [part for node in blocks if isinstance(node, ast.Try) for part in (*node.handlers, *node.finalbody)]
@@ -71,11 +76,11 @@ class _Place:
         calls += [(node.value, not closed_by_error.isdisjoint(_names_in(node.targets))) for node in self._assignments]
         for call, was_open in calls:
             for path in paths.intersection(self._files_given_to(call)):
-                if was_open or _is_open_for_writing(path):
+                if (was_open and _writes(call)) or _is_open_for_writing(path):
                     yield path, f"{self._frame.f_code.co_filename}:{call.lineno}"
 
     def _false_calls(self, test: ast.expr, *, outcome: bool) -> Iterator[ast.Call]:
-        """The calls in a condition that may have given it this outcome by returning False."""
+        """The calls in a condition that may have given it this outcome by finding no file."""
         if isinstance(test, ast.UnaryOp) and isinstance(test.op, ast.Not):
             yield from self._false_calls(test.operand, outcome=not outcome)
         elif isinstance(test, ast.BoolOp):
@@ -85,7 +90,7 @@ class _Place:
             for node in self._assignments:
                 if node.value.lineno < test.lineno and test.id in _names_in(node.targets):
                     yield from self._false_calls(node.value, outcome=outcome)
-        elif isinstance(test, ast.Call) and not outcome:
+        elif isinstance(test, ast.Call) and not outcome and _ASKS_IF_PRESENT.search(_name_of(test)):
             yield test
 
     def _files_given_to(self, call: ast.expr) -> Iterator[str]:
@@ -125,6 +130,16 @@ def _parse(source: str) -> list[ast.stmt]:
         return [node for node in ast.walk(ast.parse(source)) if isinstance(node, _FUNCTIONS)]
     except (SyntaxError, ValueError, RecursionError):  # The file has been edited since its import.
         return []
+
+
+def _name_of(call: ast.Call) -> str:
+    return ast.unparse(call.func).rpartition(".")[2]
+
+
+def _writes(call: ast.expr) -> bool:
+    parts = list(ast.walk(call))
+    has_mode = any(isinstance(it, ast.Constant) and _WRITE_MODE.fullmatch(str(it.value)) for it in parts)
+    return has_mode or any(isinstance(it, ast.Call) and _WRITES.search(_name_of(it)) for it in parts)
 
 
 def _names_in(nodes: Iterable[ast.AST]) -> set[str]:
