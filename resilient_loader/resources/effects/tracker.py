@@ -12,7 +12,7 @@ from typing import Any
 
 from resilient_loader.compat import linux
 from resilient_loader.errors import ReplayError, ResourceError
-from resilient_loader.resources.effects import abandoned, connections
+from resilient_loader.resources.effects import abandoned, connections, unseen_writes
 from resilient_loader.resources.effects.channels import ChannelUse, follow_channels
 from resilient_loader.resources.effects.files import FileWrites, Stamp, has_unseen_end, without_markers
 from resilient_loader.resources.effects.opened import OpenedFiles
@@ -108,6 +108,7 @@ class EffectTracker:
             return graph().path_of(obj) is not None
 
         files = self.files.unfinished(error, is_held, transient=recovery is Recovery.RETRY)
+        files += unseen_writes.cut_short(error, self.stamp(), known=files)
         effects = [effect for effect in (*files, *self.channels.effects(is_held)) if self._is_redone(effect)]
         owing = {}
         if self.files.has_started_programs or connections.may_owe_answers(error):
@@ -131,6 +132,7 @@ class EffectTracker:
         if self.requests.is_polling:  # The batch's earlier samples may have taken items from a server.
             return False
         files = self.files.unfinished(error, lambda obj: graph.path_of(obj) is not None, transient=True)
+        files += unseen_writes.cut_short(error, self.stamp(), known=files)
         return judge(Recovery.RESTART, without_markers([*files, *self._table.effects()])).safety is Safety.SAFE
 
     def on_connect(self) -> None:
