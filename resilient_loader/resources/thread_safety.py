@@ -29,9 +29,7 @@ class ThreadSafety:
         self._roots, self._threads, self._warn = roots, threads, warn
         self._batches = 0
         self._positions: dict[str, int] = {}
-        self.unrepeatable: str | None = (
-            None  # something that the dataset uses, and that no sample may use twice at once
-        )
+        self.unrepeatable: str | None = None  # what the dataset uses that no sample may use twice at once
 
     def check(self) -> None:
         """Enlarge every pool to the number of threads. Raises ValueError for a handle that threads cannot share."""

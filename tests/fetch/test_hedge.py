@@ -1,9 +1,12 @@
 """`hedge` fetches a slow sample a second time, and the batches are those of a run without it."""
 
+import ctypes
 import gc
+import itertools
 import logging
 import math
 import multiprocessing
+import os
 import queue
 import socket
 import threading
@@ -16,7 +19,7 @@ from torch.utils import data
 
 from resilient_loader import DataLoader, ordered, per_worker
 from resilient_loader.fetch import config
-from resilient_loader.fetch.map_style import hedging
+from resilient_loader.fetch.map_style import hedging, steps
 from resilient_loader.fetch.map_style.hedge_policy import HedgePolicy
 from resilient_loader.testing import FaultProxy
 from tests.support.faults import NO_FAULTS, Faults, Indexed, augment, corrupt, reset, run, wait_for
@@ -41,6 +44,11 @@ class Straggler:
 
     def release(self):
         (self._folder / "released").touch()
+
+
+@pytest.fixture(autouse=True)
+def _no_earlier_writes(monkeypatch):
+    monkeypatch.setattr(steps, "_helper_wrote_at", -math.inf)
 
 
 @pytest.fixture
@@ -146,6 +154,57 @@ def test_a_sample_that_is_writing_its_cache_is_never_given_half_of_it(how, tmp_p
         return path.read_text()
 
     assert read(Indexed(COUNT, fetch))[0] == ["whole"] * COUNT
+
+
+@pytest.mark.parametrize("unseen", ["writer", "reader"])
+@pytest.mark.parametrize("lag", ["before", "within"])
+def test_a_cache_that_the_sample_does_not_write_itself_is_never_read_in_part(unseen, lag, tmp_path):
+    """As when fsspec's thread, or a client's C code, does the download. It lags before or in its writing."""
+    libc, path, tries = ctypes.CDLL(None), tmp_path / "cache", itertools.count()
+
+    def download(is_first):
+        time.sleep(0.4 if is_first and lag == "before" else 0)
+        fd = (
+            libc.creat(bytes(path), 0o600)
+            if unseen == "writer"
+            else os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC)
+        )
+        os.write(fd, b"who")
+        time.sleep(0.6 if is_first else 0)
+        os.write(fd, b"le")
+        os.close(fd)
+
+    def fetch(index):
+        if index != SLOW:
+            return b"whole"
+        if not path.exists():
+            (helper := threading.Thread(target=download, args=[next(tries) == 0])).start()
+            helper.join()
+        if unseen == "writer":
+            return path.read_bytes()
+        with open(libc.open(bytes(path), os.O_RDONLY), "rb") as file:
+            return file.read()
+
+    assert read(Indexed(COUNT, fetch))[0] == [b"whole"] * COUNT
+    assert not any("download" in thread.name for thread in threading.enumerate())  # It would spoil the cache later.
+
+
+def test_a_loser_that_catches_everything_and_tries_again_does_not_spin(straggler):
+    refusals, is_over = [], threading.Event()
+
+    def fetch(index):
+        straggler.lag(index)
+        while not is_over.is_set():
+            try:
+                return ordered(int)(index)
+            except BaseException:
+                refusals.append(time.monotonic())
+
+    assert read(Indexed(COUNT, fetch))[0] == list(range(COUNT))
+    straggler.release()
+    wait_for(lambda: refusals and refusals[-1] - refusals[0] > 0.3)
+    is_over.set()
+    assert len(refusals) < 50
 
 
 def test_a_loser_does_not_write_the_cache_again(straggler, tmp_path):

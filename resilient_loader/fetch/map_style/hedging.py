@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from resilient_loader.compat import tcp
 from resilient_loader.fetch.batch import WorkLabel
+from resilient_loader.fetch.map_style import steps
 from resilient_loader.fetch.map_style.hedge_policy import HedgePolicy
 from resilient_loader.fetch.map_style.race import Race, RacingRun
 from resilient_loader.fetch.map_style.thread_pool import FetchThreadPool, Work
@@ -25,6 +26,7 @@ from resilient_loader.transport.messages import Advice, SampleFailure
 
 _SUPPLIES = {list, deque, set, dict, type(iter([0])), type(iter((0,))), type(iter(range(0)))}
 _SILENCE_SECONDS = 5.0  # after which a loser's request is ended
+_WRITING_SECONDS = 5.0  # after a helper thread's last write, for which samples are taken to download to files that way
 
 
 class Candidate(NamedTuple):
@@ -67,6 +69,8 @@ class Hedger:
             self.end_lost_requests(_SILENCE_SECONDS)
         for race, candidate in self._candidates.copy().items():
             if not (self._policy.allows(began := candidate.run.began or now, now) and self._pool.has_spare):
+                return
+            if steps.helper_wrote_since(race.began - _WRITING_SECONDS):
                 return
             race.is_contested = True  # From here on, an effect that `_is_safe` does not see settles the race.
             if self._candidates.pop(race, None) and self._is_safe(candidate.stamp) and race.winner is None:

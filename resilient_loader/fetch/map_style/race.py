@@ -3,6 +3,9 @@
 A try wins as soon as it does what must be done only once: it answers, takes its turn under `ordered`, or changes
 something outside the process. The other has then lost. A thread cannot be cancelled, so the winner takes it off the
 status page and out of the hook lock, and `LostRace` ends it at its next step. A try that fails gives way to its rival.
+
+So does one that may have met a file which is being written for its rival, by a helper thread or by C code. The rival
+cannot be stopped there, so the try that ends last wins, as if there had been no hedge.
 """
 
 from __future__ import annotations
@@ -14,7 +17,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 from resilient_loader.fetch.map_style import steps
 from resilient_loader.fetch.map_style.rng_turns import OnRead, RngTurns, SampleCancelled, ThreadedRun
@@ -26,6 +29,8 @@ from resilient_loader.transport.status import IDLE, POSITION, watchdog_paused
 
 _HTTP_CLIENTS = {"http", "urllib3", "httpcore", "httpcore2", "aiohttp", "aiohappyeyeballs"}
 _REQUEST_WITH_EFFECT = re.compile(rb"(?!GET |HEAD |CONNECT )[A-Z]+ \S+ HTTP/")
+_FILE_TIME_SLACK = 0.05  # seconds by which a file's time may lag behind the clock
+_FREE_REFUSALS, _PAUSE = 8, 0.5  # after so many, a loser waits so many seconds for each
 
 
 class LostRace(SampleCancelled):
@@ -40,6 +45,7 @@ class Race:
         self._runs: list[RacingRun] = []
         self.winner: RacingRun | None = None
         self.is_contested = False
+        self.began = time.monotonic()
         self.created: dict[str, RacingRun] = {}  # the empty files and folders that a try has made
 
     def enter(self, run: RacingRun) -> None:
@@ -78,6 +84,7 @@ class RacingRun(ThreadedRun):
         super().__init__(status_row, ticket, turns, retrier.hook_lock, on_read)
         self.thread, self.has_lost, self.has_failed = threading.get_ident(), False, False
         self._retrier, self._race, self._is_second = retrier, race, race.is_contested
+        self._refusals = 0
         race.enter(self)
 
     def read(self, source: Any, index: Any) -> Any:
@@ -98,7 +105,7 @@ class RacingRun(ThreadedRun):
             raise
         finally:
             self._hook_lock.release_shared()
-        self._race.claim(self)
+        self._win()
         return sample
 
     def settle(self) -> bool:
@@ -126,16 +133,37 @@ class RacingRun(ThreadedRun):
             return
         if self.has_lost:
             if event not in steps.READS or _writes(event, args):  # It may read, as an import does, on its way out.
-                raise LostRace
+                self._refuse()
         elif _creates_empty(event, args):
             if not os.path.lexists(path):
                 self._race.created[path] = self
                 if self._race.is_contested:
-                    self._race.claim(self)
+                    self._win()
         elif creator not in (None, self):  # It would take its rival's unfinished file for whole.
             self._race.give_way(self)
         elif _writes(event, args):
-            self._race.claim(self)
+            self._win()
+        elif event == "open" and self._may_give_way and _changed_since(path, self._race.began):
+            self._race.give_way(self)
+
+    @property
+    def _may_give_way(self) -> bool:
+        return self._race.is_contested and self not in self._race.created.values()
+
+    def _win(self) -> None:
+        """Or raise `LostRace`."""
+        if self.has_lost:
+            self._refuse()
+        if self._may_give_way and steps.helper_wrote_since(self._race.began):
+            self._race.give_way(self)
+        self._race.claim(self)
+
+    def _refuse(self) -> NoReturn:
+        """A dataset that tries again after a bare `except:` would otherwise take a core, and the GIL, for ever."""
+        self._refusals += 1
+        if self._refusals > _FREE_REFUSALS:
+            time.sleep(_PAUSE)
+        raise LostRace
 
     def _note_connection(self, connection: socket.socket) -> None:
         packages = map(package_of, stack_of(sys._getframe()))
@@ -145,12 +173,19 @@ class RacingRun(ThreadedRun):
                 self._race.claim(self)
 
     def _take_turn(self) -> None:
-        self._race.claim(self)
+        self._win()
         super()._take_turn()
 
 
 def _path_in(args: tuple[Any, ...]) -> str:
-    return os.path.abspath(os.fsdecode(args[0])) if isinstance(args[0], str | os.PathLike) else ""
+    return os.path.abspath(os.fsdecode(args[0])) if isinstance(args[0], str | bytes | os.PathLike) else ""
+
+
+def _changed_since(path: str, moment: float) -> bool:
+    try:
+        return time.time() - os.stat(path).st_ctime <= time.monotonic() - moment + _FILE_TIME_SLACK
+    except (OSError, ValueError):
+        return False
 
 
 def _creates_empty(event: str, args: tuple[Any, ...]) -> bool:
@@ -159,8 +194,6 @@ def _creates_empty(event: str, args: tuple[Any, ...]) -> bool:
 
 
 def _writes(event: str, args: tuple[Any, ...]) -> bool:
-    if event == "open":
-        return bool(args[2] & (os.O_WRONLY | os.O_RDWR | os.O_CREAT))
     if event in steps.SENDS:
         return type(args[-1]) is bytes and _REQUEST_WITH_EFFECT.match(args[-1]) is not None
-    return event in steps.CHANGES or event in steps.REMOVALS
+    return steps.opens_for_writing(event, args) or event in steps.CHANGES or event in steps.REMOVALS

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import functools
 import http.client
+import math
 import os
 import sys
 import threading
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -30,12 +32,22 @@ class _Current(threading.local):
 
 
 _current = _Current()
+_helper_wrote_at = -math.inf
 
 
 def listen(listener: Listener | None) -> None:
     """Pass this thread's steps to `listener`. What that raises comes out of the step, which is then not taken."""
     _add_audit_hook()
     _current.listener = listener
+
+
+def opens_for_writing(event: str, args: tuple[Any, ...]) -> bool:
+    return event == "open" and bool(args[2] & (os.O_WRONLY | os.O_RDWR | os.O_CREAT))
+
+
+def helper_wrote_since(moment: float) -> bool:
+    """Whether a helper thread, such as fsspec's, has opened a file for writing. Nothing tells for which sample."""
+    return _helper_wrote_at >= moment
 
 
 @functools.cache
@@ -52,8 +64,13 @@ def follow_responses() -> None:
 
 
 def _audit(event: str, args: tuple[Any, ...]) -> None:
-    if event in _STEPS and (listener := _current.listener) is not None:
+    global _helper_wrote_at
+    if event not in _STEPS:
+        return
+    if (listener := _current.listener) is not None:
         listener(event, args)
+    elif opens_for_writing(event, args) and threading.get_ident() != threading.main_thread().ident:
+        _helper_wrote_at = time.monotonic()
 
 
 @functools.cache
