@@ -66,7 +66,8 @@ def images(setup: Setup) -> Section:
 
 def jpeg(setup: Setup) -> Section:
     description = "JPEGs of 500 x 375, decoded and cropped by Pillow"
-    return _throughput(setup, Race(description, datasets.Jpegs, 2560, 64, 2, _PARALLEL), target=1.6, memory=1.3)
+    contenders = [*_PARALLEL, ours(2, concurrency="auto")]
+    return _throughput(setup, Race(description, datasets.Jpegs, 2560, 64, 2, contenders), target=1.6, memory=1.3)
 
 
 def training(setup: Setup) -> Section:
