@@ -1,4 +1,4 @@
-"""Read a batch with one call of `__getitems__`. It is never split, because that may pad or mix the samples."""
+"""Read a batch with one call of `__getitems__`. That may pad or mix the samples, so only a plain loop is split."""
 
 from __future__ import annotations
 
@@ -6,8 +6,36 @@ from functools import partial
 from typing import Any
 
 from resilient_loader.fetch.batch import BatchRequest
-from resilient_loader.fetch.map_style.sample import SampleFetcher, SampleRun
+from resilient_loader.fetch.map_style.plain_loop import only_loops
+from resilient_loader.fetch.map_style.sample import SampleFetcher, SampleRun, has_bulk_read
+from resilient_loader.transport.messages import Advice
 from resilient_loader.transport.status import POSITION, WHOLE_BATCH
+
+SERIAL_REQUESTS = Advice(
+    "serial requests",
+    "concurrency helps little here: the dataset's __getitems__ gets whole batches, and sends their requests one after "
+    "another. If it treats each sample by itself, wrap the dataset in a class with only __len__ and __getitem__",
+)
+
+
+def needs_whole_batches(dataset: Any) -> bool:
+    """Under `concurrency`."""
+    return has_bulk_read(dataset) and not only_loops(dataset)
+
+
+def source_for_threads(dataset: Any) -> Any:
+    """What a thread indexes, for a loader that makes batches."""
+    if needs_whole_batches(dataset):
+        return WholeBatches(dataset)
+    return _SingleSamples(dataset) if has_bulk_read(dataset) else dataset
+
+
+class _SingleSamples:
+    def __init__(self, dataset: Any) -> None:
+        self._dataset = dataset
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._dataset.__getitems__([index])[0]
 
 
 class WholeBatches:

@@ -106,7 +106,12 @@ class ThreadedRun(SampleRun):
     ) -> None:
         super().__init__(status_row, turns.attributes, None)
         self._ticket, self._turns, self._hook_lock, self._on_read = ticket, turns, hook_lock, on_read
+        self.requests = 0  # that it has sent while too few others could
         ordering.current.take_turn = self._take_turn
+
+    @property
+    def has_turn(self) -> bool:
+        return self._before is not None
 
     def read(self, source: Any, index: Any) -> Any:
         with self._hook_lock.shared(self.status_row):
@@ -117,15 +122,15 @@ class ThreadedRun(SampleRun):
         return self._before and Rewind(self._attributes, self._before, one_sample=False, counters=False)
 
     def finish(self) -> None:
-        if self._before is None:
-            self._on_read(self.began)
-        else:
+        if self.has_turn:
             self._turns.accept_draws()
+        else:
+            self._on_read(self.began)
         self.status_row[POSITION] = IDLE
         self._turns.finish(self._ticket)
 
     def _take_turn(self) -> None:
-        if self._before is None:
+        if not self.has_turn:
             self._on_read(self.began)
             with watchdog_paused(self.status_row):
                 self._hook_lock.release_shared()  # an earlier sample may have to run the hooks before it can finish

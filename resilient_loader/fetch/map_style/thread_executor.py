@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 from resilient_loader.fetch.batch import BatchRequest
 from resilient_loader.fetch.config import FetchConfig
 from resilient_loader.fetch.map_style import steps
-from resilient_loader.fetch.map_style.bulk import fetch_whole
+from resilient_loader.fetch.map_style.bulk import SERIAL_REQUESTS, fetch_whole
 from resilient_loader.fetch.map_style.executors import SerialExecutor
 from resilient_loader.fetch.map_style.hedging import Candidate, Hedger
 from resilient_loader.fetch.map_style.pacing import Pacer
@@ -32,6 +32,7 @@ from resilient_loader.transport.status import FINISHED_A_SAMPLE, IDLE, POSITION,
 
 _LOOKS = 4  # for slow samples, in the time that makes a sample slow
 _FIRST_LOOK = 0.05  # seconds, while it is not known what is slow
+_MANY_REQUESTS = 12  # in one call of `__getitems__`
 
 
 class _StartedBatch(NamedTuple):
@@ -69,7 +70,7 @@ class ThreadExecutor:
         self._status_row, self._in_worker = status.status_rows[0], config.in_worker
         self._turns = RngTurns(serial.attributes, retrier.report)
         self._header = status.header
-        self._next_ticket = 0
+        self._next_ticket = self._most_started = 0
         self._started: dict[int, _StartedBatch] = {}
         self._held_back: deque[BatchRequest] = deque()
         self._submitting = threading.Lock()
@@ -173,6 +174,7 @@ class ThreadExecutor:
         tickets = range(self._next_ticket, self._next_ticket + len(positions))
         self._next_ticket = tickets.stop
         self._started[request.number] = batch = _StartedBatch(tickets, [Future() for _ in tickets])
+        self._most_started = max(self._most_started, len(self._started))
         for i, position in enumerate(positions):
             self._pool.submit(partial(self._run_job, _Job(request, position, tickets[i:], batch.futures[i]), None))
 
@@ -264,6 +266,10 @@ class ThreadExecutor:
         if isinstance(run, RacingRun):
             run.on_step(event, args)
         self._pacer.on_step(event)
+        if self._in_bulk and event in steps.SENDS and (run.has_turn or 2 * self._most_started < self._pacer.level):
+            run.requests += 1
+            if run.requests == _MANY_REQUESTS:
+                self._retrier.report(SERIAL_REQUESTS)
 
     def _read(self, job: _Job, run: ThreadedRun) -> Any:
         steps.listen(partial(self._on_step, run))
