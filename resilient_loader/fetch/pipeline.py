@@ -9,7 +9,7 @@ from resilient_loader import random_state
 from resilient_loader.fetch.batch import BatchRequest, FetchedBatch
 from resilient_loader.fetch.config import FetchConfig
 from resilient_loader.fetch.fetcher import Fetcher
-from resilient_loader.fetch.map_style.bulk import WholeBatches
+from resilient_loader.fetch.map_style.bulk import needs_whole_batches, source_for_threads
 from resilient_loader.fetch.map_style.carry_check import BatchRecorder, can_fetch_again, check_takeover
 from resilient_loader.fetch.map_style.executors import Executor, SerialExecutor
 from resilient_loader.fetch.map_style.fetcher import BulkFetcher, MapFetcher
@@ -107,7 +107,8 @@ def build_fetcher(
 
     in_bulk = config.batched and has_bulk_read(dataset)
     is_threaded = config.num_threads > 1 and not (in_bulk and config.scanner)  # A scanner makes its own bulk reads.
-    samples = SampleFetcher(WholeBatches(dataset) if in_bulk and is_threaded else dataset, config, retrier)
+    samples = SampleFetcher(source_for_threads(dataset) if in_bulk and is_threaded else dataset, config, retrier)
+    in_bulk = in_bulk and (not is_threaded or needs_whole_batches(dataset))
     profiler.follow(samples, is_threaded=is_threaded)
     serial = SerialExecutor(samples, dataset_state.attributes, status_row)
     executor: Executor = serial

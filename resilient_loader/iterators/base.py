@@ -21,7 +21,7 @@ from resilient_loader.events import Event
 from resilient_loader.fetch.batch import list_indices
 from resilient_loader.fetch.config import FetchConfig
 from resilient_loader.fetch.losses import LOST_IN_A_ROW
-from resilient_loader.fetch.map_style.sample import has_bulk_read
+from resilient_loader.fetch.map_style.bulk import needs_whole_batches
 from resilient_loader.fetch.map_style.window import batches_ahead
 from resilient_loader.iterators.context import EpochStart, IteratorContext
 from resilient_loader.iterators.diagnosis.bottleneck import hint_at_bottleneck
@@ -102,7 +102,7 @@ class BaseIterator(TorchIterator):
         if size is None and self.batched:
             self._look_ahead(1)
             size = self._samples_in_a_batch = sum(len(list_indices(item, batched=True)) for item in self._read_ahead)
-        return batches_ahead(concurrency, size or 1, in_bulk=self.batched and has_bulk_read(self.dataset))
+        return batches_ahead(concurrency, size or 1, in_bulk=self.batched and needs_whole_batches(self.dataset))
 
     def next_indices(self) -> tuple[Any, tuple[Any, ...]]:
         """The sampler's next item, or END, and some other indices of this epoch that may replace a lost sample."""
