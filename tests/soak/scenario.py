@@ -82,6 +82,8 @@ def draw(seed):
     )
     thickness = 0.06 if context == "spawn" else dice.choice([0.5, 1, 1.5])  # a new interpreter costs seconds
     scenario = _vary(dice, scenario) if context == "fork" else scenario
+    if scenario.our_args["concurrency"] > 1:
+        scenario.our_args.update(concurrency=dice.choice([3, "auto"]), hedge=dice.random() < 0.6)
     if not scenario.torch_args["num_workers"]:
         # Without a timeout or the default watchdog, nothing ends a stalled download in the main process.
         timeout = scenario.read_timeout if scenario.our_args["watchdog_timeout"] == "auto" else 0.3
