@@ -163,6 +163,7 @@ OPTIONS = {
     "on_error": "skip",
     "max_failure_rate": 0.5,
     "concurrency": 2,
+    "hedge": True,
     "stream_recovery": "approximate",
     "on_event": print,
 }
