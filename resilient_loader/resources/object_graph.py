@@ -292,4 +292,6 @@ def _is_dataset(node: Node) -> bool:
     cls = type(node.obj)
     if node.adapter is not None or node.in_handle or layout_of(cls).is_opaque:
         return False
+    if callable(node.obj) and node.parent is not None and not issubclass(cls, Dataset):
+        return False  # A pipeline of transforms can be indexed too, and its library may be large.
     return any("__getitem__" in vars(base) for base in cls.__mro__)
