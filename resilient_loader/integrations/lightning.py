@@ -218,6 +218,12 @@ def _find_fit_loop(loader: object) -> _FitLoop | None:
     return None
 
 
+def is_sanity_checking() -> bool:
+    """Whether the caller runs within the few validation batches with which a `Trainer` begins to fit."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()) if patching.is_in_package(frame, *_PACKAGES))
+    return any(getattr(frame.f_locals.get("self"), "sanity_checking", None) is True for frame in frames)
+
+
 def _find_fit_loop_for_state(loader: object) -> _FitLoop | None:
     """Lightning saves and loads a loader's state only in its fit loop, so a call from elsewhere means that it moved."""
     fit_loop = _find_fit_loop(loader)

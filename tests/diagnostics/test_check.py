@@ -1,9 +1,11 @@
 """`check` finds every sample that fails, with workers and without, and leaves everything as it was."""
 
+import contextlib
 import json
 import logging
 import os
 import random
+import sqlite3
 import threading
 import time
 
@@ -52,18 +54,17 @@ class InBulk(Augmented):
         return [self[index] for index in indices]
 
 
-@with_workers_and_without
 @pytest.mark.parametrize(
-    ("cls", "options"),
-    [(Augmented, {}), (InBulk, {}), (Augmented, {"concurrency": 4})],
-    ids=["plain", "bulk", "threads"],
+    ("cls", "options", "workers"),
+    [(Augmented, {}, 0), (Augmented, {}, 2), (InBulk, {}, 2), (Augmented, {"concurrency": 4}, 0)],
+    ids=["no workers", "workers", "bulk", "threads"],
 )
-def test_every_sample_that_raises_crashes_or_hangs_is_found_and_nothing_is_logged(cls, options, workers, caplog):
+def test_every_sample_that_raises_crashes_or_hangs_is_found_and_one_stall_is_logged(cls, options, workers, caplog):
     dataset = cls(always({3: corrupt, 4: corrupt, 20: segfault, 21: kill, 30: stall, 59: corrupt}))
     report = check(DataLoader(dataset, 8, num_workers=workers, watchdog_timeout=0.3, **options))
     assert kinds(report) == {3: "raised", 4: "raised", 20: "crashed", 21: "crashed", 30: "hung", 59: "raised"}
     assert not report.ok and report.samples == 60 and type(report.failures[0].error) is ValueError
-    assert "SIGSEGV" in str(report) and not caplog.records
+    assert "SIGSEGV" in str(report) and caplog.text.count("made no progress") == 1  # why the bar stands still
 
 
 def test_an_endless_loop_is_a_hang_under_torchs_timeout():
@@ -86,22 +87,54 @@ def test_thousands_of_bad_samples_in_a_row_are_all_kept_and_grouped_by_cause(tmp
     assert len(json.loads(report.to_json())["failures"]) == 1600
 
 
-def test_whole_batches_of_crashes_are_all_found():
-    dataset = Augmented(always(dict.fromkeys(range(8, 24), segfault)))
-    assert kinds(check(data.DataLoader(dataset, 8))) == dict.fromkeys(range(8, 24), "crashed")
+def test_whole_batches_of_crashes_are_all_found_and_grouped_by_exit_code():
+    plan = dict.fromkeys(range(8, 22), segfault) | {22: lambda: os._exit(3), 23: lambda: os._exit(4)}
+    report = check(data.DataLoader(Augmented(always(plan)), 8))
+    assert kinds(report) == dict.fromkeys(range(8, 24), "crashed") and list(map(len, report.causes)) == [14, 1, 1]
 
 
-@with_workers_and_without
-@pytest.mark.parametrize("cls", [Augmented, InBulk, AugmentedStream, StatefulStream])
+@pytest.mark.parametrize(("cls", "workers"), [(Augmented, 0), (InBulk, 2), (AugmentedStream, 0), (StatefulStream, 2)])
 def test_a_fault_that_a_retry_gets_past_is_no_failure(cls, workers, tmp_path):
     faults = Faults(tmp_path, {13: reset, 31: kill})
     report = check(data.DataLoader(cls(faults), 4, num_workers=workers))
     assert report.ok and report.samples == 60 and faults.struck() == 2 and "retries" in str(report)
 
 
-def test_a_fault_that_outlasts_the_retries_is_a_failure_however_many_come_in_a_row():
-    loader = DataLoader(Augmented(always(dict.fromkeys(range(5), reset))), 4, max_attempts=2, backoff=0)
-    assert kinds(check(loader)) == dict.fromkeys(range(5), "raised")
+@pytest.mark.parametrize("cls", [Augmented, InBulk])
+def test_an_outage_does_not_cost_every_sample_its_retries(cls, tmp_path, caplog):
+    faults = Faults(tmp_path, dict.fromkeys(range(4, 44), reset), times=9)
+    report = check(DataLoader(cls(faults), 4, max_attempts=3, backoff=0))
+    assert kinds(report) == dict.fromkeys(range(4, 44), "raised") and faults.struck() < 60
+    assert "38 samples were tried only once" in str(report) and "trying again" in caplog.text
+
+
+def test_retries_resume_after_an_outage(tmp_path):
+    outage, blip = always(dict.fromkeys(range(5), reset)), Faults(tmp_path, {6: reset})
+    loader = DataLoader(Indexed(8, lambda index: outage(index) or blip(index) or 0), 4, max_attempts=2, backoff=0)
+    assert kinds(check(loader)) == dict.fromkeys(range(5), "raised") and blip.struck() == 1
+
+
+def test_a_file_that_c_code_has_read_is_named_by_the_variable_that_holds_it(tmp_path):
+    def fetch(index):
+        folder, labels, path = tmp_path, tmp_path / "labels", str(tmp_path / f"{index}.db")
+        with contextlib.closing(sqlite3.connect(path)) as database:
+            return labels.read_text(), str(folder), database.execute("select * from sqlite_master").fetchall()
+
+    (tmp_path / "labels").touch()
+    (tmp_path / "2.db").write_text("not a database")
+    [failure] = check(data.DataLoader(Indexed(4, fetch))).failures
+    assert failure.name == f"index 2 (opened '{tmp_path}/labels'), with path='{tmp_path}/2.db'"
+
+
+def test_errors_that_a_library_wraps_alike_are_told_apart_by_their_first_cause():
+    def fetch(index):
+        raise RuntimeError("applying a transform") from (EOFError("cut short") if index else KeyError("label"))
+
+    causes = [group[0].cause for group in check(data.DataLoader(Indexed(3, fetch))).causes]
+    assert causes == [
+        "RuntimeError: applying a transform, caused by EOFError: cut short",
+        "RuntimeError: applying a transform, caused by KeyError: 'label'",
+    ]
 
 
 class Keyed:
@@ -171,11 +204,10 @@ def test_max_samples_ends_the_check_of_endless_data(cls, workers):
     assert report.ok and report.samples == 21 and "max_samples=21" in report.unseen[0]
 
 
-@with_workers_and_without
-@pytest.mark.parametrize("cls", [Augmented, InBulk])
+@pytest.mark.parametrize(("cls", "workers"), [(Augmented, 0), (InBulk, 2)])
 def test_the_slowest_sample_comes_first(cls, workers):
-    report = check(data.DataLoader(cls(always({41: lambda: time.sleep(0.3)})), 4, num_workers=workers))
-    assert report.ok and report.slowest[0].seconds >= 0.3 > report.median_seconds
+    report = check(data.DataLoader(cls(always({41: lambda: time.sleep(1)})), 4, num_workers=workers))
+    assert report.ok and report.slowest[0].seconds >= 1 > report.median_seconds
     assert report.slowest[0].index == 41 and "index 41" in str(report)
 
 

@@ -44,6 +44,14 @@ def test_the_odd_samples_are_named_even_where_they_outnumber_the_rest_of_their_b
     assert causes[33] == "sample['image'] has type NoneType, not Tensor"
 
 
+def test_sizes_that_vary_throughout_are_no_fault_of_single_samples():
+    assert all("pad or resize" in cause for cause in blamed(lambda index: torch.ones(1 + index % 7)).values())
+
+
+def test_a_loader_without_samples_is_pointed_out():
+    assert check(DataLoader([])).warnings == ("the loader gives no samples",)
+
+
 def test_a_missing_key_and_a_dtype_that_cannot_be_stacked_are_named():
     odd = {4: {"x": torch.ones(2, dtype=torch.int64)}, 9: {}, 14: {"x": np.array(["a", "b"])}}
     causes = blamed(lambda index: odd.get(index, {"x": torch.ones(2)}), num_workers=1)
@@ -180,6 +188,12 @@ def test_augmentations_that_repeat_across_workers_are_a_mistake():
     assert "from numpy.random" in mistakes(
         Noisy(lambda *_: np.random.rand()), worker_init_fn=lambda _: np.random.seed(0)
     )
+
+
+def test_a_pipeline_of_generators_is_one_mistake():
+    steps = [random.Random(seed) for seed in range(5)]
+    [mistake] = mistakes(Noisy(lambda self, _: [step.random() for step in self.rng], steps)).splitlines()
+    assert "from dataset.rng[0], dataset.rng[1] and 3 more" in mistake
 
 
 def test_generators_that_are_seeded_well_are_healthy():

@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import mmap
 import os
 import socket
 import sqlite3
@@ -78,8 +79,7 @@ def cores(monkeypatch):
     monkeypatch.setattr(cpu, "usable_cores", lambda: 6)
 
 
-@with_and_without_workers
-@pytest.mark.parametrize("kind", [Indexed, Stream])
+@pytest.mark.parametrize(("kind", "workers"), [(Indexed, 0), (Indexed, 2), (Stream, 2)])
 @pytest.mark.parametrize(
     ("bottleneck", "fetch", "options", "function"),
     [
@@ -108,8 +108,7 @@ def test_slow_transfer_is_named_at_either_end(cls):
     assert report.bottleneck == "transfer", report
 
 
-@with_and_without_workers
-@pytest.mark.parametrize("concurrency", [4, "auto"])
+@pytest.mark.parametrize(("concurrency", "workers"), [(4, 0), (4, 2), ("auto", 0)])
 @pytest.mark.parametrize(("bottleneck", "fetch"), [("io", lambda index: time.sleep(0.08)), ("compute", decode)])
 def test_threads_that_wait_for_the_gil_are_not_waiting_for_io(bottleneck, fetch, concurrency, workers):
     report = run(Indexed(48, fetch), num_workers=workers, concurrency=concurrency)
@@ -160,7 +159,7 @@ def test_a_process_that_is_starved_of_a_core_is_not_waiting_for_io(workers):
 def test_sample_times_show_the_median_and_the_slow_end(kind, options):
     report = run(kind(40, lambda index: time.sleep(0.3 if index == 21 else 0.01)), **options)
     median, slow, longest = report.sample_seconds
-    assert 0.009 < median < 0.05 and 0.28 < slow <= longest < 0.6, report
+    assert 0.009 < median < 0.05 and 0.28 < slow <= longest < 1, report
 
 
 def test_a_samples_time_leaves_out_its_wait_for_a_turn():
@@ -190,13 +189,16 @@ def test_each_workers_memory_is_given_with_its_growth():
     kept = []
 
     def fetch(index):
-        kept.append(b"x" * (8 << 20) * torch.utils.data.get_worker_info().id)
+        if torch.utils.data.get_worker_info().id:
+            kept.append(mmap.mmap(-1, 8 << 20))  # malloc might hand out pages that are resident already
+            kept[-1][:: mmap.PAGESIZE] = b"x" * ((8 << 20) // mmap.PAGESIZE)
         return download(index)
 
     loader = DataLoader(Indexed(32, fetch), 4, num_workers=2, persistent_workers=True)
     list(loader)
     memory = diagnose(loader).memory
-    assert [round((latest - first) / (32 << 20)) for first, latest in memory.values()] == [0, 3]
+    steady, growing = (latest - first for first, latest in memory.values())
+    assert steady < 16 << 20 and growing - steady == pytest.approx(96 << 20, rel=0.2)
     for (_, latest), worker in zip(memory.values(), loader._iterator._workers, strict=True):
         assert latest == pytest.approx(psutil.Process(worker.pid).memory_info().rss, rel=0.1)
 

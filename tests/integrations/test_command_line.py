@@ -179,6 +179,32 @@ def test_check_reports_on_the_first_loader_and_nothing_is_trained(tmp_path, load
     assert "trained on" not in result.stdout
 
 
+LIGHTNING = """
+    import lightning, torch
+    from torch.utils.data import DataLoader
+
+    class Model(lightning.LightningModule):
+        def train_dataloader(self):
+            return DataLoader([0, 1, None, 3], 4)
+
+        def val_dataloader(self):
+            return DataLoader(range(8))
+
+        def training_step(self, batch): ...
+        def validation_step(self, batch): ...
+        def configure_optimizers(self): ...
+
+    lightning.Trainer(max_epochs=1, logger=False, enable_checkpointing=False, accelerator="cpu").fit(Model())
+"""
+
+
+def test_check_goes_past_lightnings_sanity_check_to_the_training_data(tmp_path):
+    pytest.importorskip("lightning")
+    result = launch(tmp_path, LIGHTNING, "resilient_loader", "--check", "code/train.py")
+    assert result.returncode == 1 and "\nChecked 4 samples" in result.stdout, result.stdout + result.stderr
+    assert "--check: the script's first loader, whose dataset is a list" in result.stdout
+
+
 def test_flags_reach_the_scripts_loader(tmp_path):
     flags = ["--on-error", "skip", "--concurrency", "auto", "--hedge"]
     result = launch(

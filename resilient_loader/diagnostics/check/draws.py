@@ -19,6 +19,7 @@ from resilient_loader.worker.rng_advice import copy_of, goes_on_from, own_genera
 Mark = tuple[str, int]  # a generator's name, and the checksum of a state from which a worker has drawn
 
 _WATCHED_BATCHES = 8
+_NAMED = 2  # generators in a message
 _GLOBAL = {
     "torch's global generator": torch.default_generator,
     "the random module": random.getstate.__self__,  # type: ignore[attr-defined]
@@ -73,7 +74,17 @@ class DrawComparison:
             self._workers[mark].add(worker)
 
     def mistakes(self) -> Iterator[str]:
-        for name in sorted({name for (name, _), workers in self._workers.items() if len(workers) > 1}):
-            remedy = "Seed it in worker_init_fn from torch.utils.data.get_worker_info().seed"
-            other = "leave its seeding to the loader" if name in _GLOBAL else "draw from torch, random or numpy.random"
-            yield f"augmentations repeat across workers: all draw the same numbers from {name}. {remedy}, or {other}"
+        """One for the global generators, and one for the dataset's own, of which each transform may have one."""
+        names = sorted({name for (name, _), workers in self._workers.items() if len(workers) > 1})
+        if shared := [name for name in names if name in _GLOBAL]:
+            yield _explain(shared, "leave the seeding to the loader")
+        if own := [name for name in names if name not in _GLOBAL]:
+            yield _explain(own, "draw from torch, random or numpy.random")
+
+
+def _explain(names: list[str], other_remedy: str) -> str:
+    listed = ", ".join(names[:_NAMED]) + (f" and {len(names) - _NAMED} more" if len(names) > _NAMED else "")
+    return (
+        f"augmentations repeat across workers: all draw the same numbers from {listed}. "
+        f"In worker_init_fn, seed from torch.utils.data.get_worker_info().seed, or {other_remedy}"
+    )

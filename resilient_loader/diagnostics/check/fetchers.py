@@ -13,12 +13,14 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from resilient_loader import random_state
+from resilient_loader.diagnostics.check.causes import files_in_variables
 from resilient_loader.diagnostics.check.draws import DrawWatcher, Mark
 from resilient_loader.diagnostics.check.holdings import held_by_worker
 from resilient_loader.diagnostics.check.memory import MemoryMeter, MemoryUse
 from resilient_loader.diagnostics.check.report import Holding
 from resilient_loader.diagnostics.check.shapes import Traits, traits_of
 from resilient_loader.diagnostics.check.sharding import Fingerprinter, Fingerprints
+from resilient_loader.errors import WorkerError
 from resilient_loader.fetch.batch import BatchRequest, FetchedBatch
 from resilient_loader.fetch.fetcher import Fetcher
 from resilient_loader.fetch.losses import Lost
@@ -36,6 +38,7 @@ from resilient_loader.transport.status import COLLATE, POSITION
 
 _NOTICEABLE = 0.05  # seconds for one call of `__getitems__`
 _STANDS_OUT = 4  # times the usual
+_OUTAGE = 2  # samples in a row that run out of attempts
 
 
 class FailedSample(NamedTuple):
@@ -53,6 +56,7 @@ class BatchScan:
     paths: list[Sequence[Any]] = field(default_factory=list)  # likewise, the files that it had opened
     traits: list[Traits] = field(default_factory=list)  # empty if `__getitems__` gives no list of samples
     failed: list[FailedSample] = field(default_factory=list)
+    tried_once: int = 0  # of those, in an outage
     batch_error: bytes | None = None  # of reading the samples together
     collate_error: bytes | None = None
     fail_alone: dict[int, bytes] = field(default_factory=dict)  # those that `collate_fn` refuses even by themselves
@@ -156,15 +160,38 @@ class _Examiner:
         return None
 
 
-class _Timed:
-    """`[index]` gives a sample and the seconds that it took."""
+class _TriedOnce(GaveUp):
+    """A transient error in an outage."""
 
-    def __init__(self, source: Any) -> None:
-        self._source = source
+
+class _Reader:
+    """`[index]` gives a sample and the seconds that it took.
+
+    A sample's retries take minutes. So in an outage each gets one attempt, until one succeeds.
+    """
+
+    def __init__(self, source: Any, retrier: Retrier) -> None:
+        self._source, self._retrier = source, retrier
+        self._exhausted = 0  # samples in a row
+
+    @property
+    def is_outage(self) -> bool:
+        return self._exhausted >= _OUTAGE
+
+    def note(self, outcome: Any) -> None:
+        if type(outcome) is not Lost:
+            self._exhausted = 0
+        elif outcome.failure.exhausted and not isinstance(outcome.failure.error, WorkerError):
+            self._exhausted += 1
 
     def __getitem__(self, index: Any) -> tuple[Any, float]:
         began = time.perf_counter()
-        return self._source[index], time.perf_counter() - began
+        try:
+            return self._source[index], time.perf_counter() - began
+        except Exception as error:
+            if self.is_outage and self._retrier.policy.is_retryable(error):
+                raise _TriedOnce(error, exhausted=True) from None
+            raise
 
 
 class _MapScan(BulkFetcher):
@@ -175,7 +202,7 @@ class _MapScan(BulkFetcher):
         )
         self._in_bulk, self._usual_seconds = in_bulk, 0.0
         source = _InLists(self._dataset_state.dataset) if in_bulk else self._samples.source
-        self._samples.source = _Timed(source)
+        self._samples.source = self._reader = _Reader(source, self._retrier)
         self._scan = BatchScan()
 
     def fetch(self, request: BatchRequest) -> FetchedBatch:
@@ -207,7 +234,7 @@ class _MapScan(BulkFetcher):
     def _read_in_bulk(self, request: BatchRequest, before: RewindPoint) -> Any:
         """The samples of a batch that fails, or is unusually slow, are also read one at a time."""
         samples = None
-        if not request.failed and not request.one_at_a_time:
+        if not (request.failed or request.one_at_a_time or self._reader.is_outage):
             began = time.perf_counter()
             try:
                 samples = self._read_together(request, request.item, before)
@@ -240,9 +267,12 @@ class _MapScan(BulkFetcher):
             except Failure as failure:
                 outcome = Lost(GaveUp(failure.error, exhausted=False))
                 remaining = iter(self._one_by_one(request, position + 1))
+            self._reader.note(outcome)
             if type(outcome) is Lost:
-                error = pack_error(outcome.failure.error)
-                scan.failed.append(FailedSample(position, request.label(position).name, error))
+                error = outcome.failure.error
+                name = request.label(position).name + files_in_variables(error, request.paths_at(position))
+                scan.failed.append(FailedSample(position, name, pack_error(error)))
+                scan.tried_once += isinstance(outcome.failure, _TriedOnce)
             else:
                 samples.append(outcome[0])
                 scan.positions.append(position)

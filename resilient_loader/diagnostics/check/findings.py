@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import heapq
 import logging
-import re
 import statistics
 from array import array
 from collections import Counter, defaultdict
@@ -13,19 +12,20 @@ from typing import Any, NamedTuple
 
 from torch.utils.data import DataLoader, default_collate
 
+from resilient_loader.diagnostics.check.causes import classify
 from resilient_loader.diagnostics.check.draws import DrawComparison
 from resilient_loader.diagnostics.check.epoch import IndexSource
 from resilient_loader.diagnostics.check.fetchers import BatchScan
 from resilient_loader.diagnostics.check.holdings import Holdings
 from resilient_loader.diagnostics.check.memory import MemoryGrowth
-from resilient_loader.diagnostics.check.report import CheckReport, Failure, FailureKind, Holding, SlowSample
+from resilient_loader.diagnostics.check.report import CheckReport, Failure, Holding, SlowSample
 from resilient_loader.diagnostics.check.shapes import ShapeCensus, Traits, is_alike
 from resilient_loader.diagnostics.check.sharding import ShardComparison
-from resilient_loader.errors import WorkerError, describe
+from resilient_loader.errors import describe
 from resilient_loader.events import Event
 from resilient_loader.fetch.batch import BatchRequest
 from resilient_loader.fetch.naming import name_sample
-from resilient_loader.reporting import Reporter
+from resilient_loader.reporting import Reporter, log
 from resilient_loader.resources.effects.opened import data_files
 from resilient_loader.scrubbing import scrub
 from resilient_loader.transport.exceptions import unpack_error
@@ -33,11 +33,13 @@ from resilient_loader.transport.exceptions import unpack_error
 _SLOWEST = 10
 _RARE = 1000  # Of the samples with one shape, only this many keep their files, in case the shape proves to be odd.
 _STUCK_AFTER = 10_000  # equal errors in a row from one stream, whose iterator then probably fails to move on
-_WORKERS_END = re.compile(r"DataLoader worker \d+ (.*?),? (?:on|while|in|before) (?:index|the|its|[a-z]+ing|idle)\b")
 
 
 class QuietReporter(Reporter):
-    """Keeps what the loader would log, and counts nothing towards the process's totals."""
+    """Keeps what the loader would log, and counts nothing towards the process's totals.
+
+    Only the first stall and the first retry are logged, since they say why the progress bar stands still.
+    """
 
     def __init__(self) -> None:
         super().__init__()
@@ -47,6 +49,8 @@ class QuietReporter(Reporter):
 
     def record(self, event: Event) -> Event:
         self.events[event.kind] += 1
+        if event.kind in ("stall", "retry") and self.events[event.kind] == 1:
+            log(event.message)
         if event.kind == "restart":
             self.restarted_at[event.worker] = event.index
         return event
@@ -82,7 +86,7 @@ class Findings:
     def __init__(self, loader: DataLoader[Any], indices: IndexSource | None, max_samples: int | None) -> None:
         self._loader, self._indices, self._max_samples = loader, indices, max_samples
         self.reporter = QuietReporter()
-        self.samples = self.good_samples = self._unread = self._streak = 0
+        self.samples = self.good_samples = self._unread = self._streak = self._tried_once = 0
         self.failures: dict[object, Failure] = {}  # A sampler may give a sample twice.
         self._seconds = array("f")
         self._slowest: list[tuple[float, int, _Subject]] = []  # a heap, in which the number settles ties
@@ -109,6 +113,7 @@ class Findings:
         batch = _Batch(worker, list(map(index_at, scan.positions)), scan.paths)
         self.samples += len(scan.positions) + len(scan.failed)
         self.good_samples += len(scan.positions)
+        self._tried_once += scan.tried_once
         for position, name, error in scan.failed:
             self._fail(_Subject(index_at(position), worker), unpack_error(error), name=name if self._indices else None)
         if scan.batch_error:
@@ -154,7 +159,7 @@ class Findings:
     def _fail(self, subject: _Subject, error: BaseException, *, name: str | None = None, in_collate: str = "") -> None:
         """`in_collate` is the cause, for a failure of `collate_fn`."""
         index, worker = subject.index, subject.worker
-        kind, cause = _classify(error, in_collate)
+        kind, cause = classify(error, in_collate)
         key = cause if index is None else (repr(index), None if self._indices else worker)
         if key not in self.failures:
             name, worker = name or self._name(subject), worker if self._loader.num_workers else None
@@ -225,6 +230,8 @@ class Findings:
             self._unseen.append(f"whatever follows the last failure in {self._share(worker)}. {remedy}")
 
     def _warnings(self, *, has_repeats: bool) -> Iterator[str]:
+        if not (self.samples or self.failures or self.was_interrupted):
+            yield "the loader gives no samples"
         # With one worker, an own generator still repeats in each epoch, unless the script seeds it anew.
         repeats_epochs = self._loader.num_workers and not self._loader.persistent_workers and self._indices
         skipped = ["unsharded", "own generator"] if has_repeats or not repeats_epochs else ["unsharded"]
@@ -236,6 +243,9 @@ class Findings:
         if events["retry"] or (events["restart"] and not self.failures):
             counts = f"{events['retry']:,} retries and {events['restart']:,} new workers"
             yield f"reading took {counts}. A sample that they got past is no failure"
+        if self._tried_once:
+            reason = "those before them had run out of attempts. If a server was down, check again"
+            yield f"{self._tried_once:,} samples were tried only once, because {reason}"
 
     def _not_read(self) -> Iterator[str]:
         yield from self._unseen
@@ -249,13 +259,3 @@ class Findings:
             yield f"the samples past max_samples={self._max_samples}"
         if self._indices and not self._indices.was_copied:
             yield "the sampler, which cannot be copied. The dataset was read in order"
-
-
-def _classify(error: BaseException, in_collate: str) -> tuple[FailureKind, str]:
-    if in_collate:
-        return "collate", in_collate
-    if isinstance(error, WorkerError) and (match := _WORKERS_END.match(str(error))):
-        if "no progress" in match[1]:
-            return "hung", f"the worker {match[1]}"
-        return "crashed", f"the worker {match[1].partition(' (last known size')[0]}"
-    return "raised", describe(error)

@@ -59,8 +59,8 @@ class MemoryGrowth:
         leak, copying = self._growth("allocated"), self._growth("share")
         if leak[0]:
             yield (
-                f"memory grows in each worker, {_rate(*leak)}: the dataset leaks, or keeps a cache without a bound. "
-                "Bound it, or set max_worker_memory"
+                f"memory grows in each worker, {_rate(*leak)}: the dataset leaks, or is still filling a cache. "
+                "Unless that cache has a bound which every worker can afford, bound it or set max_worker_memory"
             )
         elif copying[0] >= _MUCH_COPYING:
             yield _explain_copying(*copying)

@@ -3,24 +3,18 @@
 from __future__ import annotations
 
 import json
-import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, fields
-from typing import Any, Literal
+from typing import Any
 
+from resilient_loader.diagnostics.check.causes import FailureKind, gist
 from resilient_loader.errors import describe
 from resilient_loader.scrubbing import scrub
 
-FailureKind = Literal["raised", "crashed", "hung", "collate"]
-
 _SHOWN_CAUSES, _SHOWN_SAMPLES, _SHOWN_HOLDINGS = 10, 5, 12
-_WORTH_SHOWING = 0.01  # seconds for one sample
+_WORTH_SHOWING = 0.1  # seconds for one sample. A worker's first, or one that waits for a core, may take nearly that.
 _VERBS = {"raised": "raised", "crashed": "crashed a worker", "hung": "hung", "collate": "failed in collate_fn"}
-# What tells one sample's message from another's: a quotation, a path or a file's name, and a number.
-_PARTICULARS = re.compile(r"""'[^']*'|"[^"]*"|(?<!\S)\S*(?:[/\\]|\w\.\w)\S*|\b(?!\w{33})\w*\d\w*""")
-_NUMBERS = re.compile(r"(?<=shape )\[[^]]*\]|(?<=not )\[[^]]*\]| \d[\d.]*")
-_STATUS = re.compile(r"(?:^|HTTP Error |Errno |status |\()(\d{1,3})(?=[\]):]| [A-Z])")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -89,7 +83,7 @@ class CheckReport:
         """The failures, grouped by their cause. The largest group comes first."""
         groups: dict[object, list[Failure]] = defaultdict(list)
         for failure in self.failures:
-            groups[failure.kind, _gist(failure.cause)].append(failure)
+            groups[failure.kind, gist(failure.cause)].append(failure)
         return sorted(groups.values(), key=len, reverse=True)
 
     def as_dict(self) -> dict[str, Any]:
@@ -124,14 +118,6 @@ class CheckReport:
         yield from _section(f"Slowest (the median is {_duration(self.median_seconds)})", slowest[:_SHOWN_SAMPLES])
         yield from _section("The dataset holds", list(map(_describe_holding, self.holdings)), _SHOWN_HOLDINGS)
         yield from _section("Not seen", self.unseen)
-
-
-def _gist(cause: str) -> object:
-    """What is alike for the samples of one cause. An error's type, its errno and its HTTP status are a part of it."""
-    title, _, text = cause.partition(": ")
-    if not title.isidentifier():  # The words are the check's own.
-        return _NUMBERS.sub("", cause)
-    return title, _PARTICULARS.sub("", text), *_STATUS.findall(text)[:1]
 
 
 def _section(heading: str, entries: Sequence[str | list[str]], shown: int | None = None) -> Iterator[str]:

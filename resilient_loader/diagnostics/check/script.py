@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 from torch.utils.data import DataLoader
 
 from resilient_loader.diagnostics.check.run import check
-from resilient_loader.integrations import patching
+from resilient_loader.integrations import lightning, patching
 
 _NOT_OK, _NOT_CHECKED = 1, 2
 
@@ -42,7 +42,8 @@ class ScriptCheck:
         return collate_fn
 
     def _iterate(self, original: Callable[[DataLoader[Any]], Any], loader: DataLoader[Any]) -> Any:
-        if self._is_checking:  # The dataset has a loader of its own.
+        # A dataset may have a loader of its own, and Lightning tries its validation loader before it trains.
+        if self._is_checking or lightning.is_sanity_checking():
             return original(loader)
         if self._status is None:  # Otherwise the script has caught the exit, and tries to go on.
             self._status = self._check(loader)
@@ -52,6 +53,8 @@ class ScriptCheck:
 
     def _check(self, loader: DataLoader[Any]) -> int:
         self._is_checking = True
+        # The script's own progress bar may have begun a line.
+        print(f"\n--check: the script's first loader, whose dataset is a {type(loader.dataset).__name__}", flush=True)
         try:
             report = check(loader, self._max_samples)
         except Exception:

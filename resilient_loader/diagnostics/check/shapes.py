@@ -18,6 +18,7 @@ Trait = tuple[str, str | int]  # a part's path, and "type", "dtype", "keys", "le
 Traits = dict[Trait, Any]
 
 _MAX_DEPTH, _MAX_PARTS = 4, 64  # A longer list is data, of which only the length counts.
+_NO_USUAL_SIZE = ". No size is the usual one, so pad or resize all samples"
 _ARRAYS = (torch.Tensor, np.ndarray)
 
 
@@ -85,9 +86,11 @@ class ShapeCensus:
         for trait, value in traits.items():
             if value != self._usual[trait] and trait in among:
                 path, aspect = trait
+                is_size = aspect == "length" or isinstance(aspect, int)
+                advice = _NO_USUAL_SIZE if is_size and self._share(trait) <= 0.5 else ""
                 if aspect == "rank" or isinstance(aspect, int):
-                    return f"{path} has shape {_shape(traits, path)}, not {_shape(self._usual, path)}"
-                return f"{path} has {aspect} {value}, not {self._usual[trait]}"
+                    return f"{path} has shape {_shape(traits, path)}, not {_shape(self._usual, path)}{advice}"
+                return f"{path} has {aspect} {value}, not {self._usual[trait]}{advice}"
         return ""
 
     def mixed_dtypes(self) -> Iterator[str]:
