@@ -337,6 +337,7 @@ SCRIPT = """
     import fcntl, multiprocessing, os, pty, struct, sys, termios, torch
     from resilient_loader.diagnostics.check import check
     from tests.support.census import left_behind, take_census
+    from tests.support.faults import Indexed, reset
 
     loader = torch.utils.data.DataLoader(range(40), 4)
     before = take_census()
@@ -345,12 +346,13 @@ SCRIPT = """
     terminal, device = pty.openpty()
     fcntl.ioctl(device, termios.TIOCSWINSZ, struct.pack("4H", 24, 80, 0, 0))
     with open(device, "w") as sys.stderr:
-        check(loader)
+        check(torch.utils.data.DataLoader(Indexed(40, lambda index: index or reset())), max_attempts=2)
         print("end", file=sys.stderr)
     sys.stderr = sys.__stderr__
-    print("/40" in os.read(terminal, 9999).decode())
+    shown = os.read(terminal, 9999).decode()
+    print("/40" in shown, "\\rworker 0: index 0 failed" in shown)  # A log line does not follow the bar on its line.
 """
 
 
 def test_it_leaves_nothing_behind_and_shows_a_progress_bar_only_on_a_terminal(tmp_path):
-    assert run_script(tmp_path, SCRIPT) == ("True\n", "")
+    assert run_script(tmp_path, SCRIPT) == ("True True\n", "")

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import heapq
-import logging
 import statistics
 from array import array
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -18,14 +17,13 @@ from resilient_loader.diagnostics.check.epoch import IndexSource
 from resilient_loader.diagnostics.check.fetchers import BatchScan
 from resilient_loader.diagnostics.check.holdings import Holdings
 from resilient_loader.diagnostics.check.memory import MemoryGrowth
+from resilient_loader.diagnostics.check.progress import QuietReporter
 from resilient_loader.diagnostics.check.report import CheckReport, Failure, Holding, SlowSample
 from resilient_loader.diagnostics.check.shapes import ShapeCensus, Traits, is_alike
 from resilient_loader.diagnostics.check.sharding import ShardComparison
 from resilient_loader.errors import describe
-from resilient_loader.events import Event
 from resilient_loader.fetch.batch import BatchRequest
 from resilient_loader.fetch.naming import name_sample
-from resilient_loader.reporting import Reporter, log
 from resilient_loader.resources.effects.opened import data_files
 from resilient_loader.scrubbing import scrub
 from resilient_loader.transport.exceptions import unpack_error
@@ -33,30 +31,6 @@ from resilient_loader.transport.exceptions import unpack_error
 _SLOWEST = 10
 _RARE = 1000  # Of the samples with one shape, only this many keep their files, in case the shape proves to be odd.
 _STUCK_AFTER = 10_000  # equal errors in a row from one stream, whose iterator then probably fails to move on
-
-
-class QuietReporter(Reporter):
-    """Keeps what the loader would log, and counts nothing towards the process's totals.
-
-    Only the first stall and the first retry are logged, since they say why the progress bar stands still.
-    """
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.advice: dict[str, str] = {}
-        self.events: Counter[str] = Counter()
-        self.restarted_at: dict[int | None, Any] = {}  # for each worker, the index on which it was last replaced
-
-    def record(self, event: Event) -> Event:
-        self.events[event.kind] += 1
-        if event.kind in ("stall", "retry") and self.events[event.kind] == 1:
-            log(event.message)
-        if event.kind == "restart":
-            self.restarted_at[event.worker] = event.index
-        return event
-
-    def advise(self, topic: str, message: str, level: int = logging.WARNING) -> None:
-        self.advice.setdefault(topic, message)
 
 
 class _Subject(NamedTuple):

@@ -3,19 +3,18 @@
 from __future__ import annotations
 
 import contextlib
-import threading
 from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
 from torch.utils.data import DataLoader, Dataset, IterableDataset, IterDataPipe
-from tqdm import tqdm  # type: ignore[import-untyped]
 
 from resilient_loader import random_state
 from resilient_loader.diagnostics.check.epoch import IndexSource, copy_loader
 from resilient_loader.diagnostics.check.fetchers import Scanner
 from resilient_loader.diagnostics.check.findings import Findings
+from resilient_loader.diagnostics.check.progress import ProgressBar
 from resilient_loader.fetch.batch import list_indices
 from resilient_loader.fetch.config import FetchConfig
 from resilient_loader.fetch.streams.rollback import DatasetRollback
@@ -69,11 +68,6 @@ class _InProcess(_Scanning, SingleProcessIterator):
     pass
 
 
-class _ProgressBar(tqdm):  # type: ignore[misc]
-    monitor_interval = 0  # Its thread would outlive the check.
-    _lock = threading.RLock()  # Its own is multiprocessing's, and making that would fix the start method.
-
-
 def scan(loader: DataLoader[Any], options: Options, max_samples: int | None, *, in_process: bool) -> Findings:
     is_stream = isinstance(loader.dataset, IterableDataset)
     tells_worker_id = loader.worker_init_fn is not None or isinstance(loader.dataset, IterDataPipe)
@@ -96,7 +90,7 @@ def scan(loader: DataLoader[Any], options: Options, max_samples: int | None, *, 
             stack.callback(iterator.close)
             total = indices.total if indices else max_samples
             # With disable=None, it shows only on a terminal.
-            with _ProgressBar(desc="check", total=total, unit=" samples", leave=False, disable=None, miniters=1) as bar:
+            with ProgressBar(desc="check", total=total, unit=" samples", leave=False, disable=None, miniters=1) as bar:
                 try:
                     _read(iterator, findings, bar)
                 except KeyboardInterrupt:
@@ -104,7 +98,7 @@ def scan(loader: DataLoader[Any], options: Options, max_samples: int | None, *, 
     return findings
 
 
-def _read(iterator: _Scanning, findings: Findings, bar: tqdm) -> None:
+def _read(iterator: _Scanning, findings: Findings, bar: ProgressBar) -> None:
     while findings.wants_more:
         try:
             answer = next(iterator)
