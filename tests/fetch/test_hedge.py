@@ -247,6 +247,24 @@ def test_no_item_of_a_list_is_lost_to_a_second_try(tmp_path, caplog):
     assert "dataset.items as a queue" in caplog.text
 
 
+def test_a_loser_does_not_edit_the_row_that_the_dataset_keeps_and_has_returned(tmp_path, caplog):
+    rows, straggler, transform = [{} for _ in range(COUNT)], Straggler(tmp_path, 0.4), ordered(str)
+
+    def fetch(index):
+        rows[index]["image"] = straggler.lag(index) or index
+        rows[index]["image"] = transform(rows[index]["image"])
+        return rows[index]
+
+    samples, _ = read(Indexed(COUNT, fetch))
+    wait_for(lambda: all(thread.name != "resilient_loader.fetch" for thread in threading.enumerate()))
+    assert samples == [{"image": str(index)} for index in range(COUNT)]
+    assert "hedge has no effect" in caplog.text
+
+
+def test_samples_that_are_new_dicts_are_hedged(straggler):
+    assert SLOW in read(Indexed(COUNT, lambda index: {"image": straggler.lag(index)}))[1]
+
+
 @pytest.mark.parametrize("kept", [False, True])
 def test_a_sample_with_a_connection_of_its_own_is_not_run_twice(kept, tmp_path, caplog):
     straggler = Straggler(tmp_path, 0.4)

@@ -48,6 +48,7 @@ class Hedger:
         self._candidates: dict[Race, Candidate] = {}  # oldest first
         self.runs: set[RacingRun] = set()  # all that have a thread
         self._looked_at_losers = time.monotonic()
+        self._kept_dicts = 0  # among the samples
 
     @property
     def slow_after(self) -> float:
@@ -58,6 +59,13 @@ class Hedger:
 
     def follow(self, race: Race, candidate: Candidate) -> None:
         self._candidates[race] = candidate
+
+    def finish(self, run: RacingRun) -> bool:
+        """After a try's last step: whether its outcome is the sample's."""
+        self.runs.discard(run)
+        with self._lock:
+            self._kept_dicts += run.gave_kept_dict
+        return run.settle()
 
     def add_throttling(self, began: float, now: float) -> None:
         self._policy.add_throttling(began, now)
@@ -76,10 +84,13 @@ class Hedger:
             if self._candidates.pop(race, None) and self._is_safe(candidate.stamp) and race.winner is None:
                 self._start(candidate, now - began)
 
+    def losers(self) -> list[RacingRun]:
+        return [run for run in self.runs.copy() if run.has_lost]
+
     def end_lost_requests(self, silence: float) -> None:
         """Wake the losers that have had nothing from their server for so long, so that their threads end."""
         tops = sys._current_frames()
-        for run in [run for run in self.runs.copy() if run.has_lost]:
+        for run in self.losers():
             for request in requests_in(stack_of(tops.get(run.thread))):
                 if (facts := tcp.facts_of(request.socket.fileno())) and facts.seconds_quiet >= silence:
                     tcp.shut_down(request.socket.fileno())
@@ -100,15 +111,22 @@ class Hedger:
     def _is_safe(self, stamp: Stamp) -> bool:
         """A second try is a retry that nothing is renewed for, and that nothing is checked after."""
         effects = self._retrier.effects
-        if source := self._retrier.thread_safety.unrepeatable or self._used_as_queue():
-            message = f"hedge has no effect: the dataset uses {source}, so a second try could take or spoil an answer"
-            self._retrier.report(Advice("hedge", message))
+        if obstacle := self._obstacle():
+            self._retrier.report(Advice("hedge", f"hedge has no effect: the dataset {obstacle}"))
             return False
         if effects.requests.is_polling or effects.requests.had_side_effect(stamp):
             return False
         files = effects.files.unfinished(TimeoutError(), lambda obj: False, transient=False)
         own = [it for it in (*files, *effects.channels.effects(lambda obj: True)) if (it.task, it.position) == stamp]
         return judge(Recovery.RETRY, without_markers(own)).safety is Safety.SAFE
+
+    def _obstacle(self) -> str | None:
+        """Why no sample of this dataset may run twice."""
+        if source := self._retrier.thread_safety.unrepeatable or self._used_as_queue():
+            return f"uses {source}, so a second try could take or spoil an answer"
+        if 2 * self._kept_dicts > self._policy.samples:
+            return "returns dicts that it keeps, which two tries would both edit. Let each call fill a dict of its own"
+        return None
 
     def _used_as_queue(self) -> str | None:
         """A container or an iterator of the dataset's from which most samples have taken an item."""

@@ -51,7 +51,8 @@ class Race:
     def enter(self, run: RacingRun) -> None:
         with self._lock:
             run.has_lost = self.winner is not None
-            self._runs += [] if run.has_lost else [run]
+            if not run.has_lost:
+                self._runs.append(run)
 
     def claim(self, run: RacingRun) -> None:
         """Win, or raise `LostRace`."""
@@ -84,7 +85,7 @@ class RacingRun(ThreadedRun):
         super().__init__(status_row, ticket, turns, retrier.hook_lock, on_read)
         self.thread, self.has_lost, self.has_failed = threading.get_ident(), False, False
         self._retrier, self._race, self._is_second = retrier, race, race.is_contested
-        self._refusals = 0
+        self._refusals, self.gave_kept_dict = 0, False
         race.enter(self)
 
     def read(self, source: Any, index: Any) -> Any:
@@ -105,6 +106,8 @@ class RacingRun(ThreadedRun):
             raise
         finally:
             self._hook_lock.release_shared()
+        new: dict[Any, Any] = {}  # A dict that nothing else holds has as many references as this one.
+        self.gave_kept_dict = isinstance(sample, dict) and sys.getrefcount(sample) > sys.getrefcount(new)
         self._win()
         return sample
 

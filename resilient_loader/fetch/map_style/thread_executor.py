@@ -151,7 +151,7 @@ class ThreadExecutor:
         self._turns.cancel_all()
         if self._hedger:
             self._hedger.end_lost_requests(silence=0)
-        self._pool.close([run.thread for run in self._hedger.runs.copy() if run.has_lost] if self._hedger else ())
+        self._pool.close([run.thread for run in self._hedger.losers()] if self._hedger else ())
 
     def _set_up_thread(self) -> None:
         per_worker.register_fetch_thread(self._retrier.thread_safety.check_client)
@@ -233,18 +233,15 @@ class ThreadExecutor:
             outcome, error = self._read(job, run), None
         except BaseException as raised:
             outcome, error = None, raised
-        if self._hedger and isinstance(run, RacingRun):
-            self._hedger.runs.discard(run)
-            if not run.settle():
-                return False
+        if self._hedger and isinstance(run, RacingRun) and not self._hedger.finish(run):
+            return False
         if error is None:
             self._header[FINISHED_A_SAMPLE] = 1
-        else:
-            self._turns.cancel(tickets[1:])
-        run.finish()
-        if error is None:
+            run.finish()
             future.set_result(outcome)
         else:
+            self._turns.cancel(tickets[1:])
+            run.finish()
             future.set_exception(error)
         return True
 
