@@ -31,12 +31,17 @@ class _Call(NamedTuple):
 
 
 class FailurePoint:
-    """Where an error struck. `handled` has the names that `except` and `finally` blocks used on its way up."""
+    """Where an error struck.
+
+    `handled` has the names that `except` and `finally` blocks used on its way up, and `appended_later` those of the
+    lists that the functions would have gone on to append to, as to a pool.
+    """
 
     def __init__(self, error: BaseException | None, is_followed: IsFollowed) -> None:
         links = [link for link in _links_to_origin(error) if is_followed(link.tb_frame)]
         self.calls = [_Call(it.tb_frame.f_code, _offset_of(it), _plain_locals(it.tb_frame)) for it in links]
         self.handled = {name for link in links for name in _names_in_handler(link)}
+        self.appended_later = {name for link in links for name in _appended_after(link)}
 
 
 @dataclass
@@ -154,6 +159,13 @@ def _names_in_handler(link: TracebackType) -> Iterator[str]:
     run = [step for step in _instructions(frame.f_code) if link.tb_lasti < step.offset <= frame.f_lasti]
     for step in itertools.takewhile(lambda step: step.opname not in _BEFORE_HANDLER, reversed(run)):
         yield from _loaded(step)
+
+
+def _appended_after(link: TracebackType) -> Iterator[str]:
+    rest = (step for step in _instructions(link.tb_frame.f_code) if step.offset > link.tb_lasti)
+    for step, after in itertools.pairwise(rest):
+        if _loaded(after) in (["append"], ["appendleft"]):
+            yield from _loaded(step)
 
 
 @functools.lru_cache(maxsize=256)

@@ -18,7 +18,7 @@ import io
 import itertools
 import re
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from types import FrameType, FunctionType
 from typing import Any, TypeVar
 
@@ -31,7 +31,8 @@ from resilient_loader.compat.retrace import FailurePoint, Passage, following
 from resilient_loader.compat.torch_internals import writes_to
 from resilient_loader.fetch.batch import FetchedBatch
 from resilient_loader.fetch.state.variables import NUMBERS, Variable, Variables, is_seeding
-from resilient_loader.resources.edges import is_user_module
+from resilient_loader.resources.edges import attributes_of, is_user_module
+from resilient_loader.resources.effects.files import raw_file
 from resilient_loader.resources.object_graph import Node, ObjectGraph
 from resilient_loader.transport.batches import PickledBatch
 
@@ -42,6 +43,7 @@ FAILED = object()
 _LISTS, _DICTS = (list, deque), (dict, defaultdict, Counter, OrderedDict)
 _CONTAINERS = (*_LISTS, *_DICTS, set)
 _WATCHED = (*_CONTAINERS, np.ndarray, torch.Tensor)
+_ENDLESS = (itertools.cycle, itertools.count)
 _MAX_WATCHED, _MAX_READ = 256, 1 << 16  # objects, and items of each
 _CONTROLS = 6  # A coin that the dataset flips with no seed may fall the same way a few times.
 
@@ -57,6 +59,9 @@ class _Held:
 
     def now(self) -> Any:
         return self._variable.get() if self._variable else self.obj
+
+    def as_it_is(self) -> _Held:
+        return _Held(self.path, self.now(), self._variable)
 
     def has_changed(self) -> bool:
         now = self.now()
@@ -91,7 +96,8 @@ class RetryCheck:
     def __init__(self, variables: Variables, failures: list[FailurePoint]) -> None:
         self._variables, self._failures = variables, failures
         nodes = [node for node in ObjectGraph(variables.roots()).nodes if _is_the_users(node)]
-        self._iterators = [_Held(node.path, node.obj) for node in nodes if self._is_iterator(node.obj)]
+        iterators = {_Held(node.path, node.obj): node for node in nodes if self._is_iterator(node.obj)}
+        self._iterators = {held: _attribute_at(node) for held, node in iterators.items()}
         advanced = [*variables.counters()[1], *filter(self._is_recomputed, variables.by_path.values())]
         held = {it.path: _Held(it.path, it.get(), it) for it in advanced}
         for node in itertools.islice((node for node in nodes if _can_be_watched(node.obj)), _MAX_WATCHED):
@@ -119,35 +125,79 @@ class RetryCheck:
     def confirm(self, result: Any, again: Callable[[], Any]) -> Any:
         """What to deliver, or `FAILED` if `result` depends on the suspects. `again` may give `FAILED` too.
 
-        It is the latest result, because a run may reuse the buffers of the one before.
+        What the further runs change is put back, so that later samples do not see it twice.
         """
-        expected = _checksum(result)
-        has_taken = bool(self._taken) or any(held.has_shrunk() for held in self.suspects)
-        if is_mended := all(self.suspects.values()):  # Only a later sample might notice an entry that is there twice.
-            for held, entries in self.suspects.items():
-                for _ in range(min(len(held.obj) - held.size + entries, len(held.obj))):
-                    held.obj.pop()
-        outcome = again()
-        if outcome is not FAILED and _checksum(outcome) == expected:
-            return outcome
-        changed = [held for held in self._held if held.has_changed()]
-        if has_taken or any(held.copy is None for held in changed):
+        if any(held not in self.suspects for held in self._taken):  # Another run would lose an item of its own.
+            return FAILED if any(held in self._taken or held.has_shrunk() for held in self.suspects) else result
+        expected, is_mended = _checksums(result), all(self.suspects.values())
+        as_retried = {held: held.as_it_is() for held in self._held}
+        outcomes = []
+
+        def run() -> list[int]:
+            outcomes.append(_checksums(again()))
+            return outcomes[-1]
+
+        if self._is_the_same(expected, run):
+            as_retried = {held: it for held, it in as_retried.items() if not (is_mended and held in self.suspects)}
+        # If it fails without the repeated entries, those are how the dataset gets past the fault.
+        elif not ((is_mended and not outcomes[0]) or self._varies_anyway(expected, outcomes[0], run)):
             return FAILED
-        counts_faults = is_mended and outcome is FAILED  # The entries are how the dataset gets past the fault.
-        for _ in range(_CONTROLS):
-            for held in changed:
-                held.restore()
-            outcome = again()
-            if counts_faults or _checksum(outcome) != expected:
-                return outcome
-        return FAILED
+        _restore(as_retried.values())
+        if _checksums(result) != expected:  # A further run has reused its buffers.
+            result = again()
+            _restore(as_retried.values())
+        return result
 
     def used_up(self, error: BaseException) -> list[str]:
         """After a retry that has raised `error` too: the paths from which it has taken an item that is now gone."""
-        endless = (itertools.cycle, itertools.count)
+        lent = FailurePoint(error, is_users_frame).appended_later
         lists = [held for held in self._held if type(held.obj) in _LISTS and held.has_shrunk()]
-        lists = [held for held in lists if not any(item is error for item in held.copy or ())]
-        return [held.path for held in (*lists, *self._taken) if type(held.obj) not in endless]
+        lists = [held for held in lists if held.name not in lent and not any(it is error for it in held.copy or ())]
+        return [held.path for held in (*lists, *self._taken) if type(held.obj) not in _ENDLESS]
+
+    def _is_the_same(self, expected: list[int], run: Callable[[], list[int]]) -> bool:
+        """Whether the sample stays the same while the suspects change again."""
+        later = [held for held in self._held if held not in self.suspects and self._may_matter(held)]
+
+        def repeats(undone: list[_Held]) -> bool:
+            _restore(undone)
+            if all(self.suspects.values()):  # Only a later sample might notice an entry that is there twice.
+                for held, entries in self.suspects.items():
+                    for _ in range(min(len(held.obj) - held.size + entries, len(held.obj))):
+                        held.obj.pop()
+            return run() == expected
+
+        # It may depend on what it changes after the failing step. Two runs tell that from a cycle that has come round.
+        return repeats([]) or (bool(later) and repeats(later) and repeats(later))
+
+    def _varies_anyway(self, expected: list[int], got: list[int], run: Callable[[], list[int]]) -> bool:
+        """Whether the sample differs with no change too, and no item is gone for good."""
+        if any(held.has_shrunk() or held.copy is None for held in self.suspects):
+            return False
+        if self._taken:
+            return self._varies_with_one_item(_differences(expected, got), run)
+        for _ in range(_CONTROLS):
+            _restore(self._held)
+            if run() not in (expected, []):
+                return True
+        return False
+
+    def _varies_with_one_item(self, parts: set[int], run: Callable[[], list[int]]) -> bool:
+        """Whether each of these parts of the sample also varies while the endless iterators stand still."""
+        endless = {it: held.obj for held in self._taken if (it := self._iterators[held]) and type(held.obj) in _ENDLESS}
+        if len(endless) < len(self._taken):
+            return False
+        try:
+            for variable, iterator in endless.items():
+                variable.set(itertools.repeat(next(iterator)))
+            first = run()
+            for _ in range(_CONTROLS):
+                if first and (other := run()) and not (parts := parts - _differences(first, other)):
+                    return True
+        finally:
+            for variable, iterator in endless.items():
+                variable.set(iterator)
+        return False
 
     def _look(self, point: FailurePoint) -> None:
         changed = (held for held in self._held if held.has_changed())
@@ -168,6 +218,8 @@ class RetryCheck:
     def _is_iterator(self, obj: object) -> bool:
         """The user's own class has its position in attributes, and a file is taken to be read by position."""
         if issubclass(type(obj), io.IOBase) and self._variables.mentions("seek"):
+            return False
+        if type(file := raw_file(obj)) is io.FileIO and file.mode in ("wb", "ab", "xb"):
             return False
         return any("__next__" in vars(base) and not is_user_module(base.__module__) for base in type(obj).__mro__)
 
@@ -190,6 +242,12 @@ def _is_the_users(node: Node) -> bool:
     return node.step[:1].isidentifier() or issubclass(type(holder), Dataset) or is_user_module(owner.__module__)
 
 
+def _attribute_at(node: Node) -> Variable | None:
+    namespace = attributes_of(node.parent.obj) if node.parent else {}
+    is_plain = type(namespace) is dict and namespace.get(name := node.step[1:]) is node.obj
+    return Variable(node.path, namespace, name, seeds=False) if is_plain else None
+
+
 def _ancestors(node: Node) -> Iterator[Node]:
     while node.parent is not None:
         yield (node := node.parent)
@@ -201,11 +259,26 @@ def _can_be_watched(obj: Any) -> bool:
     return any(type(obj) is cls for cls in _WATCHED)
 
 
-def _checksum(result: Any) -> int:
-    if type(result) is not FetchedBatch or type(result.batch) is not PickledBatch:
-        return checksum_of(result.batch if type(result) is FetchedBatch else result)
-    buffers = [torch.empty(0, dtype=torch.uint8).set_(it.storage)[:size] for it, size in result.batch.buffers]
-    return checksum_of([result.batch.data, buffers])
+def _restore(copies: Iterable[_Held]) -> None:
+    for held in copies:
+        if held.copy is not None and held.has_changed():
+            held.restore()
+
+
+def _checksums(result: Any) -> list[int]:
+    """One for each part of a sample, such as its image and its label. There are none for `FAILED`."""
+    if result is FAILED:
+        return []
+    result = result.batch if type(result) is FetchedBatch else result
+    if type(result) is PickledBatch:
+        buffers = [torch.empty(0, dtype=torch.uint8).set_(it.storage)[:size] for it, size in result.buffers]
+        result = (result.data, *buffers)
+    parts = result.items() if type(result) is dict else result if type(result) in (tuple, list) else ()
+    return [checksum_of(part) for part in parts or [result]]
+
+
+def _differences(one: list[int], other: list[int]) -> set[int]:
+    return {place for place, pair in enumerate(itertools.zip_longest(one, other)) if pair[0] != pair[1]}
 
 
 def _size(obj: Any) -> int:

@@ -24,7 +24,7 @@ from resilient_loader.compat import cpython
 from resilient_loader.retry.causes import causes
 from resilient_loader.transport.effects import Effect, EffectKind, EffectTable
 
-_MAY_BE_A_LOG = " (may be a log)"  # ends the site of a file that does harm only if it is seen to be read
+MAY_BE_A_LOG = " (may be a log)"  # ends the site of a file that does harm only if it is seen to be read
 _END_UNSEEN = " (its end is not seen)"  # likewise, for one that is unfinished until its sample ends or reads it
 IS_LOOKED_FOR = " (is looked for)"  # likewise, for one that the dataset is known to use if it exists
 _MAX_UNSEEN = 64
@@ -106,7 +106,7 @@ class FileWrites:
             for leftover in list(self._leftovers.values()) if flags & os.O_EXCL else ():
                 _, task, position, name, old_site = leftover.effect
                 leftover.has_successor |= name != path and (task, position) == stamp and old_site == site
-            write = self._add(path, site + _MAY_BE_A_LOG * appends, frame, stamp, file)
+            write = self._add(path, site + MAY_BE_A_LOG * appends, frame, stamp, file)
             write.is_new = is_new
             self._see_close(file, write)
 
@@ -160,7 +160,7 @@ class FileWrites:
                 effects.append(write.effect)
             elif not write.closed and not is_held(writer := write.writer()):
                 is_abandoned = any(raw_file(value) is writer for value in _locals_of(error))
-                effects.append(write.effect._replace(detail=write.site + _MAY_BE_A_LOG * (not is_abandoned)))
+                effects.append(write.effect._replace(detail=write.site + MAY_BE_A_LOG * (not is_abandoned)))
         named = {effect.name for effect in effects if not may_be_a_log(effect)}
         return [*effects, *(effect for effect, _ in list(self._unseen.values()) if effect.name not in named)]
 
@@ -242,7 +242,7 @@ class FileWrites:
         is_renamed = any(it.closed and not os.path.lexists(it.path) for it in list(self._by_site.get(site, ())))
         # A replacement may find the finished file, write nothing, and so never learn that this name is a passing one.
         is_passing = is_renamed or str(os.getpid()) in re.findall(r"(?<=[._-])\d+", os.path.basename(path))
-        entry = self._table.reserve(path, site + _MAY_BE_A_LOG * is_passing)
+        entry = self._table.reserve(path, site + MAY_BE_A_LOG * is_passing)
         write = _Write(path, site, stamp, id(frame), entry, weakref.ref(writer))
         self._table.set(write.entry, EffectKind.UNFINISHED_FILE, *stamp)
         self._writes.append(write)
@@ -333,7 +333,7 @@ def _explicit_raiser(error: BaseException) -> int | None:
 
 
 def may_be_a_log(effect: Effect) -> bool:
-    return effect.detail.endswith(_MAY_BE_A_LOG)
+    return effect.detail.endswith(MAY_BE_A_LOG)
 
 
 def has_unseen_end(effect: Effect) -> bool:

@@ -64,6 +64,7 @@ class EffectTracker:
         self._header = status.header
         self.requests = RequestLog()
         self.files = FileWrites(status.effects, self.requests.on_side_effect)
+        self._unseen_writes: dict[tuple[Effect, tuple[int, ...]], BaseException] = {}
         self.channels = ChannelUse(status.effects, self.stamp, among_workers=num_workers > 1 and linux.AVAILABLE)
         self.channels.channels = follow_channels(resources.first_graph, _current_channel_use)
         self.opened = OpenedFiles(status.effects, [it for it in inherited if it.kind is EffectKind.OPENED_FILE])
@@ -108,7 +109,11 @@ class EffectTracker:
             return graph().path_of(obj) is not None
 
         files = self.files.unfinished(error, is_held, transient=recovery is Recovery.RETRY)
-        files += unseen_writes.cut_short(error, self.stamp(), known=files)
+        for file in unseen_writes.cut_short(error, self.stamp(), known=files, in_worker=self._in_worker):
+            # If a retry has found the file and come to write it again, the dataset does not take it for whole.
+            first_error = self._unseen_writes.setdefault((file, unseen_writes.lines_of(error)), error)
+            if first_error is error or recovery is Recovery.RETRY:
+                files.append(file)
         effects = [effect for effect in (*files, *self.channels.effects(is_held)) if self._is_redone(effect)]
         owing = {}
         if self.files.has_started_programs or connections.may_owe_answers(error):
@@ -132,7 +137,7 @@ class EffectTracker:
         if self.requests.is_polling:  # The batch's earlier samples may have taken items from a server.
             return False
         files = self.files.unfinished(error, lambda obj: graph.path_of(obj) is not None, transient=True)
-        files += unseen_writes.cut_short(error, self.stamp(), known=files)
+        files += unseen_writes.cut_short(error, self.stamp(), known=files, in_worker=True)
         return judge(Recovery.RESTART, without_markers([*files, *self._table.effects()])).safety is Safety.SAFE
 
     def on_connect(self) -> None:
@@ -147,6 +152,7 @@ class EffectTracker:
     def end_task(self, task: int) -> None:
         """Raises if this task was a predecessor's, and a file that it left unfinished may have reached the batch."""
         self.files.end_task(task, keep_open_files=self._is_stream)
+        self._unseen_writes.clear()
         self.channels.end_task(task)
         self.opened.end_task(task)
         self.requests.is_replaying = False

@@ -6,6 +6,9 @@
 
 Both facts are needed. A file's times would not do: another worker may just have finished it, or this sample before it
 failed at something else. Only the source is read, after an error, and none of the user's code is run.
+
+The main process does not follow a library's own thread either, such as fsspec's. For a file that Python's `open` began
+there the second fact is enough, because a retry that reads it is seen.
 """
 
 from __future__ import annotations
@@ -25,7 +28,7 @@ from types import FrameType
 import psutil
 
 from resilient_loader.resources.edges import attributes_of, is_user_module
-from resilient_loader.resources.effects.files import IS_LOOKED_FOR
+from resilient_loader.resources.effects.files import IS_LOOKED_FOR, MAY_BE_A_LOG
 from resilient_loader.retry.causes import causes
 from resilient_loader.transport.effects import Effect, EffectKind
 
@@ -33,16 +36,26 @@ _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 _ASKS_IF_PRESENT = re.compile("exist|is_?file|access|cached|downloaded", re.IGNORECASE)  # in the name of a function
 _WRITES = re.compile("writ|create|new_|output|connect", re.IGNORECASE)  # likewise
 _WRITE_MODE = re.compile(r"[wxa][bts+-]*|r[bt]?\+b?")
+_NEW_FILE = re.compile(r"open\([\w.]+, (mode=)?'[wx]b?'.*")
 
 
-def cut_short(error: BaseException, stamp: tuple[int, int], known: Iterable[Effect]) -> list[Effect]:
+def cut_short(
+    error: BaseException, stamp: tuple[int, int], known: Iterable[Effect], *, in_worker: bool
+) -> list[Effect]:
     """Such files, apart from the `known` ones."""
     frames = [place for link in causes(error) for place in traceback.walk_tb(link.__traceback__)]
     places = [_Place(frame, line) for frame, line in frames if _may_name_a_file(frame)]
     missing = {path for place in places for path in place.found_missing()}
-    missing -= {effect.name for effect in known}
-    sites = {path: site for place in places for path, site in place.handles(missing)}
-    return [Effect(EffectKind.UNFINISHED_FILE, *stamp, path, site + IS_LOOKED_FOR) for path, site in sites.items()]
+    sites = {path: site + MAY_BE_A_LOG for it in places if not in_worker for path, site in it.closed_by_error()}
+    sites |= {path: site + IS_LOOKED_FOR for place in places for path, site in place.handles(missing)}
+    names = {effect.name for effect in known}
+    return [Effect(EffectKind.UNFINISHED_FILE, *stamp, path, site) for path, site in sites.items() if path not in names]
+
+
+def lines_of(error: BaseException) -> tuple[int, ...]:
+    """Where it struck in the user's code."""
+    frames = traceback.walk_tb(error.__traceback__)
+    return tuple(line for frame, line in frames if is_user_module(frame.f_globals.get("__name__")))
 
 
 class _Place:
@@ -68,16 +81,32 @@ class _Place:
 
     def handles(self, paths: set[str]) -> Iterator[tuple[str, str]]:
         """Those of `paths` that were given to a call whose result was still open to write it."""
+        calls = self._calls()
+        # A transaction in a handler adds a key that was missing, and leaves the rest whole.
+        in_handler = any(isinstance(node, ast.Try) and self._is_in(node.handlers) for node in self._begun)
+        in_transaction = not in_handler and any(was_open and _begins_to_write(call) for call, was_open in calls)
+        for call, was_open in calls:
+            for path in paths.intersection(self._files_given_to(call)):
+                if (was_open and (in_transaction or _writes(call))) or _is_open_for_writing(path):
+                    yield path, self._site_of(call)
+
+    def closed_by_error(self) -> Iterator[tuple[str, str]]:
+        """The files that Python's `open` had begun anew."""
+        for call, was_open in self._calls():
+            if was_open and isinstance(call, ast.Call) and _NEW_FILE.fullmatch(ast.unparse(call)):
+                yield from ((path, self._site_of(call)) for path in self._files_given_to(call))
+
+    def _calls(self) -> list[tuple[ast.expr, bool]]:
+        """What has been entered or assigned so far, each with whether the error has closed its result."""
         blocks = [node for node in self._begun if self._is_in(getattr(node, "body", []))]
         entered = [item.context_expr for node in blocks if isinstance(node, ast.With) for item in node.items]
         cleanup = [part for node in blocks if isinstance(node, ast.Try) for part in (*node.handlers, *node.finalbody)]
         closed_by_error = _names_in([*entered, *cleanup])
-        calls = [(call, True) for call in entered]
-        calls += [(node.value, not closed_by_error.isdisjoint(_names_in(node.targets))) for node in self._assignments]
-        for call, was_open in calls:
-            for path in paths.intersection(self._files_given_to(call)):
-                if (was_open and _writes(call)) or _is_open_for_writing(path):
-                    yield path, f"{self._frame.f_code.co_filename}:{call.lineno}"
+        assigned = [(node.value, not closed_by_error.isdisjoint(_names_in(node.targets))) for node in self._assignments]
+        return [*((call, True) for call in entered), *assigned]
+
+    def _site_of(self, call: ast.expr) -> str:
+        return f"{self._frame.f_code.co_filename}:{call.lineno}"
 
     def _false_calls(self, test: ast.expr, *, outcome: bool) -> Iterator[ast.Call]:
         """The calls in a condition that may have given it this outcome by finding no file."""
@@ -142,13 +171,21 @@ def _writes(call: ast.expr) -> bool:
     return has_mode or any(isinstance(it, ast.Call) and _WRITES.search(_name_of(it)) for it in parts)
 
 
+def _begins_to_write(call: ast.expr) -> bool:
+    """A transaction, as lmdb's `begin(write=True)`."""
+    return isinstance(call, ast.Call) and "write=True" in map(ast.unparse, call.keywords)
+
+
 def _names_in(nodes: Iterable[ast.AST]) -> set[str]:
     return {part.id for node in nodes for part in ast.walk(node) if isinstance(part, ast.Name)}
 
 
 def _file_at(value: object) -> str | None:
-    is_path = type(value) in (str, PosixPath, WindowsPath) and os.path.isfile(str(value))
-    return os.path.abspath(str(value)) if is_path else None
+    """An lmdb database goes by the name of its folder."""
+    if type(value) not in (str, PosixPath, WindowsPath) or not value:
+        return None
+    paths = (str(value), os.path.join(str(value), "data.mdb"))
+    return next((os.path.abspath(path) for path in paths if os.path.isfile(path)), None)
 
 
 def _is_open_for_writing(path: str) -> bool:
