@@ -5,7 +5,6 @@ What the retry has changed by then, the failed attempt had changed too. So nothi
 
 from __future__ import annotations
 
-import contextlib
 import dis
 import functools
 import itertools
@@ -13,8 +12,9 @@ import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from types import CodeType, FrameType, TracebackType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
+T = TypeVar("T")
 IsFollowed = Callable[[FrameType], bool]
 
 _MAX_STEPS = 200_000  # instructions, which take about 0.1 s to follow
@@ -91,11 +91,13 @@ class Passage:
             visit.has_passed_below = visit is not top
 
 
-@contextlib.contextmanager
-def following(
-    passages: list[Passage], is_followed: IsFollowed, on_take: Callable[[FrameType, str], None]
-) -> Iterator[None]:
-    """Trace this thread. `on_take` gets each name that is loaded on a line that may advance an iterator."""
+def follow(
+    work: Callable[[], T], passages: list[Passage], is_followed: IsFollowed, on_take: Callable[[FrameType, str], None]
+) -> T:
+    """Trace `work`. `on_take` gets each name that is loaded on a line that may advance an iterator.
+
+    Another tracer is taken off and put back in this one frame, because coverage's must see a return for each call.
+    """
     steps = itertools.count()
 
     def on_call(frame: FrameType, event: str, _: Any) -> Any:
@@ -105,7 +107,7 @@ def following(
 
         def on_step(frame: FrameType, event: str, _: Any) -> Any:
             if next(steps) > _MAX_STEPS:
-                sys.settrace(outer)
+                sys.settrace(None)
                 for passage in passages:
                     passage.has_passed = passage.is_certain
             elif event != "exception":
@@ -123,7 +125,7 @@ def following(
     sys._getframe().f_trace_opcodes = True  # Python 3.12 reports instructions only if a frame has asked beforehand.
     sys.settrace(on_call)
     try:
-        yield
+        return work()
     finally:
         sys.settrace(outer)
 

@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import sys
 
 import numpy as np
 import pytest
@@ -96,3 +97,22 @@ def test_a_skipped_sample_may_lose_connections_from_a_pool():
     dataset.pool = [object() for _ in range(8)]
     samples = DataLoader(dataset, batch_size=4, collate_fn=list, on_error="skip", max_attempts=3, backoff=0)
     assert list(itertools.chain(*samples)) == [index for index in range(SIZE) if index != 6]
+
+
+def test_a_tracer_such_as_coverages_sees_a_return_for_each_call():
+    stack, strays = [], []
+
+    def tracer(frame, event, _):
+        if event == "call":
+            stack.append(frame)
+        elif event == "return" and (not stack or stack.pop() is not frame):
+            strays.append(frame.f_code.co_name)
+        return tracer
+
+    outer = sys.gettrace()
+    sys.settrace(tracer)
+    try:
+        epoch(DataLoader, PopsAfterwards(fails_at=6), backoff=0)
+    finally:
+        sys.settrace(outer)
+    assert (stack, strays) == ([], [])

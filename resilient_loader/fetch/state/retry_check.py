@@ -27,7 +27,7 @@ import torch
 from torch.utils.data import Dataset
 
 from resilient_loader.checksum import checksum_of
-from resilient_loader.compat.retrace import FailurePoint, Passage, following
+from resilient_loader.compat.retrace import FailurePoint, Passage, follow
 from resilient_loader.compat.torch_internals import writes_to
 from resilient_loader.fetch.batch import FetchedBatch
 from resilient_loader.fetch.state.variables import NUMBERS, Variable, Variables, is_seeding
@@ -112,8 +112,7 @@ class RetryCheck:
         if not (self._held or self._iterators):
             return work()
         passages = {point: Passage(point, functools.partial(self._look, point)) for point in self._failures}
-        with following(list(passages.values()), is_users_frame, self._note_take):
-            result = work()
+        result = follow(work, list(passages.values()), is_users_frame, self._note_take)
         for point, passage in passages.items():
             if not passage.has_passed:
                 self._look(point)
