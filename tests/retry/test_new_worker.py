@@ -93,7 +93,8 @@ def test_attempts_and_waits_count_on_in_the_new_worker(max_attempts, tmp_path):
     for attempt, message in enumerate(retries, 1):
         assert f"attempt {attempt} of" in message
         announced = float(message.partition("again in ")[2].partition(" s")[0])
-        assert announced == pytest.approx(0.875 * 2 ** (attempt - 16), rel=0.15, abs=0.01)
+        longest = 2 ** (attempt - 16)
+        assert round(0.75 * longest, 2) <= announced <= round(longest, 2)  # The message has two decimals.
     assert bool(loader.stats.restarts) == (max_attempts > 2)
 
 
