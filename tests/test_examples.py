@@ -52,7 +52,8 @@ def test_s3_images_are_all_right_after_retries(tmp_path):
     objects |= {"train/README": b"not an image", "test/0/0.png": b"another prefix"}
     with S3Endpoint(objects, latency=0.02) as endpoint, FaultProxy(endpoint.port, reset=0.03, cut=0.03) as proxy:
         arguments = [endpoint.bucket, "--prefix", "train/", "--output", tmp_path / "weights.pt"]
-        output = output_of("s3_images.py", *arguments, env=environment_for(endpoint.url(proxy.port)))
+        threads = {"OMP_NUM_THREADS": str(torch.get_num_threads())}  # The weights' last bits depend on it.
+        output = output_of("s3_images.py", *arguments, env=environment_for(endpoint.url(proxy.port)) | threads)
     assert re.fullmatch(r"128 images after [1-9]\d* retries\n", output)
 
     class InMemory:
