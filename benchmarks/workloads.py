@@ -124,7 +124,7 @@ def _objects(setup: Setup, delay_ms: int, tail_ms: int = 0) -> Callable[..., Obj
 def no_workers(setup: Setup) -> Section:
     description = "The tabular rows, read in the main process"
     return _throughput(
-        setup, Race(description, datasets.Rows, 96_000, 64, 0, [ours(0), stock(0), stateful(0)], 7), 0.95
+        setup, Race(description, datasets.Rows, 96_000, 64, 0, [ours(0), stock(0), stateful(0)], 21), 0.95
     )
 
 

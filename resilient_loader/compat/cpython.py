@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import ast
 import contextlib
 import gc
 import io
 import logging
 import pickle
 import random
+import sys
 from collections.abc import Collection, Iterator
 from multiprocessing import context
 from multiprocessing.reduction import ForkingPickler
@@ -72,3 +74,24 @@ def file_being_opened() -> io.FileIO | None:
             if type(candidate) is io.FileIO and candidate.closed and "name" not in vars(candidate):
                 return candidate
     return None
+
+
+@contextlib.contextmanager
+def no_collection_inside_calls() -> Iterator[None]:
+    """Before Python 3.12, a collection can begin in the middle of a call into C, and let another thread in."""
+    collects = sys.version_info < (3, 12) and gc.isenabled()
+    if collects:
+        gc.disable()
+    try:
+        yield
+    finally:
+        if collects:
+            gc.enable()
+
+
+def parse(source: str) -> ast.Module:
+    """`ast.parse` for any thread. In Python 3.11, two at once share a counter, and one of them raises SystemError."""
+    with contextlib.suppress(SystemError), no_collection_inside_calls():
+        return ast.parse(source)
+    with no_collection_inside_calls():  # Another thread had switched the collector back on.
+        return ast.parse(source)

@@ -13,7 +13,7 @@ from typing import Any
 
 from torch.utils.data import Subset
 
-from resilient_loader.compat import bytecode
+from resilient_loader.compat import bytecode, cpython
 
 
 def only_loops(dataset: Any) -> bool:
@@ -28,7 +28,7 @@ def only_loops(dataset: Any) -> bool:
 @functools.lru_cache
 def _is_plain_loop(code: CodeType) -> bool:
     try:
-        (function,) = ast.parse(textwrap.dedent(inspect.getsource(code))).body
+        (function,) = cpython.parse(textwrap.dedent(inspect.getsource(code))).body
         return isinstance(function, ast.FunctionDef) and _reads_as_plain_loop(function) and _is_as_imported(code)
     except (OSError, SyntaxError, ValueError, tokenize.TokenError):
         return False

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 import random
 import sys
 import threading
@@ -10,6 +9,7 @@ import traceback
 from collections import deque
 from types import FrameType
 
+from resilient_loader.compat import cpython
 from resilient_loader.resources.edges import is_user_module, package_of
 from resilient_loader.transport.status import BOOT, COLLATE, IDLE, POSITION, SETUP, THREAD, StatusPage
 from resilient_loader.transport.timings import Line
@@ -53,15 +53,8 @@ class LineSampler:
 
 
 def _innermost_frames() -> dict[int, FrameType]:
-    """Before Python 3.12, a collection may begin inside this call, where it deadlocks on the list of threads."""
-    collects = sys.version_info < (3, 12) and gc.isenabled()
-    if collects:
-        gc.disable()
-    try:
+    with cpython.no_collection_inside_calls():  # It would deadlock on the list of threads.
         tops = sys._current_frames()
-    finally:
-        if collects:
-            gc.enable()
     del tops[threading.get_ident()]  # or this frame would keep itself, and so all the others, alive
     return tops
 

@@ -27,6 +27,7 @@ from types import FrameType
 
 import psutil
 
+from resilient_loader.compat import cpython
 from resilient_loader.resources.edges import attributes_of, is_user_module
 from resilient_loader.resources.effects.files import IS_LOOKED_FOR, MAY_BE_A_LOG
 from resilient_loader.retry.causes import causes
@@ -156,7 +157,7 @@ def _may_name_a_file(frame: FrameType) -> bool:
 def _parse(source: str) -> list[ast.stmt]:
     """Its functions, the outer ones first."""
     try:
-        return [node for node in ast.walk(ast.parse(source)) if isinstance(node, _FUNCTIONS)]
+        return [node for node in ast.walk(cpython.parse(source)) if isinstance(node, _FUNCTIONS)]
     except (SyntaxError, ValueError, RecursionError):  # The file has been edited since its import.
         return []
 
