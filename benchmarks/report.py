@@ -83,7 +83,11 @@ def race_table(entries: Sequence[Entry]) -> str:
 
 
 def summary(sections: Mapping[str, Section]) -> str:
-    rows = [[name, *goal.cells(), section.best_other()] for name, section in sections.items() for goal in section.goals]
+    rows = [
+        [name, *goal.cells(), section.best_other() if goal is section.goals[0] else ""]
+        for name, section in sections.items()
+        for goal in section.goals
+    ]
     head = ["Workload", "Measure", "resilient_loader", "Target", "Met", "Fastest other loader"]
     return f"{table(head, rows)}\n\n{_machine()}"
 
