@@ -6,13 +6,18 @@ import ast
 import contextlib
 import gc
 import io
+import itertools
 import logging
+import operator
+import os
 import pickle
 import random
 import sys
+import threading
 from collections.abc import Collection, Iterator
 from multiprocessing import context
 from multiprocessing.reduction import ForkingPickler
+from types import FrameType
 from typing import Any
 
 import numpy as np
@@ -70,28 +75,75 @@ class TracingPickler(pickle._Pickler):
 def file_being_opened() -> io.FileIO | None:
     """Inside the "open" audit event, the file object whose constructor has raised it, which is the newest object."""
     for generation in (0, 1):  # a collection may have run as the hook was entered
-        for candidate in reversed(gc.get_objects(generation)):
-            if type(candidate) is io.FileIO and candidate.closed and "name" not in vars(candidate):
+        for candidate in reversed(_files_in(generation)):
+            if candidate.closed and "name" not in vars(candidate):
                 return candidate
     return None
 
 
-@contextlib.contextmanager
-def no_collection_inside_calls() -> Iterator[None]:
-    """Before Python 3.12, a collection can begin in the middle of a call into C, and let another thread in."""
-    collects = sys.version_info < (3, 12) and gc.isenabled()
-    if collects:
-        gc.disable()
-    try:
-        yield
-    finally:
-        if collects:
+def _files_in(generation: int) -> list[io.FileIO]:
+    """One call into C lists the objects, picks the files and drops the rest, so that no other thread runs meanwhile.
+
+    One that is in the middle of `tuple(iterator)` would raise SystemError, because the list holds its tuple too.
+    """
+    objects: list[Any] = []
+    fill, clear = map(objects.extend, map(gc.get_objects, [generation])), map(list.clear, [objects])
+    files = itertools.compress(objects, map(operator.is_, map(type, objects), itertools.repeat(io.FileIO)))
+    return list(filter(None, itertools.chain(fill, files, clear)))
+
+
+class _CollectorPause:
+    """Before Python 3.12, a collection can begin in the middle of a call into C, and let another thread in.
+
+    No automatic one begins while any thread is inside this context.
+    """
+
+    def __init__(self) -> None:
+        self._lock, self._users, self._resumes = threading.RLock(), 0, False
+
+    def __enter__(self) -> None:
+        with self._lock:
+            self._users += 1
+            if sys.version_info < (3, 12) and gc.isenabled():
+                self._resumes = True
+                gc.disable()
+
+    def __exit__(self, *exc_info: object) -> None:
+        with self._lock:
+            self._users -= 1
+            if not self._users:
+                self._resume()
+
+    def after_fork(self) -> None:
+        self._lock, self._users = threading.RLock(), 0
+        self._resume()
+
+    def _resume(self) -> None:
+        if self._resumes:
             gc.enable()
+            self._resumes = False
+
+
+_collector_pause = _CollectorPause()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_collector_pause.after_fork)
+
+
+@contextlib.contextmanager
+def thread_frames() -> Iterator[dict[int, FrameType]]:
+    """Each thread's innermost frame, by its `ident`. Read `f_back` and `f_locals` only inside this context.
+
+    In Python 3.11 both use freed memory if the frame's thread returns during a collection that they have begun.
+    """
+    with _collector_pause:
+        tops = sys._current_frames()
+        try:
+            yield tops
+        finally:
+            tops.clear()  # or this frame would keep itself, and so all the others, alive
 
 
 def parse(source: str) -> ast.Module:
     """`ast.parse` for any thread. In Python 3.11, two at once share a counter, and one of them raises SystemError."""
-    with contextlib.suppress(SystemError), no_collection_inside_calls():
-        return ast.parse(source)
-    with no_collection_inside_calls():  # Another thread had switched the collector back on.
+    with _collector_pause:
         return ast.parse(source)

@@ -6,13 +6,13 @@ import _thread
 import contextlib
 import functools
 import os
-import sys
 import threading
 import time
 import traceback
 from collections import deque
 
 from resilient_loader import random_state
+from resilient_loader.compat import cpython
 from resilient_loader.events import Event
 from resilient_loader.fetch.batch import BatchRequest
 from resilient_loader.fetch.config import FetchConfig
@@ -179,8 +179,9 @@ class FetchMonitor:
         task, position = alarm.thread_state.task, alarm.thread_state.position
         request = next((request for request in list(self.pending) if request.number == task), None)
         label = stream_label(max(position, 0)) if self._is_stream or request is None else request.label(position)
-        top = sys._current_frames().get(thread_of(self.status.status_rows[alarm.row]) or self.caller)
-        frames = [] if top is None else traceback.walk_stack(top)
+        with cpython.thread_frames() as tops:
+            top = tops.get(thread_of(self.status.status_rows[alarm.row]) or self.caller)
+            frames = [] if top is None else list(traceback.walk_stack(top))
         stack = format_threads([[(f.f_code.co_filename, line, f.f_code.co_name) for f, line in frames]])
         what = alarmed(alarm) if alarm.order else f"has spent {alarm.seconds:.3g} s"
         incident = Incident(f"the main process {what} on {label.name}", label.index, stack)

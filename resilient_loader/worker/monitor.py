@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-import sys
 import threading
 import time
 import traceback
@@ -12,7 +11,7 @@ from collections.abc import Iterator
 from multiprocessing.connection import wait
 from types import FrameType
 
-from resilient_loader.compat import linux, tcp, torch_internals
+from resilient_loader.compat import cpython, linux, tcp, torch_internals
 from resilient_loader.fetch.profiling.lines import EAGER_INTERVAL
 from resilient_loader.fetch.waits.inspector import SILENCE_SECONDS
 from resilient_loader.transport.endpoints import WorkerEndpoints
@@ -73,4 +72,5 @@ def _dump_threads() -> str:
         for frame, number in traceback.walk_stack(top):
             yield f'  File "{frame.f_code.co_filename}", line {number} in {frame.f_code.co_name}\n'
 
-    return "".join("".join(lines(top)) + "\n" for top in sys._current_frames().values())
+    with cpython.thread_frames() as tops:
+        return "".join("".join(lines(top)) + "\n" for top in tops.values())

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import sys
 import threading
 import time
 from collections import deque
@@ -11,7 +10,7 @@ from collections.abc import Callable
 from operator import length_hint
 from typing import NamedTuple
 
-from resilient_loader.compat import tcp
+from resilient_loader.compat import cpython, tcp
 from resilient_loader.fetch.batch import WorkLabel
 from resilient_loader.fetch.map_style import steps
 from resilient_loader.fetch.map_style.hedge_policy import HedgePolicy
@@ -89,11 +88,11 @@ class Hedger:
 
     def end_lost_requests(self, silence: float) -> None:
         """Wake the losers that have had nothing from their server for so long, so that their threads end."""
-        tops = sys._current_frames()
-        for run in self.losers():
-            for request in requests_in(stack_of(tops.get(run.thread))):
-                if (facts := tcp.facts_of(request.socket.fileno())) and facts.seconds_quiet >= silence:
-                    tcp.shut_down(request.socket.fileno())
+        with cpython.thread_frames() as tops:
+            for run in self.losers():
+                for request in requests_in(stack_of(tops.get(run.thread))):
+                    if (facts := tcp.facts_of(request.socket.fileno())) and facts.seconds_quiet >= silence:
+                        tcp.shut_down(request.socket.fileno())
 
     def _start(self, candidate: Candidate, seconds: float) -> None:
         def second_try(status_row: memoryview) -> bool:

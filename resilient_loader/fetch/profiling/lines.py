@@ -45,18 +45,11 @@ class LineSampler:
             self._random = self._random or random.Random(0)
             busy = self._random.sample(busy, _THREADS_PER_LOOK)
         idents = {thread.native_id: thread.ident for thread in threading.enumerate()}
-        tops = _innermost_frames()
-        for native_id, position in busy:
-            top = tops.get((idents.get(native_id) if native_id else first_thread) or 0)
-            if top and (line := _users_line(top, is_collating=position == COLLATE)):
-                self.seen.append((line, elapsed / len(busy)))
-
-
-def _innermost_frames() -> dict[int, FrameType]:
-    with cpython.no_collection_inside_calls():  # It would deadlock on the list of threads.
-        tops = sys._current_frames()
-    del tops[threading.get_ident()]  # or this frame would keep itself, and so all the others, alive
-    return tops
+        with cpython.thread_frames() as tops:
+            for native_id, position in busy:
+                top = tops.get((idents.get(native_id) if native_id else first_thread) or 0)
+                if top and (line := _users_line(top, is_collating=position == COLLATE)):
+                    self.seen.append((line, elapsed / len(busy)))
 
 
 def _users_line(top: FrameType, *, is_collating: bool) -> Line | None:

@@ -9,7 +9,7 @@ import weakref
 from collections.abc import Sequence
 from types import FrameType
 
-from resilient_loader.compat import tcp, thread_waits
+from resilient_loader.compat import cpython, tcp, thread_waits
 from resilient_loader.fetch.map_style.thread_pool import thread_of
 from resilient_loader.fetch.waits import stack_waits
 from resilient_loader.fetch.waits.wakers import classify_wait
@@ -45,8 +45,17 @@ class WaitInspector:
         """`first_thread` writes the first row. Returns whether any thread stands still in the user's code."""
         before, self._before = self._before, self._status.thread_states()
         still = [old == new and new.position != IDLE for old, new in itertools.zip_longest(before, self._before)]
-        log = self._log and self._log()
-        tops = sys._current_frames() if log and any(still) else {}
+        log = self._log() if self._log else None
+        if log and any(still):
+            with cpython.thread_frames() as tops:
+                self._show_waits(still, tops, log, first_thread)
+        else:
+            self._show_waits(still, {}, log, first_thread)
+        return any(still)
+
+    def _show_waits(
+        self, still: list[bool], tops: dict[int, FrameType], log: RequestLog | None, first_thread: int | None
+    ) -> None:
         self._lock_waits = {state: wait for state, wait in self._lock_waits.items() if state in self._before}
         self._silences = {row: clock for row, clock in self._silences.items() if still[row]}
         fetching: dict[int, Awaited] = {}
@@ -69,7 +78,6 @@ class WaitInspector:
                 status_row[ORDER] = RequestOrder.NONE
         reads_stacks = bool(tops) and self._in_worker and not thread_waits.are_reported()
         self.all_wait_for_locks = reads_stacks and stack_waits.all_wait_for_locks(tops, fetching)
-        return any(still)
 
     def _silent_requests(self, row: int, frames: list[FrameType]) -> list[PendingRequest]:
         def seconds_quiet(request: PendingRequest) -> float:
