@@ -31,6 +31,7 @@ from resilient_loader.compat.rng_memory import plain as plain
 
 _GLOBAL_PYTHON = random.getstate.__self__  # type: ignore[attr-defined]
 _GLOBAL_NUMPY = np.random.get_state.__self__  # type: ignore[attr-defined]
+_SPAWNED = "n_children_spawned"
 
 
 class GlobalRngState(NamedTuple):
@@ -125,7 +126,8 @@ def is_own(generator: object) -> bool:
     """Whether a generator has a state that a fork can read, and is none of the three global ones."""
     if isinstance(generator, torch.Generator):
         return generator is not torch.default_generator and generator.device.type == "cpu"
-    is_global = generator is _GLOBAL_PYTHON or generator is _GLOBAL_NUMPY
+    global_bits = np.random.get_bit_generator()  # type: ignore[attr-defined]
+    is_global = generator is _GLOBAL_PYTHON or generator is _GLOBAL_NUMPY or generator is global_bits
     return not is_global and not isinstance(generator, random.SystemRandom)
 
 
@@ -136,7 +138,8 @@ def state_reader(generator: Any) -> Callable[[], Any]:
     if isinstance(generator, np.random.RandomState):
         return numpy_reader(generator)
     if isinstance(generator, np.random.Generator) and type(bits := generator.bit_generator) is np.random.PCG64:
-        return lambda: bits.state
+        seeds = _seed_sequence_of(bits)
+        return lambda: {**bits.state, _SPAWNED: seeds.n_children_spawned if seeds else 0}
     return lambda: state_of(generator)
 
 
@@ -157,8 +160,11 @@ def state_of(generator: Any) -> Any:
         return generator.get_state().numpy().tobytes()
     if isinstance(generator, random.Random):
         return generator.getstate()
-    legacy = isinstance(generator, np.random.RandomState)
-    return plain(generator.get_state(legacy=False) if legacy else generator.bit_generator.state)
+    if isinstance(generator, np.random.RandomState):
+        return plain(generator.get_state(legacy=False))
+    source = getattr(generator, "bit_generator", generator)
+    seeds = _seed_sequence_of(source)
+    return {**({} if source is seeds else plain(source.state)), _SPAWNED: seeds.n_children_spawned if seeds else 0}
 
 
 def set_state_of(generator: Any, state: Any) -> None:
@@ -169,4 +175,14 @@ def set_state_of(generator: Any, state: Any) -> None:
     elif isinstance(generator, np.random.RandomState):
         generator.set_state(state)
     else:
-        generator.bit_generator.state = state
+        source = getattr(generator, "bit_generator", generator)
+        if source is not (seeds := _seed_sequence_of(source)):
+            source.state = {key: value for key, value in state.items() if key != _SPAWNED}
+        if seeds and state.get(_SPAWNED, seeds.n_children_spawned) != seeds.n_children_spawned:  # Format 1 lacks it.
+            np.random.SeedSequence.__init__(seeds, **{**seeds.state, _SPAWNED: state[_SPAWNED]})  # It has no setter.
+
+
+def _seed_sequence_of(source: Any) -> Any:
+    """Where numpy counts the children that `spawn` has made, on which the next child depends. It may be None."""
+    seeds = getattr(source, "seed_seq", source)
+    return seeds if isinstance(seeds, np.random.SeedSequence) else None

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dis
 import functools
 import itertools
+import math
 from collections.abc import Iterable, Iterator
 from types import CodeType, FrameType
 from typing import NamedTuple
@@ -24,6 +25,13 @@ class Usage(NamedTuple):
     is_read: bool  # Its value is used for something else than that.
     is_tested: bool  # It is part of a condition.
     beside_items: bool  # A function that advances it also assigns to an item, as in `self.cache[index] = ...`.
+
+
+class Line(NamedTuple):
+    """The attributes, methods, globals and nonlocals that one line of source uses."""
+
+    loaded: tuple[str, ...]  # in order
+    stored: frozenset[str]
 
 
 def nested(code: CodeType) -> Iterator[CodeType]:
@@ -75,6 +83,29 @@ def guards_at(code: CodeType, offset: int) -> dict[str, bool]:
             if has_more or not _has(rest[:1], ("RAISE_VARARGS",)):
                 guards.update(dict.fromkeys(_operands(line, _LOADS) & set().union(*assigned), has_more))
     return guards
+
+
+def lines_of(code: CodeType, start: int = -1, end: float = math.inf) -> list[Line]:
+    """The lines of the code between two offsets. A comprehension counts as part of its line."""
+    lines = ([it for it in line if start < it.offset < end] for line in _lines(code))
+    return [Line(tuple(_loaded_by(line)), frozenset(_operands(line, _STORES))) for line in lines if line]
+
+
+def blocks_that_test(name: str, code: CodeType) -> Iterator[list[Line]]:
+    """The blocks that run, or do not, by a condition on `name`."""
+    lines = list(_lines(code)) if name in _names(code) else []
+    instructions = [instruction for line in lines for instruction in line]
+    for line in lines:
+        if name in _operands(line, _LOADS):
+            yield from (lines_of(code, start, end) for start, end in _blocks_of(line, instructions))
+
+
+def _loaded_by(line: list[dis.Instruction]) -> Iterator[str]:
+    for instruction in line:
+        if type(instruction.argval) is CodeType:
+            yield from (name for code in nested(instruction.argval) for name in code.co_names)
+        elif instruction.opname in ("LOAD_ATTR", "LOAD_METHOD", "LOAD_GLOBAL", "LOAD_DEREF"):
+            yield instruction.argval
 
 
 def _blocks_of(line: list[dis.Instruction], instructions: list[dis.Instruction]) -> Iterator[tuple[int, int]]:

@@ -119,7 +119,9 @@ def build_fetcher(
         scan = config.scanner.map_fetcher(*parts, serialize=serialize, in_bulk=in_bulk)
         return _Tracked(scan, dataset_state, retrier)
     cls = BulkFetcher if in_bulk else MapFetcher
-    recorder = BatchRecorder(dataset_state.attributes, in_worker=config.in_worker)
+    recorder = BatchRecorder(
+        dataset_state.attributes, lambda: can_fetch_again(graph, effects), in_worker=config.in_worker
+    )
 
     def finish(samples: Any) -> Any:
         return serialize(recorder.see(checked_collate(samples)))

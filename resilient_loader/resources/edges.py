@@ -29,7 +29,8 @@ from torch.utils.data import Dataset
 
 from resilient_loader.resources.adapters import loaded_adapters
 
-GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
+_NUMPY_GENERATORS = (np.random.RandomState, np.random.Generator, np.random.BitGenerator, np.random.SeedSequence)
+GENERATORS = (random.Random, *_NUMPY_GENERATORS, torch.Generator)
 MAX_ITEMS_READ = 128  # items read from a container, unless they prove to hold handles
 LARGE_CONTAINER = 32  # One with more items than this is probably data.
 HOOK = "reinit_resources"

@@ -50,12 +50,14 @@ class RepeatedDrawDetector:
 
 
 def own_generators(graph: ObjectGraph) -> list[Node]:
-    return [node for node in graph.generators if random_state.is_own(node.obj) and not node.in_handle][:16]
+    """Those that are drawn from. Spawning children is a way to seed each worker, and gets no advice."""
+    drawn_from = (node for node in graph.generators if not isinstance(node.obj, np.random.SeedSequence))
+    return [node for node in drawn_from if random_state.is_own(node.obj) and not node.in_handle][:16]
 
 
 def goes_on_from(generator: Any, earlier: Any) -> bool:
     """Whether it got from the state of `earlier` to its own by drawing, and not by seeding. `earlier` is used up."""
-    return _upcoming(copy_of(generator), 4) in _upcoming(earlier, _HORIZON)
+    return _upcoming(earlier, _HORIZON).find(_upcoming(copy_of(generator), 4)) > 0
 
 
 def copy_of(generator: Any) -> Any:
@@ -67,6 +69,6 @@ def copy_of(generator: Any) -> Any:
 def _upcoming(generator: Any, count: int) -> bytes:
     if isinstance(generator, torch.Generator):
         return torch.randint(1 << 16, (count,), generator=generator, dtype=torch.int32, device="cpu").numpy().tobytes()
-    if isinstance(generator, np.random.Generator):
-        return generator.bit_generator.random_raw(count).tobytes()
+    if isinstance(bits := getattr(generator, "bit_generator", generator), np.random.BitGenerator):
+        return bits.random_raw(count).tobytes()
     return bytes(generator.bytes(4 * count) if hasattr(generator, "bytes") else generator.randbytes(4 * count))

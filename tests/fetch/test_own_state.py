@@ -183,8 +183,19 @@ class CountingInSlots(Base):
         self.value = Warmup()
 
 
+class Spawning(Base):
+    def set_up(self):
+        self.root, self.bits = np.random.SeedSequence(0), np.random.PCG64(0)
+        self.parents = [np.random.default_rng(0), np.random.Generator(np.random.Philox(0))]
+
+    def value(self, index):
+        children = [np.random.default_rng(*self.root.spawn(1)), np.random.Generator(self.bits)]
+        children += [parent.spawn(1)[0] for parent in self.parents if hasattr(parent, "spawn")]  # since numpy 1.25
+        return sum(child.random() for child in children)
+
+
 KINDS = [EveryKind, Bulk, ClassAndGlobal, BuiltOnFirstUse, SeededOnFirstUse, CachedTransform, OneForEachKey]
-KINDS += [LazyGlobal, Counting, CountingBesideACache, CountingInAClosure, CountingInSlots]
+KINDS += [LazyGlobal, Counting, CountingBesideACache, CountingInAClosure, CountingInSlots, Spawning]
 
 
 def epochs(loader, count=2):

@@ -2,7 +2,8 @@
 
 A counter that is left out may be a file's position, which has to start over, or a step that the samples depend on. A
 list that changes may be a cache, or the order of the samples. Only the samples can tell. So from the first such change
-on, the first batch and the latest are recorded with their checksums, and a new process fetches both again:
+on, the first batch and the latest are recorded with their checksums, and a new process fetches both again, each from
+the generators' states of the time. That also brings back a draw that the first batch has made and kept.
 
     The first differs     The dataset does not repeat itself anyway, so there is no telling. Go on.
     Both are the same     The samples do not depend on what was lost. Go on.
@@ -13,6 +14,7 @@ from __future__ import annotations
 
 import contextlib
 import pickle
+from collections.abc import Callable
 from types import FunctionType
 from typing import Any
 
@@ -26,6 +28,7 @@ from resilient_loader.fetch.batch import BatchRequest, FetchedBatch, list_indice
 from resilient_loader.fetch.fetcher import Fetcher
 from resilient_loader.fetch.state.attribute_state import AttributeState
 from resilient_loader.fetch.state.containers import Containers
+from resilient_loader.fetch.state.variables import is_unset
 from resilient_loader.random_state import GlobalRngState
 from resilient_loader.resources.effects.tracker import EffectTracker
 from resilient_loader.resources.manager import waits_on_processes
@@ -41,8 +44,8 @@ Record = dict[str, Any]  # Checkpoints hold these, so they are plain data.
 class BatchRecorder:
     """A `Fetcher` around another, which records batches in the attributes' state. Each batch must pass `see`."""
 
-    def __init__(self, attributes: AttributeState, *, in_worker: bool) -> None:
-        self._attributes, self._in_worker = attributes, in_worker
+    def __init__(self, attributes: AttributeState, can_fetch_again: Callable[[], bool], *, in_worker: bool) -> None:
+        self._attributes, self._can_fetch_again, self._in_worker = attributes, can_fetch_again, in_worker
         self.containers = Containers(attributes.variables)
         self._is_following = False
         self.version: int | None = None  # of the checksum, once batches need one
@@ -73,21 +76,30 @@ class BatchRecorder:
         if not self._is_due():
             return self._fetcher.fetch(request)
         attributes, self.checksum = self._attributes, None
+        guards = attributes.variables.guards_of_draws()
+        if guards and all(is_unset(guard.get()) for guard in guards):  # It asks for new draws, as in `set_epoch`.
+            attributes.recorded = {}
         # Without workers, the script may have used the dataset since the last batch.
         saved = self._saved if self._in_worker else attributes.save_between_batches()
         counters = {counter.path: counter.get() for counter in attributes.variables.counters()[1]}
         rng, lists = random_state.save(), self.containers.copy_lists() if self.containers.changed else {}
         if attributes.recorded:  # Until this batch is recorded, the latest does not lead to the present values.
             attributes.recorded = {**attributes.recorded, "counters": {}, "lists": {}}
+        kept_draws = self._count_kept_draws()
         fetched = self._fetcher.fetch(request)
-        if self.checksum is not None and fetched and not fetched.losses and _is_plain(request.item):
+        has_drawn = self._count_kept_draws() > kept_draws
+        if self.checksum is not None and fetched and (has_drawn or not fetched.losses) and _is_plain(request.item):
             before = pickle.loads(saved) if saved else {}
             before.pop("recorded", None)
             record = {"item": request.item, "rng": tuple(rng), "attributes": before}
             record |= {"checksum": self.checksum, "checksum_version": self.version}
             first = attributes.recorded.get("first", record)
+            if first is record:
+                has_all_draws = has_drawn and self._can_fetch_again()
+            else:
+                has_all_draws = not has_drawn and attributes.recorded.get("first_has_all_draws", False)
             attributes.recorded = {"first": first, "latest": record, "counters": counters, "lists": lists}
-            attributes.recorded["changed"] = sorted(self.containers.changed)
+            attributes.recorded |= {"changed": sorted(self.containers.changed), "first_has_all_draws": has_all_draws}
         return fetched
 
     def state(self) -> WorkerState:
@@ -100,6 +112,9 @@ class BatchRecorder:
     def close(self) -> None:
         self._fetcher.close()
 
+    def _count_kept_draws(self) -> int:
+        return sum(guard.changes for guard in self._attributes.variables.guards_of_draws())
+
     def _is_due(self) -> bool:
         batches = self._attributes.batches
         return self._is_following and bool(self.version or batches < _WATCHED_BATCHES or not batches % _LOOK_EVERY)
@@ -107,9 +122,9 @@ class BatchRecorder:
     def _is_incomplete(self) -> bool:
         variables = self._attributes.variables
         self.containers.look()
-        if not self._attributes.batches:
-            self._attributes.snapshot()  # Later on, the state after each batch has seen to this.
-        self.containers.changed.update(variable.path for variable in variables.accumulators())
+        if not self._attributes.batches or self._attributes.is_cheap:
+            self._attributes.snapshot()  # Otherwise the state after this batch sees to it, for the next.
+        self.containers.changed.update(it.path for it in (*variables.accumulators(), *variables.guards_of_draws()))
         return bool(self.containers.changed or variables.counters()[1])
 
 
@@ -138,7 +153,7 @@ def check_takeover(
             counter.set(value)
 
     def repeats(record: Record, counters: dict[str, Any]) -> bool:
-        load(pickle.dumps(record["attributes"]) if record["attributes"] else None)
+        load(_attributes_of(record))
         for path in counters.keys() & variables.keys():
             variables[path].set(counters[path])
         random_state.restore(GlobalRngState(*record["rng"]))
@@ -160,6 +175,28 @@ def check_takeover(
                 )
     load(saved)
     attributes.note_restored(carried)
+
+
+def restore_kept_draws(attributes: AttributeState, fetch: Callable[[Any], object]) -> None:
+    """After a load between epochs, fetch the batch again that has made the draws which the dataset keeps.
+
+    Nothing is compared, because a sample may depend on the epoch.
+    """
+    if not attributes.recorded.get("first_has_all_draws") or attributes.variables.guards_of_draws():
+        return
+    first, loaded = attributes.recorded["first"], attributes.save()
+    attributes.load(_attributes_of(first))
+    with random_state.preserved():
+        random_state.restore(GlobalRngState(*first["rng"]))
+        try:
+            fetch(first["item"])
+        finally:
+            attributes.snapshot()
+            attributes.load(loaded)
+
+
+def _attributes_of(record: Record) -> bytes | None:
+    return pickle.dumps(record["attributes"]) if record["attributes"] else None
 
 
 def _is_plain(item: Any) -> bool:

@@ -17,8 +17,7 @@ from types import TracebackType
 from typing import Any, NamedTuple
 
 from resilient_loader.compat import bytecode
-from resilient_loader.fetch.state.variables import DictSize, Variable
-from resilient_loader.resources.attribute_snapshot import ABSENT
+from resilient_loader.fetch.state.variables import DictSize, Variable, is_unset
 from resilient_loader.resources.edges import is_user_module
 
 _RAISE = dis.opmap["RAISE_VARARGS"]
@@ -72,4 +71,4 @@ def _name_of(variable: Variable) -> str:
 
 
 def _stands_for_nothing(value: Any) -> bool:
-    return value is None or value is False or value is ABSENT or (type(value) is int and value < 0)
+    return is_unset(value) or (type(value) is int and value < 0)

@@ -12,10 +12,17 @@ from resilient_loader.compat.retrace import FailurePoint
 from resilient_loader.errors import ResourceError
 from resilient_loader.fetch.state import guards
 from resilient_loader.fetch.state.attribute_state import AttributeState, AttributeValues
+from resilient_loader.fetch.state.kept_draws import KeptDraw
 from resilient_loader.fetch.state.retry_check import FAILED, RetryCheck, is_users_frame
-from resilient_loader.fetch.state.variables import DictSize, Variable, is_named_as_counter, is_seeding, words_of
+from resilient_loader.fetch.state.variables import (
+    DictSize,
+    Variable,
+    is_named_as_counter,
+    is_seeding,
+    is_unset,
+    words_of,
+)
 from resilient_loader.random_state import GlobalRngState
-from resilient_loader.resources.attribute_snapshot import ABSENT
 from resilient_loader.resources.effects.safety import Recovery, Safety, explain, judge
 from resilient_loader.retry.policy import Fatal
 from resilient_loader.retry.transient import is_transient
@@ -67,7 +74,7 @@ class Rewind:
         self._rewinds_counters, self._keep = counters, set(keep)
         self._advanced_earlier = set(attributes.variables.changed)
         self._counters: dict[Variable, Any] = {}  # Each with its value from before the work.
-        self._seeding: dict[Variable, Any] = {}  # Undoing these makes the work seed its generators again.
+        self._seeding: dict[Variable, Any] = {}  # Undoing these makes the work seed, or make a kept draw, again.
         self._guards: dict[Variable, Any] = {}  # Undoing these makes it load again what it has left half loaded.
         self._start = before.attributes
         self._error = sys.exc_info()[1]
@@ -176,10 +183,17 @@ class Rewind:
             if variable in counters:
                 if self._counts_samples(variable):
                     self._counters.setdefault(variable, old)
-            elif is_seeding(variable) and not variables.is_advanced(variable) and self._can_undo(variable, old):
+            elif self._stands_for_draws(variable) and self._can_undo(variable, old):
                 self._seeding.setdefault(variable, old)
         if changes and self._rewinds_counters:
             self._note_guards(changes)
+
+    def _stands_for_draws(self, variable: Variable) -> bool:
+        """Other threads may be using a kept draw, so it is made again only without them."""
+        variables = self._attributes.variables
+        if is_seeding(variable):
+            return not variables.is_advanced(variable)
+        return self._rewinds_counters and variables.kept_draw(variable) is KeptDraw.REPEATABLE
 
     def _note_guards(self, changes: list[tuple[Variable, Any]]) -> None:
         for variable, value, may_count_faults in guards.interrupted(changes, one_sample=self._one_sample):
@@ -198,7 +212,7 @@ class Rewind:
 
     def _can_undo(self, variable: Variable, old: Any) -> bool:
         """Over several samples, an earlier value may describe data that is gone, as the number of a shard does."""
-        was_unset = old is None or old is False or old is ABSENT or isinstance(variable, DictSize)
+        was_unset = is_unset(old) or isinstance(variable, DictSize)
         return self._one_sample or was_unset or not words_of(variable).isdisjoint(("epoch", "pid", "seed"))
 
     def _forget_changes_by_hooks(self) -> AttributeValues:

@@ -20,6 +20,8 @@ from typing import Any
 from torch.utils.data import Dataset, IterableDataset
 
 from resilient_loader.compat import bytecode
+from resilient_loader.fetch.state import kept_draws
+from resilient_loader.fetch.state.kept_draws import KeptDraw
 from resilient_loader.fetch.state.own_generators import unique_path
 from resilient_loader.resources.attribute_snapshot import ABSENT, assign
 from resilient_loader.resources.edges import attributes_of, is_user_module, layout_of
@@ -53,6 +55,7 @@ class Variable:
         self.initial: Any = ABSENT  # Its value before the first of those changes.
         self.holds_generators = False
         self.usage: bytecode.Usage | None = None
+        self.kept_draw: KeptDraw | None = None
 
     def set(self, value: Any) -> None:
         if not self._is_class:
@@ -150,6 +153,17 @@ class Variables:
     def is_tested(self, variable: Variable) -> bool:
         return self._usage(variable).is_tested
 
+    def kept_draw(self, variable: Variable) -> KeptDraw:
+        """What the code draws, and keeps, when it finds this variable unset or out of date."""
+        if variable.kept_draw is None:
+            is_a_flag = variable.name and not self.is_updated(variable)
+            variable.kept_draw = kept_draws.guarded_by(variable.name, self._codes) if is_a_flag else KeptDraw.NONE
+        return variable.kept_draw
+
+    def guards_of_draws(self) -> list[Variable]:
+        """The changed variables that stand for a kept draw."""
+        return [variable for variable in self.changed if self.kept_draw(variable) is not KeptDraw.NONE]
+
     def counters(self) -> tuple[list[Variable], list[Variable]]:
         """The counters that fetching has advanced: those that may be set to another value, and the rest."""
         # A stream may call `set_epoch` itself, and that passes the number on. Its replay is checked, which allows this.
@@ -233,6 +247,10 @@ class Variables:
 def is_seeding(variable: Variable) -> bool:
     """Whether it may record that a generator was built or seeded on first use."""
     return variable.seeds or variable.holds_generators
+
+
+def is_unset(value: Any) -> bool:
+    return value is None or value is False or value is ABSENT
 
 
 def is_named_as_counter(variable: Variable) -> bool:
