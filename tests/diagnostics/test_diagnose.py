@@ -236,7 +236,8 @@ def test_a_bare_connection_gets_no_concurrency(cores):
 
 
 def test_uneven_batches_get_a_deeper_prefetch(cores):
-    report = run(Stream(128, lambda index: time.sleep(0.25) if index in (0, 41, 80, 121) else None), num_workers=2)
+    """Three workers of four stand idle at any time, which is far from the threshold on a busy machine too."""
+    report = run(Stream(256, lambda index: index if index % 81 else time.sleep(0.4)), num_workers=4)
     assert (report.bottleneck, report.setting) == ("io", ("prefetch_factor", 8)), report
 
 
