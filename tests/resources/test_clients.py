@@ -149,7 +149,7 @@ def test_epoch_is_whole_through_resets_cuts_and_garbled_records(tls_store, libra
         loader = load(Remote(make_client(library, tls_store, proxy.port), tls_store, 48, proxy.port), num_workers)
         assert epoch(loader) == payloads(48)
     assert 0 < loader.stats.retries <= proxy.faults.total()
-    assert loader.stats.restarts == 0
+    assert loader.stats.restarts <= loader.stats.retries // 6  # Six faults in a row move the retries to a new worker.
 
 
 @with_and_without_workers

@@ -69,7 +69,8 @@ def test_no_backup_takes_an_item_while_one_is_being_worked_on(limit):
 
 def test_an_ended_request_that_turns_out_to_be_a_queues_is_an_error(limit):
     with SlowServer({0: [NEVER]}) as server, pytest.raises(ResourceError, match="may have been lost"):
-        list(DataLoader(Indexed(4, lambda index: requests.get(f"{server.url}/next").content), 2))
+        url = f"{server.url}/next"  # Without workers, the server's counts would pass for the dataset's own state.
+        list(DataLoader(Indexed(4, lambda index: requests.get(url).content), 2))
 
 
 def test_cold_first_reads_among_threads_are_left_alone(caplog):
