@@ -140,6 +140,8 @@ def state_reader(generator: Any) -> Callable[[], Any]:
     if isinstance(generator, np.random.Generator) and type(bits := generator.bit_generator) is np.random.PCG64:
         seeds = _seed_sequence_of(bits)
         return lambda: {**bits.state, _SPAWNED: seeds.n_children_spawned if seeds else 0}
+    if isinstance(generator, np.random.SeedSequence):
+        return lambda: {_SPAWNED: generator.n_children_spawned}
     return lambda: state_of(generator)
 
 

@@ -30,8 +30,9 @@ class Usage(NamedTuple):
 class Line(NamedTuple):
     """The attributes, methods, globals and nonlocals that one line of source uses."""
 
-    loaded: tuple[str, ...]  # in order
+    loaded: tuple[str, ...]
     stored: frozenset[str]
+    is_in_place: bool = False  # It assigns to an item, or has an operator such as `+=`.
 
 
 def nested(code: CodeType) -> Iterator[CodeType]:
@@ -88,7 +89,7 @@ def guards_at(code: CodeType, offset: int) -> dict[str, bool]:
 def lines_of(code: CodeType, start: int = -1, end: float = math.inf) -> list[Line]:
     """The lines of the code between two offsets. A comprehension counts as part of its line."""
     lines = ([it for it in line if start < it.offset < end] for line in _lines(code))
-    return [Line(tuple(_loaded_by(line)), frozenset(_operands(line, _STORES))) for line in lines if line]
+    return [Line(tuple(_loaded_by(it)), frozenset(_operands(it, _STORES)), _is_in_place(it)) for it in lines if it]
 
 
 def blocks_that_test(name: str, code: CodeType) -> Iterator[list[Line]]:
@@ -98,6 +99,11 @@ def blocks_that_test(name: str, code: CodeType) -> Iterator[list[Line]]:
     for line in lines:
         if name in _operands(line, _LOADS):
             yield from (lines_of(code, start, end) for start, end in _blocks_of(line, instructions))
+
+
+def _is_in_place(line: list[dis.Instruction]) -> bool:
+    has_operator = any(it.opname == "BINARY_OP" and it.argrepr.endswith("=") for it in line)
+    return has_operator or _has(line, ("INPLACE_", "DELETE_SUBSCR", *_ITEM_STORES))
 
 
 def _loaded_by(line: list[dis.Instruction]) -> Iterator[str]:

@@ -13,6 +13,7 @@ from resilient_loader import random_state
 from resilient_loader.resources.object_graph import Node, ObjectGraph
 from resilient_loader.transport.messages import Advice
 
+_SOURCES = (np.random.SeedSequence, np.random.BitGenerator)
 _WATCHED_BATCHES = 16
 _HORIZON = 1_000_000  # raw draws; a batch that takes more is not recognised
 
@@ -50,8 +51,8 @@ class RepeatedDrawDetector:
 
 
 def own_generators(graph: ObjectGraph) -> list[Node]:
-    """Those that are drawn from. Spawning children is a way to seed each worker, and gets no advice."""
-    drawn_from = (node for node in graph.generators if not isinstance(node.obj, np.random.SeedSequence))
+    """Those that are drawn from. One that is spawned from, or advanced, is a way to seed each worker."""
+    drawn_from = (node for node in graph.generators if not isinstance(node.obj, _SOURCES))
     return [node for node in drawn_from if random_state.is_own(node.obj) and not node.in_handle][:16]
 
 
@@ -69,6 +70,6 @@ def copy_of(generator: Any) -> Any:
 def _upcoming(generator: Any, count: int) -> bytes:
     if isinstance(generator, torch.Generator):
         return torch.randint(1 << 16, (count,), generator=generator, dtype=torch.int32, device="cpu").numpy().tobytes()
-    if isinstance(bits := getattr(generator, "bit_generator", generator), np.random.BitGenerator):
-        return bits.random_raw(count).tobytes()
+    if isinstance(generator, np.random.Generator):
+        return generator.bit_generator.random_raw(count).tobytes()
     return bytes(generator.bytes(4 * count) if hasattr(generator, "bytes") else generator.randbytes(4 * count))

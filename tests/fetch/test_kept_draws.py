@@ -85,6 +85,12 @@ class ShufflesInPlaceOnFirstUse(Base):
         return self.order[index]
 
 
+class OneOrderForEachPart(data.ConcatDataset):
+    def __init__(self, faults=NO_FAULTS):
+        parts = (BehindAFlag(faults) for _ in range(3))
+        super().__init__(data.Subset(part, range(8 * at, 8 * at + 8)) for at, part in enumerate(parts))
+
+
 class ShufflesEachShard(Base):
     shard = -1
 
@@ -101,7 +107,7 @@ class ShufflesEachEpoch(ShufflesOnFirstUse):
 
 
 KINDS = [ShufflesOnFirstUse, AlsoDrawsForEachSample, BehindAFlag, InACachedProperty, DrawsItsSeed, SpawnsOnFirstUse]
-KINDS += [FirstUsedLater, ShufflesInPlaceOnFirstUse]
+KINDS += [FirstUsedLater, ShufflesInPlaceOnFirstUse, OneOrderForEachPart]
 
 
 def seeded(loader, count=2):
@@ -158,10 +164,64 @@ def test_a_checkpoint_keeps_the_order_of_its_own_epoch():
     assert epochs(second, 1) == list(map(plain, batches))
 
 
-@pytest.mark.parametrize("workers", [0, 1])
-def test_a_retry_shuffles_a_shard_the_same_way(workers, tmp_path):
-    loader = DataLoader(ShufflesEachShard(Faults(tmp_path, {0: reset, 8: reset, 10: reset})), 3, num_workers=workers)
-    assert seeded(loader) == seeded(data.DataLoader(ShufflesEachShard(), 3, num_workers=workers))
+@pytest.mark.parametrize("is_saved_first", [False, True])
+def test_a_load_does_not_undo_an_earlier_set_epoch(is_saved_first):
+    first, second = (StatefulDataLoader(ShufflesEachEpoch(), 3) for _ in range(2))
+    list(first)
+    state = first.state_dict()
+    first.dataset.set_epoch()
+    if is_saved_first:
+        second.dataset.set_epoch()
+    second.load_state_dict(state if is_saved_first else first.state_dict())
+    assert epochs(second, 1) == epochs(first, 1)
+
+
+class ChangesItsRows(Base):
+    is_ready = False
+
+    def set_up(self):
+        self.rng, self.rows = np.random.default_rng(0), np.arange(float(LENGTH))
+
+    def value(self, index):
+        if not self.is_ready:
+            self.prepare()
+            self.is_ready = True
+        return self.rows[index]
+
+
+class Reorders(ChangesItsRows):
+    def prepare(self):
+        self.rows = self.rows[self.rng.permutation(LENGTH)]
+
+
+class AddsNoise(ChangesItsRows):
+    def prepare(self):
+        rows = self.rows
+        rows += self.rng.normal(size=LENGTH)
+
+
+class SwapsLabels(ChangesItsRows):
+    def prepare(self):
+        self.rows[:] = self.rows[self.rng.permutation(LENGTH)]
+
+
+class ReadsAcrossShards(Base):
+    shard = -1
+
+    def row(self, index):
+        if self.shard != index // 8:
+            self.shard, self.mirror = index // 8, random.choice("ab")
+            self.rows = range(8 * self.shard, 8 * self.shard + 8)
+        return self.rows[index % 8]
+
+    def value(self, index):
+        return self.row(index), self.row(index + 1)
+
+
+@pytest.mark.parametrize("kind", [Reorders, AddsNoise, SwapsLabels, ReadsAcrossShards])
+def test_a_retry_repeats_no_step_that_would_give_something_else(kind, tmp_path):
+    loader = DataLoader(kind(Faults(tmp_path, {0: reset, 7: reset})), 3, backoff=0)
+    assert seeded(loader) == seeded(data.DataLoader(kind(), 3))
 
 
 def test_a_new_worker_that_cannot_have_a_shards_order_names_the_attribute(tmp_path):

@@ -3,7 +3,7 @@
 A counter that is left out may be a file's position, which has to start over, or a step that the samples depend on. A
 list that changes may be a cache, or the order of the samples. Only the samples can tell. So from the first such change
 on, the first batch and the latest are recorded with their checksums, and a new process fetches both again, each from
-the generators' states of the time. That also brings back a draw that the first batch has made and kept.
+the generators' states of the time. In between, it fetches those that have made a draw on first use, to get that back.
 
     The first differs     The dataset does not repeat itself anyway, so there is no telling. Go on.
     Both are the same     The samples do not depend on what was lost. Go on.
@@ -37,6 +37,7 @@ from resilient_loader.transport.messages import WorkerState
 
 # Once this many batches have changed nothing, only one in every few is looked at.
 _WATCHED_BATCHES, _LOOK_EVERY = 256, 16
+_MAX_FIRST_USES = 16  # batches; the state after each batch holds them all
 
 Record = dict[str, Any]  # Checkpoints hold these, so they are plain data.
 
@@ -76,30 +77,27 @@ class BatchRecorder:
         if not self._is_due():
             return self._fetcher.fetch(request)
         attributes, self.checksum = self._attributes, None
-        guards = attributes.variables.guards_of_draws()
-        if guards and all(is_unset(guard.get()) for guard in guards):  # It asks for new draws, as in `set_epoch`.
-            attributes.recorded = {}
         # Without workers, the script may have used the dataset since the last batch.
         saved = self._saved if self._in_worker else attributes.save_between_batches()
         counters = {counter.path: counter.get() for counter in attributes.variables.counters()[1]}
         rng, lists = random_state.save(), self.containers.copy_lists() if self.containers.changed else {}
         if attributes.recorded:  # Until this batch is recorded, the latest does not lead to the present values.
             attributes.recorded = {**attributes.recorded, "counters": {}, "lists": {}}
-        kept_draws = self._count_kept_draws()
+        drawn = {it: it.changes for it in attributes.variables.guards_of_draws() if not is_unset(it.get())}
         fetched = self._fetcher.fetch(request)
-        has_drawn = self._count_kept_draws() > kept_draws
-        if self.checksum is not None and fetched and (has_drawn or not fetched.losses) and _is_plain(request.item):
+        guards = attributes.variables.guards_of_draws()
+        first_used = [it.path for it in guards if it not in drawn and not is_unset(it.get())]
+        attributes.forget_first_uses({it.path for it, changes in drawn.items() if it.changes > changes})
+        if self.checksum is not None and fetched and (first_used or not fetched.losses) and _is_plain(request.item):
             before = pickle.loads(saved) if saved else {}
             before.pop("recorded", None)
             record = {"item": request.item, "rng": tuple(rng), "attributes": before}
             record |= {"checksum": self.checksum, "checksum_version": self.version}
-            first = attributes.recorded.get("first", record)
-            if first is record:
-                has_all_draws = has_drawn and self._can_fetch_again()
-            else:
-                has_all_draws = not has_drawn and attributes.recorded.get("first_has_all_draws", False)
+            first, first_uses = attributes.recorded.get("first", record), attributes.recorded.get("first_uses", [])
+            if first_used and len(first_uses) < _MAX_FIRST_USES and self._can_fetch_again():
+                first_uses = [*first_uses, (first_used, record)]
             attributes.recorded = {"first": first, "latest": record, "counters": counters, "lists": lists}
-            attributes.recorded |= {"changed": sorted(self.containers.changed), "first_has_all_draws": has_all_draws}
+            attributes.recorded |= {"changed": sorted(self.containers.changed), "first_uses": first_uses}
         return fetched
 
     def state(self) -> WorkerState:
@@ -111,9 +109,6 @@ class BatchRecorder:
 
     def close(self) -> None:
         self._fetcher.close()
-
-    def _count_kept_draws(self) -> int:
-        return sum(guard.changes for guard in self._attributes.variables.guards_of_draws())
 
     def _is_due(self) -> bool:
         batches = self._attributes.batches
@@ -164,7 +159,11 @@ def check_takeover(
 
     first, latest, carried = recorded["first"], recorded["latest"], {}
     with random_state.preserved():
-        if repeats(first, {}) and latest != first and not repeats(latest, {}):
+        can_tell = repeats(first, {})
+        for _, record in recorded.get("first_uses", ()):
+            if record != first and not (can_tell and record == latest):
+                repeats(record, {})
+        if can_tell and latest != first and not repeats(latest, {}):
             carried = recorded["counters"]
             recorder.containers.fill_lists(recorded["lists"])
             if not ((carried or recorded["lists"]) and repeats(latest, carried)):
@@ -178,21 +177,26 @@ def check_takeover(
 
 
 def restore_kept_draws(attributes: AttributeState, fetch: Callable[[Any], object]) -> None:
-    """After a load between epochs, fetch the batch again that has made the draws which the dataset keeps.
+    """After a load between epochs, fetch the batches again whose draws the dataset keeps.
 
     Nothing is compared, because a sample may depend on the epoch.
     """
-    if not attributes.recorded.get("first_has_all_draws") or attributes.variables.guards_of_draws():
+    variables, first_uses = attributes.variables, attributes.recorded.get("first_uses", ())
+    guards = {path: variables.by_path[path] for paths, _ in first_uses for path in paths if path in variables.by_path}
+    if any(map(variables.is_reset_by_script, guards.values())):
+        attributes.recorded = {}
+    if not attributes.recorded or any(guard.changes for guard in guards.values()):
         return
-    first, loaded = attributes.recorded["first"], attributes.save()
-    attributes.load(_attributes_of(first))
-    with random_state.preserved():
-        random_state.restore(GlobalRngState(*first["rng"]))
-        try:
-            fetch(first["item"])
-        finally:
-            attributes.snapshot()
-            attributes.load(loaded)
+    loaded = attributes.save()
+    for _, record in first_uses:
+        attributes.load(_attributes_of(record))
+        with random_state.preserved():
+            random_state.restore(GlobalRngState(*record["rng"]))
+            try:
+                fetch(record["item"])
+            finally:
+                attributes.snapshot()
+                attributes.load(loaded)
 
 
 def _attributes_of(record: Record) -> bytes | None:

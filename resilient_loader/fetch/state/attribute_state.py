@@ -10,7 +10,7 @@ A dataset may build or seed a generator on first use, and open a file in the sam
 its place. So "seeded" has the variables that record such a step, and once a new process has taken it again, the
 generators get their states and the batch is fetched a second time.
 
-Where fetching changes more than can be carried, "recorded" has two batches by which `takeover` checks a new process.
+Where fetching changes more than can be carried, "recorded" has the batches that `carry_check` fetches again.
 """
 
 from __future__ import annotations
@@ -26,7 +26,7 @@ from typing import Any, NamedTuple
 
 from resilient_loader.fetch.state import own_generators
 from resilient_loader.fetch.state.own_generators import OwnGenerator
-from resilient_loader.fetch.state.variables import NUMBERS, Variable, Variables, is_seeding
+from resilient_loader.fetch.state.variables import NUMBERS, Variable, Variables, is_seeding, is_unset
 from resilient_loader.resources.attribute_snapshot import ABSENT
 from resilient_loader.resources.object_graph import ObjectGraph
 
@@ -139,6 +139,8 @@ class AttributeState:
     def save(self) -> bytes | None:
         """The generators and counters, for `load`. None if fetching has changed nothing."""
         now = self.snapshot()
+        if self.recorded:
+            self._forget_unset_draws()
         has_loaded = self._waiting or self._seeded or self._left_out
         if not (self._initial_states or self.variables.changed or self.recorded or has_loaded):
             return None
@@ -217,6 +219,20 @@ class AttributeState:
     def load_waiting(self) -> None:
         """Give the generators that have been built since `load` their states."""
         self._write({path: self._waiting.pop(path) for path in self._waiting.keys() & self._generators.keys()})
+
+    def forget_first_uses(self, paths: set[str]) -> None:
+        """The draws that these variables stood for are gone, so no new process has to make them."""
+        if paths and "first_uses" in self.recorded:
+            kept = [(guards, record) for guards, record in self.recorded["first_uses"] if not paths.issuperset(guards)]
+            self.recorded = {**self.recorded, "first_uses": kept}
+
+    def _forget_unset_draws(self) -> None:
+        """The script may ask for new draws, as in `set_epoch`."""
+        guards = self.variables.guards_of_draws()
+        unset = {guard.path for guard in guards if is_unset(guard.get())}
+        self.forget_first_uses(unset)
+        if unset and len(unset) == len(guards):
+            self.recorded = {}
 
     def _seeding_variables(self) -> list[Variable]:
         """The variables that record a seeding on first use. One that changes with most batches is not among them."""

@@ -10,7 +10,6 @@ new worker would run it with a generator that has moved on.
 from __future__ import annotations
 
 import enum
-import itertools
 import re
 from collections.abc import Iterator, Sequence
 from types import CodeType
@@ -21,13 +20,14 @@ _DRAW = re.compile(
     r"rand(n|int|perm|range|bytes)?(_like)?|random_sample|getrandbits|integers|choices?|shuffle|permut(ation|ed)|spawn"
     r"|(uniform|normal|bernoulli)_?|standard_normal|gauss|multinomial"
 )
+_CHANGES = re.compile(r"shuffle|append|extend|insert|add|update|remove|pop\w*|next|read\w*|[a-z]\w*_")
 _SEEDING = frozenset({"Generator", "Random", "RandomState", "default_rng", "manual_seed", "seed"})
 
 
 class KeptDraw(enum.Enum):
     NONE = enum.auto()
     REPEATABLE = enum.auto()  # With the variable and the generators put back, the block gives the same again.
-    IN_PLACE = enum.auto()  # The block shuffles something that was there before.
+    ONLY_ONCE = enum.auto()  # The block may change something that was there before.
 
 
 def guarded_by(name: str, codes: Sequence[CodeType]) -> KeptDraw:
@@ -37,8 +37,8 @@ def guarded_by(name: str, codes: Sequence[CodeType]) -> KeptDraw:
         lines = list(_with_callees(block, codes))
         stored = {it for line in lines for it in line.stored}
         if name in stored and _draws({it for line in lines for it in line.loaded}):
-            if not all(stored.issuperset(_shuffled_by(line)) for line in lines):
-                return KeptDraw.IN_PLACE
+            if not _is_repeatable(lines, name):
+                return KeptDraw.ONLY_ONCE
             found = KeptDraw.REPEATABLE
     return found
 
@@ -65,5 +65,11 @@ def _draws(names: set[str]) -> bool:
     return any(map(_DRAW.fullmatch, names)) or ("random" in names and names.isdisjoint(_SEEDING))
 
 
-def _shuffled_by(line: bytecode.Line) -> list[str]:
-    return list(itertools.dropwhile("shuffle".__ne__, line.loaded))[1:]
+def _is_repeatable(lines: list[bytecode.Line], guard: str) -> bool:
+    """Only if it changes nothing in place, and reads nothing that it has yet to assign."""
+    unassigned = {name for line in lines for name in line.stored} - {guard}
+    for line in lines:
+        if line.is_in_place or any(_CHANGES.fullmatch(name) or name in unassigned for name in line.loaded):
+            return False
+        unassigned -= line.stored
+    return True

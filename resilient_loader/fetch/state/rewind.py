@@ -183,17 +183,19 @@ class Rewind:
             if variable in counters:
                 if self._counts_samples(variable):
                     self._counters.setdefault(variable, old)
-            elif self._stands_for_draws(variable) and self._can_undo(variable, old):
+            elif self._seeds(variable, old) or self._draws_on_first_use(variable, old):
                 self._seeding.setdefault(variable, old)
         if changes and self._rewinds_counters:
             self._note_guards(changes)
 
-    def _stands_for_draws(self, variable: Variable) -> bool:
+    def _seeds(self, variable: Variable, old: Any) -> bool:
+        is_a_flag = is_seeding(variable) and not self._attributes.variables.is_advanced(variable)
+        return is_a_flag and self._can_undo(variable, old)
+
+    def _draws_on_first_use(self, variable: Variable, old: Any) -> bool:
         """Other threads may be using a kept draw, so it is made again only without them."""
-        variables = self._attributes.variables
-        if is_seeding(variable):
-            return not variables.is_advanced(variable)
-        return self._rewinds_counters and variables.kept_draw(variable) is KeptDraw.REPEATABLE
+        can_undo = is_unset(old) and self._rewinds_counters
+        return can_undo and self._attributes.variables.kept_draw(variable) is KeptDraw.REPEATABLE
 
     def _note_guards(self, changes: list[tuple[Variable, Any]]) -> None:
         for variable, value, may_count_faults in guards.interrupted(changes, one_sample=self._one_sample):

@@ -32,6 +32,7 @@ _CELL_CONTENTS = vars(CellType)["cell_contents"]
 _CONTAINERS = (dict, list, set, deque)
 _CONSTRUCTORS = ("__init__", "__post_init__", "__new__", "__setstate__")
 _SEEDING = re.compile("seed|random_state", re.IGNORECASE)
+_RESETS = re.compile("(?!_).*(epoch|reset|shuffle)")
 _EPOCHS = frozenset({"epoch", "epochs"})
 _TIME = _EPOCHS | {"call", "calls", "draws", "iter", "iterated", "iteration", "iterations", "iters", "passes"}
 _TIME |= {"seed", "step", "steps", "visits"}
@@ -200,6 +201,10 @@ class Variables:
 
     def has_other_writers(self, variable: Variable) -> bool:
         return len(self._writers.get(variable.name, ())) > 1
+
+    def is_reset_by_script(self, variable: Variable) -> bool:
+        """Whether a method such as `set_epoch` assigns it. The script may have called that already."""
+        return any(_RESETS.match(code.co_name) for code in self._writers.get(variable.name, ()))
 
     def _stands_alone(self, counter: Variable, has_changed: bool, has_grown: bool) -> bool:
         usage, words = self._usage(counter), words_of(counter)
