@@ -142,12 +142,16 @@ class TemplateLauncher:
             self.process.close()
 
 
-def _fork(process: Any) -> None:
-    # multiprocessing makes two pipes before it forks, and leaks the first if there is no room for the second.
+def _require_descriptors() -> None:
+    """Raise now if `Process.start` would run out of them midway. It would leak a pipe, or crash the fork server."""
     with contextlib.ExitStack() as probe:
-        for _ in range(2):
+        for _ in range(3):  # It needs two pipes, and a socket to reach a fork server.
             for end in os.pipe():
                 probe.callback(os.close, end)
+
+
+def _fork(process: Any) -> None:
+    _require_descriptors()
     with warnings.catch_warnings():
         # Python 3.12 warns that other threads may hold locks. The loader renews the dataset's locks in each worker.
         warnings.filterwarnings("ignore", "This process .* is multi-threaded", DeprecationWarning)
@@ -204,6 +208,7 @@ class SpawnLauncher:
             self._in_first_environment(),
             blocked({signal.SIGINT} if self._context.get_start_method() == "spawn" else set()),
         ):
+            _require_descriptors()
             process.start()
         return process  # type: ignore[no-any-return]
 

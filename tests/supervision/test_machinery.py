@@ -12,7 +12,7 @@ import torch
 from resilient_loader import DataLoader, options
 from resilient_loader.errors import WorkerError
 from resilient_loader.supervision import launchers
-from tests.support.faults import Faults, Indexed, is_gone, kill, stall, wait_for
+from tests.support.faults import Faults, Indexed, is_gone, kill, run_script, stall, wait_for
 
 
 def test_a_lock_that_dies_with_a_worker_is_an_error_and_no_hang(monkeypatch, tmp_path):
@@ -82,6 +82,40 @@ def test_a_shortage_of_descriptors_in_the_main_process_passes():
         assert resource.getrlimit(resource.RLIMIT_NOFILE) == limits
     finally:
         resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+
+
+SHORTAGES_UNDER_A_FORK_SERVER = """
+import contextlib, os, resource, signal
+from resilient_loader import DataLoader
+
+def end_shortage(event):
+    if "Too many open files" in event.message:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+
+if __name__ == "__main__":
+    import multiprocessing, psutil
+    multiprocessing.set_forkserver_preload(["resilient_loader"])
+    limits, servers = resource.getrlimit(resource.RLIMIT_NOFILE), set()
+    args = {"num_workers": 1, "multiprocessing_context": "forkserver", "on_event": end_shortage}
+    for spare in range(8):
+        batches = iter(DataLoader(range(20), None, **args))
+        head, worker = [next(batches)], psutil.Process(batches._workers[0].pid)
+        servers.add(worker.ppid())
+        with contextlib.ExitStack() as gaps:
+            highest = max(map(int, os.listdir("/proc/self/fd")))
+            while gaps.enter_context(open(os.devnull)).fileno() <= highest:
+                pass
+            resource.setrlimit(resource.RLIMIT_NOFILE, (highest + 2 + spare, limits[1]))
+            os.kill(worker.pid, signal.SIGKILL)
+            assert [*head, *batches] == list(range(20))
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+    print(len(servers))
+"""
+
+
+def test_a_shortage_of_descriptors_does_not_end_the_fork_server(tmp_path):
+    output, errors = run_script(tmp_path, SHORTAGES_UNDER_A_FORK_SERVER)
+    assert output.split() == ["1"] and "Too many open files" in errors and "Traceback" not in errors, errors
 
 
 def test_a_worker_that_is_stopped_twice_is_still_forked(tmp_path):
