@@ -76,12 +76,12 @@ def draw(seed):
         held=dice.choice([0, 0, 3, 1000]),
         torch_args=torch_args,
         our_args=our_args,
-        proxy_rates={}
-        if source == "memory"
-        else _draw_rates(dice, source, length // workers if kind == "stream" else 1),
     )
     thickness = 0.06 if context == "spawn" else dice.choice([0.5, 1, 1.5])  # a new interpreter costs seconds
     scenario = _vary(dice, scenario) if context == "fork" else scenario
+    if source != "memory":
+        replayed = length // max(scenario.torch_args["num_workers"], 1) if kind == "stream" else 1
+        scenario = replace(scenario, proxy_rates=_draw_rates(dice, source, replayed))
     if scenario.our_args["concurrency"] > 1:
         scenario.our_args.update(concurrency=dice.choice([3, "auto"]), hedge=dice.random() < 0.6)
     if not scenario.torch_args["num_workers"]:
