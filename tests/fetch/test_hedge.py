@@ -21,6 +21,8 @@ from resilient_loader import DataLoader, ordered, per_worker
 from resilient_loader.fetch import config
 from resilient_loader.fetch.map_style import hedging, steps
 from resilient_loader.fetch.map_style.hedge_policy import HedgePolicy
+from resilient_loader.fetch.map_style.race import RacingRun
+from resilient_loader.fetch.retrying.hook_lock import HookLock
 from resilient_loader.testing import FaultProxy
 from tests.support.faults import NO_FAULTS, Faults, Indexed, augment, corrupt, reset, run, wait_for
 from tests.support.store import payload
@@ -35,9 +37,14 @@ class Straggler:
 
     def __init__(self, folder, seconds=30):
         self._folder, self._seconds = folder, seconds
-        self.lag = Faults(folder, {SLOW: self._wait})
 
-    def _wait(self):
+    def lag(self, index):
+        if index != SLOW:
+            return
+        try:
+            os.mkfifo(self._folder / "begun")  # A file would count as the try's own effect, and settle the race.
+        except FileExistsError:
+            return
         deadline = time.monotonic() + self._seconds
         while not (self._folder / "released").exists() and time.monotonic() < deadline:
             time.sleep(0.01)
@@ -128,6 +135,46 @@ def test_a_hook_that_waits_for_the_slow_sample_does_not_keep_its_second_try_out(
     dataset = Indexed(COUNT, lambda index: straggler.lag(index) or fault(index) or index)
     assert read(dataset, reinit_fn=len, backoff=0)[0] == list(range(COUNT))
     assert time.monotonic() - began < 20
+
+
+def test_a_hook_that_waits_for_the_slow_sample_does_not_hold_up_an_earlier_batch(monkeypatch):
+    has_first, has_second, has_hook, exclusive = *(threading.Event() for _ in range(3)), HookLock.exclusive
+    gave_up = []
+
+    def fetch(index):
+        if index == SLOW and has_first.is_set():
+            has_second.set()
+        elif index == SLOW:
+            has_first.set()
+            gave_up.append(not has_second.wait(10))
+        elif index == SLOW + 1 and not has_hook.is_set() and has_first.wait(10):
+            reset()
+        return index
+
+    monkeypatch.setattr(HookLock, "exclusive", lambda *args: has_hook.set() or exclusive(*args))
+    samples = []
+    for batch in DataLoader(Indexed(COUNT, fetch), 8, collate_fn=list, reinit_fn=len, backoff=0, **OPTIONS):
+        samples += batch
+        if SLOW - 16 in batch:
+            assert has_hook.wait(10)
+    assert samples == list(range(COUNT)) and not any(gave_up)
+
+
+def test_an_older_sample_that_has_not_begun_does_not_hide_the_slow_one(monkeypatch):
+    tries, has_second, begin = itertools.count(), threading.Event(), RacingRun.read
+
+    def begin_late(run, source, index):  # as behind a hook that waits for the slow sample
+        assert index != SLOW - 1 or has_second.wait(10)
+        return begin(run, source, index)
+
+    def fetch(index):
+        if index == SLOW:
+            has_second.set() if next(tries) else has_second.wait(20)
+        return index
+
+    monkeypatch.setattr(RacingRun, "read", begin_late)
+    samples, hedged = read(Indexed(COUNT, fetch))
+    assert samples == list(range(COUNT)) and SLOW in hedged
 
 
 @pytest.mark.parametrize("how", ["open", "append", "folder"])

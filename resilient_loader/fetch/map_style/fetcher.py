@@ -118,8 +118,9 @@ class MapFetcher:
                 raise Fatal(request.failure_at(position).error)
         samples, count, losses = self._read(request, before)
         self._status_row[POSITION] = COLLATE
-        retrier = self._retrier
-        with retrier.hook_lock.shared(self._status_row) if retrier.has_threads else contextlib.nullcontext():
+        # A hook may be waiting for a slow sample of a later batch, which only this thread can hedge.
+        lock, has_threads = self._retrier.hook_lock, self._retrier.has_threads
+        with lock.shared(self._status_row, overtake=True) if has_threads else contextlib.nullcontext():
             batch = self._collate_fn(samples if self._config.batched else samples[0])
         return FetchedBatch(batch, len(request.indices), count, losses, self._executor.concurrency)
 

@@ -75,9 +75,9 @@ class Hedger:
             self._looked_at_losers = now
             self.end_lost_requests(_SILENCE_SECONDS)
         for race, candidate in self._candidates.copy().items():
-            if not (self._policy.allows(began := candidate.run.began or now, now) and self._pool.has_spare):
-                return
-            if steps.helper_wrote_since(race.began - _WRITING_SECONDS):
+            if not self._policy.allows(began := candidate.run.began or now, now):
+                continue  # It may be waiting for a hook, and the hook for a later sample.
+            if not self._pool.has_spare or steps.helper_wrote_since(race.began - _WRITING_SECONDS):
                 return
             race.is_contested = True  # From here on, an effect that `_is_safe` does not see settles the race.
             if self._candidates.pop(race, None) and self._is_safe(candidate.stamp) and race.winner is None:

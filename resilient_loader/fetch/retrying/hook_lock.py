@@ -33,10 +33,10 @@ class HookLock:
                 self._changed.notify_all()
 
     @contextlib.contextmanager
-    def shared(self, status_row: memoryview) -> Iterator[None]:
+    def shared(self, status_row: memoryview, *, overtake: bool = False) -> Iterator[None]:
         try:
             with watchdog_paused(status_row):
-                self.acquire_shared()
+                self.acquire_shared(overtake=overtake)
             yield
         finally:
             self.release_shared()
