@@ -5,6 +5,7 @@ import gc
 import io
 import pickle
 import random
+import signal
 import sqlite3
 import tarfile
 import threading
@@ -19,6 +20,7 @@ from torch.utils import data
 
 from resilient_loader import DataLoader, heartbeat, ordered, per_worker
 from resilient_loader.fetch.map_style import pacing
+from resilient_loader.fetch.retrying.hook_lock import HookLock
 from tests.support.faults import (
     NO_FAULTS,
     AugmentedStream,
@@ -302,6 +304,64 @@ def test_a_hook_does_not_run_under_the_collate_function(tmp_path):
         len(list(DataLoader(Indexed(8, lambda index: faults(index) or index), 4, collate_fn=collate, **options))) == 2
     )
     assert seen == [False]
+
+
+@pytest.mark.parametrize("on_error", ["raise", "skip"])
+@pytest.mark.parametrize("in_bulk", [False, True])
+def test_a_hook_does_not_run_under_a_batch_that_is_fetched_again(in_bulk, on_error, tmp_path, monkeypatch):
+    reading, seen, exclusive = threading.Event(), [], HookLock.exclusive
+    faults = Faults(tmp_path, {"collate": reset, 5: reset})
+
+    def is_main():
+        return threading.current_thread() is threading.main_thread()
+
+    def ask_during_the_read(*args):
+        assert is_main() or reading.wait(20)
+        return exclusive(*args)
+
+    def fetch(index):
+        if index == 2 and seen and is_main():
+            reading.set()
+            time.sleep(0.3)
+            reading.clear()
+        return faults(index) or index
+
+    class InBulk(Indexed):
+        def __getitems__(self, indices):
+            return list(map(fetch, indices))
+
+    def collate(samples):
+        return faults("collate") or samples
+
+    def hook(dataset):
+        seen.append(reading.is_set())
+
+    monkeypatch.setattr(HookLock, "exclusive", ask_during_the_read)
+    dataset = (InBulk if in_bulk else Indexed)(8, fetch)
+    loader = DataLoader(dataset, 4, collate_fn=collate, concurrency=8, backoff=0, reinit_fn=hook, on_error=on_error)
+    assert list(loader) == [[0, 1, 2, 3], [4, 5, 6, 7]]
+    assert seen == [False, False]
+
+
+def test_the_epoch_goes_on_after_ctrl_c_while_a_hook_waits(tmp_path, monkeypatch):
+    is_reading, has_hook, is_interrupted = (threading.Event() for _ in range(3))
+
+    def interrupt():
+        is_reading.set()
+        has_hook.wait(20)
+        time.sleep(0.2)
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        is_interrupted.wait(20)
+
+    faults = Faults(tmp_path, {"collate": lambda: is_reading.wait(20) and reset(), 5: interrupt})
+    exclusive, options = HookLock.exclusive, {"concurrency": 8, "backoff": 0, "reinit_fn": len}
+    monkeypatch.setattr(HookLock, "exclusive", lambda *args: has_hook.set() or exclusive(*args))
+    dataset = Indexed(8, lambda index: faults(index) or index)
+    batches = iter(DataLoader(dataset, 4, collate_fn=lambda samples: faults("collate") or samples, **options))
+    with pytest.raises(KeyboardInterrupt):
+        next(batches)
+    is_interrupted.set()
+    assert list(batches) == [[0, 1, 2, 3], [4, 5, 6, 7]]
 
 
 def test_threads_end_although_the_dataset_catches_every_error():

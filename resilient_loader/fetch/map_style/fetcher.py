@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
@@ -118,9 +117,7 @@ class MapFetcher:
                 raise Fatal(request.failure_at(position).error)
         samples, count, losses = self._read(request, before)
         self._status_row[POSITION] = COLLATE
-        # A hook may be waiting for a slow sample of a later batch, which only this thread can hedge.
-        lock, has_threads = self._retrier.hook_lock, self._retrier.has_threads
-        with lock.shared(self._status_row, overtake=True) if has_threads else contextlib.nullcontext():
+        with self._retrier.hooks_kept_out(self._status_row):
             batch = self._collate_fn(samples if self._config.batched else samples[0])
         return FetchedBatch(batch, len(request.indices), count, losses, self._executor.concurrency)
 
@@ -174,7 +171,8 @@ class BulkFetcher(MapFetcher):
     def _read_together(self, request: BatchRequest, indices: Any, before: RewindPoint) -> Any:
         def read() -> Any:
             self._status_row[POSITION] = WHOLE_BATCH
-            return WholeBatches(self._dataset_state.dataset)[indices]
+            with self._retrier.hooks_kept_out(self._status_row):
+                return WholeBatches(self._dataset_state.dataset)[indices]
 
         try:
             return read()
@@ -190,7 +188,8 @@ class BulkFetcher(MapFetcher):
                 for position, index in enumerate(request.indices):
                     try:
                         self._status_row[POSITION] = position
-                        self._dataset_state.dataset.__getitems__([index])
+                        with self._retrier.hooks_kept_out(self._status_row):
+                            self._dataset_state.dataset.__getitems__([index])
                     except Exception as error:
                         if type(error) is type(failure.error):
                             return request.label(position)

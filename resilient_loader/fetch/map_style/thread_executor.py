@@ -25,7 +25,8 @@ from resilient_loader.fetch.map_style.rng_turns import RngTurns, ThreadedRun
 from resilient_loader.fetch.map_style.sample import SampleFetcher, SampleRun
 from resilient_loader.fetch.map_style.thread_pool import FetchThreadPool
 from resilient_loader.fetch.retrying.retrier import Retrier
-from resilient_loader.fetch.state.rewind import RewindPoint
+from resilient_loader.fetch.state.attribute_state import AttributeState
+from resilient_loader.fetch.state.rewind import RewindPoint, take_snapshot
 from resilient_loader.resources import per_worker
 from resilient_loader.retry.transient import THROTTLING_STATUSES
 from resilient_loader.transport.status import FINISHED_A_SAMPLE, IDLE, POSITION, TASK, WHOLE_BATCH, StatusPage
@@ -49,11 +50,23 @@ class _Job(NamedTuple):
     future: Future[Any]
 
 
+class _CallersRun(SampleRun):
+    """The attempts at a sample on the caller's thread, while those of later batches may fail and run the hooks."""
+
+    def __init__(self, status_row: memoryview, attributes: AttributeState, retrier: Retrier) -> None:
+        super().__init__(status_row, attributes, take_snapshot(attributes))
+        self._retrier = retrier
+
+    def read(self, source: Any, index: Any) -> Any:
+        with self._retrier.hooks_kept_out(self.status_row):
+            return source[index]
+
+
 class ThreadExecutor:
     """Runs samples on a pool of threads, across batch boundaries, from the moment that they are submitted.
 
-    A batch that must be fetched one sample at a time, or a second time, goes to `serial`. So do all while "auto" sees
-    no use for threads. With `in_bulk`, each thread reads a whole batch.
+    A batch that must be fetched one sample at a time goes to `serial`. So do all while "auto" sees no use for threads.
+    A second fetch of a batch is on the caller's thread too. With `in_bulk`, each thread reads a whole batch.
     """
 
     def __init__(
@@ -118,7 +131,9 @@ class ThreadExecutor:
             return self._gather(self._current.futures)
         if is_first_run and self._is_timed and self._is_first_batch:
             return self._run_until_threads_help(request)
-        return self._serial.run(request, before)
+        if self._current is None:
+            return self._serial.run(request, before)
+        return (self._samples.fetch(request, position, self.new_run()) for position in range(len(request.indices)))
 
     def run_in_bulk(self, read: Callable[[], Any]) -> Any:
         is_first_run, self._gathered = not self._gathered, True
@@ -128,7 +143,7 @@ class ThreadExecutor:
         return samples
 
     def new_run(self) -> SampleRun:
-        return self._serial.new_run()
+        return _CallersRun(self._status_row, self._serial.attributes, self._retrier)
 
     def end(self, request: BatchRequest) -> None:
         if (batch := self._current) is None:

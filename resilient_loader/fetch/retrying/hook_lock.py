@@ -18,18 +18,18 @@ class HookLock:
     def __init__(self) -> None:
         self._changed = threading.Condition()
         self._readers: set[int] = set()
-        self._has_writer = False
+        self._writer: int | None = None
 
     def acquire_shared(self, *, overtake: bool = False) -> None:
         """With `overtake`, it passes a hook that is still waiting, perhaps for the very sample that this will end."""
         with self._changed:
-            self._changed.wait_for(lambda: not self._has_writer or (overtake and self._readers))
+            self._changed.wait_for(lambda: self._writer is None or (overtake and self._readers))
             self._readers.add(threading.get_ident())
 
     def release_shared(self, thread: int | None = None) -> None:
         with self._changed:
             self._readers.discard(thread or threading.get_ident())
-            if self._has_writer:
+            if self._writer is not None:
                 self._changed.notify_all()
 
     @contextlib.contextmanager
@@ -43,13 +43,14 @@ class HookLock:
 
     @contextlib.contextmanager
     def exclusive(self, status_row: memoryview) -> Iterator[None]:
-        with watchdog_paused(status_row), self._changed:
-            self._changed.wait_for(lambda: not self._has_writer)
-            self._has_writer = True
-            self._changed.wait_for(lambda: not self._readers)
-        try:
+        try:  # Ctrl-C may come in either wait.
+            with watchdog_paused(status_row), self._changed:
+                self._changed.wait_for(lambda: self._writer is None)
+                self._writer = threading.get_ident()
+                self._changed.wait_for(lambda: not self._readers)
             yield
         finally:
             with self._changed:
-                self._has_writer = False
-                self._changed.notify_all()
+                if self._writer == threading.get_ident():
+                    self._writer = None
+                    self._changed.notify_all()

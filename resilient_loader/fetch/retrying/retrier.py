@@ -124,6 +124,10 @@ class Retrier:
             return False
         return self.effects.allows_restart(error, graph)
 
+    def hooks_kept_out(self, status_row: memoryview) -> contextlib.AbstractContextManager[None]:
+        """For the thread that gathers the batches. It overtakes, since only it can hedge what a hook waits for."""
+        return self.hook_lock.shared(status_row, overtake=True) if self.has_threads else contextlib.nullcontext()
+
     def run_hooks(self, hooks: list[Hook]) -> None:
         try:
             with reopening():
