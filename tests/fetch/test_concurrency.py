@@ -343,7 +343,9 @@ def test_a_hook_does_not_run_under_a_batch_that_is_fetched_again(in_bulk, on_err
     assert seen == [False, False]
 
 
-def test_the_epoch_goes_on_after_ctrl_c_while_a_hook_waits(tmp_path, monkeypatch):
+def test_the_epoch_goes_on_after_ctrl_c_while_a_hook_waits(tmp_path, monkeypatch, request):
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs ignore it
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, handler))
     is_reading, has_hook, is_interrupted = (threading.Event() for _ in range(3))
 
     def interrupt():
