@@ -303,7 +303,8 @@ class StreamFetcher:
         """With no sample to check a new start by, a stream that may have used something up must repeat itself."""
         if rollback.reads_a_queue:
             raise self._replay_error(_FROM_A_QUEUE)
-        while doubtful and not StartTrial(self._source, self._attributes, epoch_start).repeats_after(rollback):
+        trial = StartTrial(self._source, self._attributes, epoch_start)
+        while doubtful and not trial.repeats_after(rollback, in_new_process=self._untouched):
             if not self._attributes.end_trial():
                 raise self._replay_error("does not start again when it is iterated again")
 
@@ -330,6 +331,8 @@ class StreamFetcher:
             doubtful = self._rollback is not None and rollback.shares_a_source
             with random_state.preserved():
                 self._with_retries(lambda: self._check_start_repeats(rollback, epoch_start, doubtful=doubtful))
+                if doubtful:  # The trial has moved the stream's own generators and counters.
+                    self._with_retries(lambda: self._attributes.rewind(epoch_start, epoch_start, counters=True))
         if self._progress.counts_epochs:  # This copy of the dataset has missed an epoch, so it repeats that.
             if not self._progress.batches:
                 raise self._replay_error(_COUNTS_EPOCHS)
