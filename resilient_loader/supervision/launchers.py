@@ -12,6 +12,7 @@ import signal
 import socket
 import subprocess
 import sys
+import threading
 import warnings
 from collections.abc import Iterator
 from typing import Any, Protocol
@@ -39,6 +40,12 @@ _INTERPRETER_MAIN = (
     "import json, sys; sys.path[:], arguments = json.loads(sys.argv[1]); "
     "from resilient_loader.worker.main import serve_in_interpreter; serve_in_interpreter(*arguments)"
 )
+
+# `Popen` reads a pipe until the new program has closed it. A fork made meanwhile by another thread, as of a template,
+# would keep that pipe open for as long as it lives. So every fork waits for this lock.
+_no_forks = threading.RLock()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_no_forks.acquire, after_in_parent=_no_forks.release, after_in_child=_no_forks.release)
 
 
 class TemplateGone(Exception):
@@ -266,7 +273,7 @@ class InterpreterLauncher:
         variables, cwd = self._environment.variables, self._environment.existing_directory
         # Inheriting keeps the variables that a C library has set, which `os.environ` does not show.
         env = None if variables == current_variables() else variables
-        with blocked({signal.SIGINT}):
+        with _no_forks, blocked({signal.SIGINT}):
             popen = subprocess.Popen(command, stdin=subprocess.DEVNULL, pass_fds=passed, env=env, cwd=cwd)
         return InterpreterProcess(popen)
 

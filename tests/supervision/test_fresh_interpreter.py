@@ -5,6 +5,7 @@ import decimal
 import multiprocessing
 import os
 import random
+import signal
 import sys
 import threading
 
@@ -71,6 +72,28 @@ def test_the_main_process_vouches_for_a_fresh_interpreter_and_is_left_as_it_was(
         assert run(deadlocking(dataset := Ratios())) == expected
     assert "starts in a fresh interpreter" in caplog.text and "nothing gives a sample" not in caplog.text
     assert (dataset.calls, dataset.seen, dataset.generator.random()) == (0, [], Ratios().generator.random())
+
+
+@pytest.mark.timeout(60)
+def test_another_threads_fork_does_not_hold_up_a_fresh_interpreter(monkeypatch):
+    bystander = multiprocessing.get_context("fork").Process(target=signal.pause)
+    forker, pipe = threading.Thread(target=bystander.start), os.pipe
+
+    def pipe_then_fork():
+        ends = pipe()
+        if sys._getframe(1).f_globals["__name__"] == "subprocess" and forker.ident is None:
+            forker.start()
+            forker.join(1)  # It cannot end yet if the loader holds forks back.
+        return ends
+
+    expected = run(data.DataLoader(Ratios(), 2, num_workers=1))
+    monkeypatch.setattr(os, "pipe", pipe_then_fork)
+    try:
+        assert run(deadlocking(Ratios())) == expected
+        wait_for(bystander.is_alive)
+    finally:
+        bystander.kill()
+        bystander.join()
 
 
 @pytest.mark.parametrize("kind", [Ratios, RatioStream])
