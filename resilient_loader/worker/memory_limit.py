@@ -15,7 +15,10 @@ class MemoryLimit:
         self._limit = limit
         self._process = psutil.Process(os.getpid()) if limit else None
         # gVisor calls every page private, even those of the main process. Only the growth is known there.
-        self._at_start = linux.anonymous_bytes() if limit and linux.hides_shared_pages() else None
+        self._at_start: int | None = None
+        if limit and linux.hides_shared_pages():
+            linux.release_freed_memory()  # Released later, the main process's free heap would hide as much growth.
+            self._at_start = linux.anonymous_bytes()
         self._shared = 0  # resident bytes that were not private, when last measured
         self._next_measurement = 0.0
         self.was_within = False
