@@ -18,7 +18,7 @@ from resilient_loader.supervision.outputs import ReceivedResult
 from resilient_loader.supervision.pool import WorkerPool
 from resilient_loader.supervision.process_handles import Process
 from resilient_loader.supervision.scheduler import Scheduler
-from resilient_loader.transport.batches import pack, unpack
+from resilient_loader.transport.batches import pack_indices, unpack
 from resilient_loader.transport.exceptions import unpack_error
 from resilient_loader.transport.messages import Task, WorkerState
 
@@ -90,7 +90,7 @@ class MultiProcessIterator(BaseIterator):
         item, spares = self.next_indices()
         if item is END:
             return False
-        indices = pack((item, spares))
+        indices = pack_indices(item, spares)
         number, worker = self._scheduler.assign()
         if number == self._scheduler.first:
             self._first_item = item

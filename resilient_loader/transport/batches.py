@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import io
+import itertools
 import operator
 import os
 import pickle
@@ -17,7 +18,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from resilient_loader.compat import cpython, torch_internals
+from resilient_loader.compat import cpython
 from resilient_loader.transport.buffers import MIN_SHARED_BYTES, Buffer, BufferPool, view_of
 from resilient_loader.transport.class_refs import class_reference
 from resilient_loader.transport.descriptors import Descriptor, max_per_batch
@@ -25,12 +26,20 @@ from resilient_loader.transport.messages import Payload
 
 _PROTOCOL = pickle.DEFAULT_PROTOCOL  # as in torch's loader: it decides an array's byte order and whether it is writable
 
+_PLAIN_INDICES = frozenset({int, str, type(None)})
 _DUP_FD = getattr(resource_sharer, "DupFd", None)  # Windows has none.
 
 # `ctypes.memmove` lets go of the GIL, and getting that back from another thread takes longer than a small copy.
 _copy_with_gil: Any = ctypes.PYFUNCTYPE(None, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_size_t)(
     ctypes.cast(ctypes.memmove, ctypes.c_void_p).value or 0
 )
+
+_DTYPES = {str(dtype): dtype for dtype in vars(torch).values() if type(dtype) is torch.dtype}
+_DTYPE_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
+
+# A storage in a pickle: a list of its bytes, or of its position among the shared buffers. Tensors that share a storage
+# share the list, and the first to be loaded puts the storage there. Each global that a pickle names costs an import.
+_StorageRef = list[Any]
 
 _unpacking = threading.local()
 
@@ -72,6 +81,13 @@ def pack(value: object) -> Payload:
     return Payload(pickle_batch(value, None).data)
 
 
+def pack_indices(item: Any, spares: Sequence[Any]) -> Payload:
+    """`pack((item, spares))`, but quick for the usual list of numbers, or of a stream's Nones."""
+    if type(item) is list and _PLAIN_INDICES.issuperset(map(type, itertools.chain(item, spares))):
+        return Payload(pickle.dumps((item, spares)))
+    return pack((item, spares))
+
+
 def dumps_without_descriptors(value: object) -> bytes:
     """A pickle that can be loaded any number of times. Raises TypeError if `value` holds a socket or the like."""
     file = io.BytesIO()
@@ -88,39 +104,7 @@ def unpack(packed: Payload, storages: Sequence[torch.UntypedStorage] = ()) -> An
         _unpacking.storages = ()
 
 
-class DirectCollation:
-    """While it is entered, `default_collate` stacks large tensors straight into the pool's buffers.
-
-    It takes the place of torch's rule for tensors, for a worker's whole life: that rule makes a file for every tensor.
-    """
-
-    def __init__(self, buffer_pool: BufferPool | None) -> None:
-        self._buffer_pool = buffer_pool
-        self._thread: int | None = None
-        rule = torch_internals.collate_functions.get(torch.Tensor)
-        if rule is torch_internals.collate_tensors or isinstance(getattr(rule, "__self__", None), DirectCollation):
-            torch_internals.collate_functions[torch.Tensor] = self._stack
-
-    def __enter__(self) -> None:
-        self._thread = threading.get_ident()
-
-    def __exit__(self, *exc_info: object) -> None:
-        self._thread = None
-
-    def _stack(self, batch: Sequence[torch.Tensor], *, collate_fn_map: Any = None) -> Any:
-        first = batch[0]
-        if not _is_dense(first):
-            return torch_internals.collate_tensors(batch, collate_fn_map=collate_fn_map)
-        shape, size = (len(batch), *first.shape), len(batch) * first.nbytes
-        # As in torch's workers, the batch takes the dtype of its first sample.
-        if size >= MIN_SHARED_BYTES and self._buffer_pool is not None and self._thread == threading.get_ident():
-            out = first.new_empty(0).set_(self._buffer_pool.allocate(size), 0, shape)  # type: ignore[call-overload]
-        else:
-            out = first.new_empty(shape)
-        return torch.stack(batch, out=out)  # type: ignore[arg-type]
-
-
-def _is_dense(tensor: torch.Tensor) -> bool:
+def is_dense(tensor: torch.Tensor) -> bool:
     return tensor.is_cpu and tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_quantized)
 
 
@@ -132,7 +116,7 @@ def _is_small_view(tensor: torch.Tensor) -> bool:
 def _reduce_special_tensor(tensor: torch.Tensor) -> Any:
     """A subclass, or a tensor that requires grad, is pickled by its own rule. A small view is cloned first."""
     has_data = type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
-    if not (has_data and tensor.is_leaf and _is_dense(tensor) and _is_small_view(tensor)):
+    if not (has_data and tensor.is_leaf and is_dense(tensor) and _is_small_view(tensor)):
         return NotImplemented
     copy = tensor.as_subclass(torch.Tensor).detach().clone().as_subclass(type(tensor))
     vars(copy.requires_grad_(tensor.requires_grad)).update(vars(tensor))
@@ -148,6 +132,7 @@ class _BatchPickler(pickle.Pickler):
         self.buffers: list[tuple[Buffer, int]] = []
         self.reserved: list[torch.UntypedStorage] = []
         self.descriptors: list[Descriptor] = []
+        self._storage_refs: dict[torch.UntypedStorage, _StorageRef] = {}
 
     def reducer_override(self, obj: Any) -> Any:
         cls = type(obj)
@@ -167,37 +152,40 @@ class _BatchPickler(pickle.Pickler):
         if issubclass(cls, torch.Tensor):
             return _reduce_special_tensor(obj)
         if cls is torch.UntypedStorage and obj.device.type == "cpu":
-            return self._reduce_storage(obj)
+            return _load_storage, (self._refer_to(obj),)
         if cls is np.ndarray and self._buffer_pool and obj.nbytes >= MIN_SHARED_BYTES:
             plain = obj.dtype.isnative and not obj.dtype.hasobject  # a pickle may swap bytes, which torch needs
             return self._reduce_array(obj, self._buffer_pool) if plain else NotImplemented
         if cls is _DUP_FD and self._buffer_pool and len(self.descriptors) < max_per_batch():
             self.descriptors.append(Descriptor(obj.detach()))
-            return _shared_storage, (-len(self.descriptors),)
+            return _load_storage, ([-len(self.descriptors)],)
         if issubclass(cls, type):
             return class_reference(obj) or NotImplemented
         return NotImplemented
 
     def _reduce_tensor(self, tensor: torch.Tensor) -> Any:
-        if tensor.is_quantized:
-            return tensor.__reduce_ex__(_PROTOCOL)
-        if not _is_dense(tensor):
-            return NotImplemented
+        if not is_dense(tensor):
+            return tensor.__reduce_ex__(_PROTOCOL) if tensor.is_quantized else NotImplemented
         if _is_small_view(tensor) or tensor.is_conj() or tensor.is_neg():
             tensor = tensor.clone()
-        layout = tensor.dtype, tensor.storage_offset(), tuple(tensor.shape), tensor.stride()
-        return _rebuild_tensor, (tensor.untyped_storage(), *layout)
+        layout = _DTYPE_NAMES[tensor.dtype], tensor.storage_offset(), tuple(tensor.shape), tensor.stride()
+        return _load_tensor, (self._refer_to(tensor.untyped_storage()), *layout)
 
-    def _reduce_storage(self, storage: torch.UntypedStorage) -> Any:
+    def _refer_to(self, storage: torch.UntypedStorage) -> _StorageRef:
+        if storage not in self._storage_refs:
+            self._storage_refs[storage] = [self._place(storage)]
+        return self._storage_refs[storage]
+
+    def _place(self, storage: torch.UntypedStorage) -> bytes | int:
         size = storage.nbytes()
         if size < MIN_SHARED_BYTES or self._buffer_pool is None:
-            return _inline_storage, (ctypes.string_at(storage.data_ptr(), size) if size else b"",)
+            return ctypes.string_at(storage.data_ptr(), size) if size else b""
         buffer = self._buffer_pool.buffer_of(storage)
         if buffer is None:
             buffer, view = self._buffer_pool.copy_in(storage)
             self.reserved.append(view)
         self.buffers.append((buffer, size))
-        return _shared_storage, (len(self.buffers) - 1,)
+        return len(self.buffers) - 1
 
     def _reduce_array(self, array: np.ndarray[Any, Any], buffer_pool: BufferPool) -> Any:
         layout = array.shape, array.dtype, "F" if array.flags.fnc else "C"
@@ -217,10 +205,19 @@ class _SelfContainedPickler(_BatchPickler):
         return super().reducer_override(obj)
 
 
-def _rebuild_tensor(
-    storage: torch.UntypedStorage, dtype: torch.dtype, offset: int, shape: tuple[int, ...], stride: tuple[int, ...]
+def _load_tensor(
+    storage: _StorageRef, dtype: str, offset: int, shape: tuple[int, ...], stride: tuple[int, ...]
 ) -> torch.Tensor:
-    return torch.empty(0, dtype=dtype, device="cpu").set_(storage, offset, shape, stride)
+    return torch.empty(0, dtype=_DTYPES[dtype], device="cpu").set_(_load_storage(storage), offset, shape, stride)
+
+
+def _load_storage(ref: _StorageRef) -> Any:
+    """The storage, or the `Descriptor` at a negative position."""
+    if type(ref[0]) is int:
+        return _unpacking.storages[ref[0]]
+    if type(ref[0]) is bytes:
+        ref[0] = _inline_storage(ref[0])
+    return ref[0]
 
 
 def _move_to_gpu(tensor: torch.Tensor, device: int, cls: type, requires_grad: bool) -> torch.Tensor:
@@ -233,9 +230,7 @@ def _move_to_gpu(tensor: torch.Tensor, device: int, cls: type, requires_grad: bo
 def _rebuild_array(
     storage: torch.UntypedStorage, shape: tuple[int, ...], dtype: Any, order: Any
 ) -> np.ndarray[Any, Any]:
-    return np.ndarray(
-        shape, dtype, _rebuild_tensor(storage, torch.uint8, 0, (storage.nbytes(),), (1,)).numpy(), order=order
-    )
+    return np.ndarray(shape, dtype, torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage).numpy(), order=order)
 
 
 def _private_array(storage: torch.UntypedStorage, *layout: Any) -> np.ndarray[Any, Any]:
@@ -249,8 +244,3 @@ def _inline_storage(data: bytes) -> torch.UntypedStorage:
         return storage
     _copy_with_gil(storage.data_ptr(), data, len(data))
     return view_of(storage, len(data))
-
-
-def _shared_storage(position: int) -> torch.UntypedStorage:
-    storage: torch.UntypedStorage = _unpacking.storages[position]
-    return storage

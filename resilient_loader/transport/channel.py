@@ -258,9 +258,11 @@ class EarlyWrite:
 
     def attempt(self) -> bool:
         """Write as much as the socket takes now, and say whether that was all."""
-        with contextlib.suppress(OSError):
+        try:
             # Sent and noted within one call into C, so that no signal handler runs in between.
             self._written.extend(map(self._channel.socket.send, [self._data], [_NO_SIGPIPE]))
+        except OSError:
+            return False
         return self._written == [len(self._data)]
 
     def post_rest(self) -> None:

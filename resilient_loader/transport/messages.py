@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 from resilient_loader.events import Kind
@@ -60,6 +61,8 @@ class WorkerState(NamedTuple):
     unsaved: tuple[Payload, ...] = ()  # the indices of the batches that were fetched after all the above was taken
 
     def changes_since(self, earlier: WorkerState) -> dict[str, Any]:
+        if self == earlier:
+            return {}
         return {name: new for name, new, old in zip(self._fields, self, earlier, strict=True) if new != old}
 
 
@@ -81,6 +84,10 @@ class Payload(NamedTuple):
 
     data: bytes
     buffers: tuple[tuple[int | bytes, int], ...] = ()
+
+    @property
+    def shared_bytes(self) -> int:
+        return sum(map(itemgetter(1), self.buffers))
 
 
 # From the main process.

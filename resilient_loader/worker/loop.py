@@ -12,7 +12,7 @@ from typing import Any
 from resilient_loader import random_state
 from resilient_loader.compat import linux, torch_internals
 from resilient_loader.errors import ResourceError, annotate, describe
-from resilient_loader.fetch.batch import BatchRequest, WorkLabel, list_indices
+from resilient_loader.fetch.batch import BatchRequest, FetchedBatch, WorkLabel, list_indices
 from resilient_loader.fetch.config import FetchConfig, UserObjects
 from resilient_loader.fetch.fetcher import Fetcher
 from resilient_loader.fetch.pipeline import build_fetcher
@@ -30,10 +30,12 @@ from resilient_loader.retry.policy import Failure
 from resilient_loader.transport import batches
 from resilient_loader.transport.buffers import BufferPool
 from resilient_loader.transport.channel import Channel
+from resilient_loader.transport.collation import DirectCollation
 from resilient_loader.transport.exceptions import pack_error
 from resilient_loader.transport.messages import (
     Advice,
     FreeMemory,
+    Payload,
     ReleaseBuffers,
     RestartRequest,
     Task,
@@ -80,7 +82,7 @@ class Worker:
         self._dataset_state = DatasetState(self._dataset)
         self._unapplied: deque[ReleaseBuffers] = deque()  # read, perhaps by another thread
         self._buffer_pool = BufferPool(channel.send_descriptor, self._releases) if config.shares_buffers else None
-        self._collation = batches.DirectCollation(self._buffer_pool)
+        self._collation = DirectCollation(self._buffer_pool)
         self._memory_limit = MemoryLimit(config.options.max_worker_memory)
         self.profiler = Profiler(in_worker=True)
         self._observations = Observations(self._dataset, config, self._id)
@@ -218,29 +220,38 @@ class Worker:
         return result
 
     def _run_task(self, task: Task, request: BatchRequest | Exception, fetcher: Fetcher) -> TaskResult:
-        result = TaskResult(task.number, {})
         self.profiler.begin(is_first=task.epoch != self._epoch)
         try:
             if isinstance(request, Exception):
                 raise request
             self._follow_epoch(task, fetcher)
-            if (fetched := fetcher.fetch(request)) is not None:
-                batch = batches.export_buffers(fetched.batch, self._buffer_pool)
-                result = result._replace(
-                    batch=batch, tried=fetched.tried, samples=fetched.samples, losses=fetched.losses
-                )
-                if fetched.concurrency:
-                    result = result._replace(concurrency=fetched.concurrency)
+            if (fetched := fetcher.fetch(request)) is None:
+                return self._without_batch(task, fetcher)
+            batch = batches.export_buffers(fetched.batch, self._buffer_pool)
         except Exception as error:
-            result = result._replace(error=self._pack_error(error), tried=len(getattr(request, "indices", ())))
-        shared_bytes = sum(size for _, size in result.batch.buffers) if result.batch else 0
-        return result._replace(
-            changes=self._state_changes(fetcher),
-            dropped_buffers=self._buffer_pool.trim(shared_bytes) if self._buffer_pool else (),
-            over_memory_limit=self._check_memory() if result.batch else 0,
-            timings=self._timings(result.samples) if result.batch and self.profiler.is_timing else None,
+            failure = self._pack_error(error)
+        else:
+            return self._with_batch(task, fetcher, fetched, batch)
+        return self._without_batch(task, fetcher)._replace(error=failure, tried=len(getattr(request, "indices", ())))
+
+    def _with_batch(self, task: Task, fetcher: Fetcher, fetched: FetchedBatch, batch: Payload) -> TaskResult:
+        return TaskResult(
+            task.number,
+            self._state_changes(fetcher),
+            batch,
+            tried=fetched.tried,
+            samples=fetched.samples,
+            losses=fetched.losses,
+            dropped_buffers=self._buffer_pool.trim(batch.shared_bytes) if self._buffer_pool else (),
+            over_memory_limit=self._check_memory(),
+            timings=self._timings(fetched.samples) if self.profiler.is_timing else None,
             ready_at=time.perf_counter(),
+            concurrency=fetched.concurrency,
         )
+
+    def _without_batch(self, task: Task, fetcher: Fetcher) -> TaskResult:
+        changes = self._state_changes(fetcher)
+        return TaskResult(task.number, changes, dropped_buffers=self._buffer_pool.trim(0) if self._buffer_pool else ())
 
     def _timings(self, samples: int) -> Timings:
         return self._observations.add_to(self.profiler.finish(samples))

@@ -5,6 +5,7 @@ import pickle
 import threading
 
 import numpy as np
+import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -72,6 +73,25 @@ def test_batches_survive_the_trip_and_kept_ones_survive_the_later_trips(plan):
         if release := buffer_map.take_released():
             buffer_pool.release(release)
     assert all(same(*pair) for pair in kept)
+
+
+@pytest.mark.parametrize("length", [0, 8, MIN_SHARED_BYTES])
+def test_tensors_that_share_a_storage_still_do_after_the_trip(length):
+    buffer_map = BufferMap()
+    buffer_pool = BufferPool(lambda buffer, fd: buffer_map.add(buffer, os.dup(fd)))
+    whole, equal = torch.zeros(length), torch.zeros(length)
+    batch = whole, whole[1:], whole.view(torch.int32), torch.nn.Parameter(whole), equal
+    packed = batches.export_buffers(batches.pickle_batch(batch, buffer_pool), buffer_pool)
+    whole, *views, equal = batches.unpack(packed, [buffer_map.storage_for(*entry) for entry in packed.buffers])
+    whole.fill_(1)
+    assert [int(view.count_nonzero()) for view in (*views, equal)] == [max(length - 1, 0), length, length, 0]
+
+
+@pytest.mark.parametrize("item", [[1, 2], [None], ["a", 1], [torch.tensor(3), 4], [np.int64(5)], (6, 7), 8])
+@pytest.mark.parametrize("spares", [(), (9,), (torch.tensor([10]),)])
+def test_indices_survive_the_trip(item, spares):
+    arrived = batches.unpack(batches.pack_indices(item, spares))
+    assert same(arrived, (item, spares))
 
 
 class NeedsKeywords(Exception):
