@@ -102,7 +102,7 @@ class RestartPolicy:
         if self.attempts:
             self.attempts = tuple(work for work in self.attempts if work.task > task.number)
         for counts in (self._restart_counts, self._stalls):
-            for unit in [unit for unit in counts if unit.task <= task.number]:
+            for unit in [unit for unit in counts if unit.task <= task.number] if counts else ():
                 del counts[unit]
 
     def task(self, number: int) -> Task | None:

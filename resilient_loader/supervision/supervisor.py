@@ -156,9 +156,9 @@ class Supervisor:
             self._stop_workers()
 
     def _supervise(self) -> None:
-        last_tick, ticks = time.monotonic(), 0
+        last_tick, ticks, timeout = time.monotonic(), 0, 0.0
         while not self._stopping:
-            ready = self._selector.select(min(slot.poll_timeout for slot in self.slots))
+            ready = self._selector.select(timeout)
             with self._awake:
                 self._run_commands()  # These come first, because a result may be that of a task written early.
                 self._read_channels(ready)
@@ -166,8 +166,7 @@ class Supervisor:
                     last_tick, ticks = last_tick + elapsed, ticks + 1
                     self._check_health(elapsed, measure_memory=ticks % _TICKS_PER_MEMORY_CHECK == 0)
                     self._free_memory_if_idle()
-                self._poll_slots()
-                self._launch_workers()
+                timeout = self._advance_slots()
                 self._flush_channels()
 
     def _finish_stack_dumps(self) -> None:
@@ -200,11 +199,19 @@ class Supervisor:
         for slot in self.slots if time.monotonic() >= self._idle_at else ():
             slot.free_memory()
 
-    def _poll_slots(self) -> None:
-        for slot in self.slots:
+    def _advance_slots(self) -> float:
+        """Move on the slots that are not running. Returns the longest that this thread may then sleep."""
+        timeout, running = TICK, SlotState.RUNNING
+        slots = [slot for slot in self.slots if slot.state is not running]
+        for slot in slots:
             slot.poll()
         if self._discarded:
             self._reap_discarded()
+        for slot in slots:
+            if not self._stopping:
+                slot.launch_if_needed()
+            timeout = min(timeout, slot.poll_timeout)
+        return timeout
 
     def _discard(self, backup: WorkerProcess) -> None:
         self._discarded.append(backup)
@@ -216,11 +223,6 @@ class Supervisor:
             self._discarded.remove(backup)
             backup.close()
         return not self._discarded
-
-    def _launch_workers(self) -> None:
-        for slot in self.slots:
-            if not self._stopping:
-                slot.launch_if_needed()
 
     def _flush_channels(self) -> None:
         """Send what fits. Watch every channel for messages, and for room only where something is left to send."""
