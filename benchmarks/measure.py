@@ -5,16 +5,19 @@ from __future__ import annotations
 import contextlib
 import multiprocessing
 import os
+import re
 import resource
 import signal
 import statistics
 import time
 import traceback
 import zlib
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
-from typing import Any, TypeVar
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import psutil
@@ -162,30 +165,41 @@ def _runs_in(group: int, pid: int) -> bool:
         return False
 
 
+class Weight(NamedTuple):
+    """Bytes of memory."""
+
+    total: int
+    mapped: int
+    """Without the shared memory that no process has mapped, such as torch's batches on their way to the loop."""
+
+
 class Scales:
     """Made just before a run's fork. In the run, it weighs what the run's processes have added since."""
 
     def __init__(self) -> None:
         self._origin = psutil.Process()
-        self._before = _proportional_size([self._origin])
-        self.peak = 0
+        self._before = _weigh([self._origin])
+        self.peak = Weight(0, 0)
 
     def weighing(self, batches: Iterable[T], count: int) -> Iterator[T]:
         """Holds the loop up at each eighth of the epoch, while the loader prefetches. Never time such a run."""
         stops = {count * eighth // 8 for eighth in range(1, 8)}
         for number, batch in enumerate(batches, 1):
             if number in stops:
-                self.peak = max(self.peak, self.added())
+                self.peak = Weight._make(map(max, self.peak, self.added()))
             yield batch
 
-    def added(self) -> int:
+    def added(self) -> Weight:
         this = psutil.Process()
-        return _proportional_size([self._origin, this, *this.children(recursive=True)]) - self._before
+        now = _weigh([self._origin, this, *this.children(recursive=True)])
+        return Weight(now.total - self._before.total, now.mapped - self._before.mapped)
 
 
-def _proportional_size(processes: list[psutil.Process]) -> int:
-    total = 0
+def _weigh(processes: list[psutil.Process]) -> Weight:
+    """The processes' proportional set size. The total has the machine's shared memory in place of their part of it."""
+    sizes: Counter[str] = Counter()
     for process in processes:
-        with contextlib.suppress(psutil.Error):
-            total += process.memory_full_info().pss
-    return total
+        with contextlib.suppress(OSError):
+            rollup = Path(f"/proc/{process.pid}/smaps_rollup").read_text()
+            sizes.update({name: 1024 * int(size) for name, size in re.findall(r"(Pss\w*): +(\d+)", rollup)})
+    return Weight(sizes["Pss"] - sizes["Pss_Shmem"] + psutil.virtual_memory().shared, sizes["Pss"])

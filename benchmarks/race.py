@@ -11,7 +11,7 @@ import numpy as np
 
 from benchmarks.datasets import Samples
 from benchmarks.loaders import Contender
-from benchmarks.measure import RunFailed, Scales, Spread, Timing, apart, checksums, time_epoch
+from benchmarks.measure import RunFailed, Scales, Spread, Timing, Weight, apart, checksums, time_epoch
 from benchmarks.training import Training
 
 
@@ -40,7 +40,7 @@ class Race:
 class Entry:
     contender: Contender
     size: int
-    memory: int
+    memory: Weight
     timings: list[Timing] = field(default_factory=list)
 
     def spread(self, measure: str, unit: float = 1) -> Spread:
@@ -72,11 +72,11 @@ def _read_serially(race: Race, size: int) -> dict[int, int]:
     return checksums(dataset[index] for index in range(size))
 
 
-def _check(race: Race, contender: Contender, truth: Callable[[int], dict[int, int]]) -> int:
+def _check(race: Race, contender: Contender, truth: Callable[[int], dict[int, int]]) -> Weight:
     """Compare every byte with what the dataset gives without a loader. Returns the run's peak memory."""
     size, scales = race.size_for(min(race.checked_share, contender.share)), Scales()
 
-    def read() -> tuple[dict[int, int], int]:
+    def read() -> tuple[dict[int, int], Weight]:
         batches = contender.load(_dataset(race, contender, size), race.batch_size)
         return checksums(scales.weighing(batches, size // race.batch_size)), scales.peak
 

@@ -66,7 +66,8 @@ def table(head: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
 
 
 def race_table(entries: Sequence[Entry]) -> str:
-    head = ["Loader", "Samples/s", "Ratio", "Once running", "First batch, ms", "CPU, µs a sample", "Added memory, MB"]
+    head = ["Loader", "Samples/s", "Ratio", "Once running", "First batch, ms", "CPU, µs a sample"]
+    head += ["Added memory, MB", "Mapped, MB"]
     rows = [
         [
             entry.contender.name + (f" ({entry.size:,} samples)" if entry.size != entries[0].size else ""),
@@ -75,7 +76,7 @@ def race_table(entries: Sequence[Entry]) -> str:
             f"{entry.spread('running_rate').median:,.0f}",
             f"{entry.spread('first_batch', 1e-3):,.0f}",
             f"{entry.spread('cpu_per_sample', 1e-6).median:,.1f}",
-            f"{entry.memory / 1e6:,.0f}",
+            *(f"{size / 1e6:,.0f}" for size in entry.memory),
         ]
         for entry in entries
     ]

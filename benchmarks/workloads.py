@@ -146,7 +146,7 @@ def idle(setup: Setup) -> Section:
         for loader in loaders:
             deque(loader, maxlen=0)
         time.sleep(_IDLE_SECONDS)
-        return scales.added()
+        return scales.added().total
 
     contenders = [make(2, persistent_workers=True) for make in (ours, stock)]
     mine, theirs = (apart(partial(weigh, contender, Scales())) for contender in contenders)
@@ -187,9 +187,8 @@ def _throughput(setup: Setup, plan: Race, target: float | None = None, memory: f
 
 
 def _memory_goal(entries: list[Entry], at_most: float) -> Goal:
-    return Goal(
-        "added memory against torch's", Spread.of([entries[0].memory / entries[1].memory]), "x", at_most=at_most
-    )
+    ratio = entries[0].memory.total / entries[1].memory.total
+    return Goal("added memory against torch's", Spread.of([ratio]), "x", at_most=at_most)
 
 
 def _caption(plan: Race, entries: list[Entry]) -> str:
