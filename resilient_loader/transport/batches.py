@@ -113,13 +113,23 @@ def _is_small_view(tensor: torch.Tensor) -> bool:
     return tensor.untyped_storage().nbytes() > 2 * tensor.nbytes + 1024
 
 
+def _compact(tensor: torch.Tensor) -> torch.Tensor:
+    """A clone. Some dtypes, such as `uint4`, have no copying of their own."""
+    if tensor.itemsize == 1:
+        return tensor.view(torch.uint8).clone().view(tensor.dtype)
+    return tensor.clone()
+
+
 def _reduce_special_tensor(tensor: torch.Tensor) -> Any:
     """A subclass, or a tensor that requires grad, is pickled by its own rule. A small view is cloned first."""
     has_data = type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
     if not (has_data and tensor.is_leaf and is_dense(tensor) and _is_small_view(tensor)):
         return NotImplemented
-    copy = tensor.as_subclass(torch.Tensor).detach().clone().as_subclass(type(tensor))
-    vars(copy.requires_grad_(tensor.requires_grad)).update(vars(tensor))
+    with torch.no_grad():
+        copy = _compact(tensor.as_subclass(torch.Tensor)).as_subclass(type(tensor))
+    vars(copy).update(vars(tensor))  # first, because a subclass's `__torch_function__` may need them
+    if tensor.requires_grad:
+        copy.requires_grad_()
     return operator.getitem, ([copy], 0)
 
 
@@ -167,7 +177,7 @@ class _BatchPickler(pickle.Pickler):
         if not is_dense(tensor):
             return tensor.__reduce_ex__(_PROTOCOL) if tensor.is_quantized else NotImplemented
         if _is_small_view(tensor) or tensor.is_conj() or tensor.is_neg():
-            tensor = tensor.clone()
+            tensor = _compact(tensor)
         layout = _DTYPE_NAMES[tensor.dtype], tensor.storage_offset(), tuple(tensor.shape), tensor.stride()
         return _load_tensor, (self._refer_to(tensor.untyped_storage()), *layout)
 

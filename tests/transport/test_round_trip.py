@@ -94,6 +94,31 @@ def test_indices_survive_the_trip(item, spares):
     assert same(arrived, (item, spares))
 
 
+class Boxes(torch.Tensor):
+    """Like torchvision's, it reads its attributes in every operation."""
+
+    @classmethod
+    def __torch_function__(cls, func, types, args=(), kwargs=None):
+        if func is torch.Tensor.requires_grad_:
+            assert args[0].format
+        return super().__torch_function__(func, types, args, kwargs)
+
+
+@pytest.mark.parametrize("requires_grad", [False, True])
+def test_a_small_view_of_a_subclass_keeps_the_attributes_that_it_needs(requires_grad):
+    boxes = torch.arange(4000.0)[4:8].as_subclass(Boxes)
+    boxes.format = "XYXY"
+    arrived = batches.unpack(batches.pack(boxes.requires_grad_(requires_grad)))
+    assert (type(arrived), arrived.format, arrived.requires_grad) == (Boxes, "XYXY", requires_grad)
+    assert arrived.tolist() == [4, 5, 6, 7] and arrived.untyped_storage().nbytes() == 16
+
+
+@pytest.mark.parametrize("dtype", [torch.uint4, torch.bool])
+def test_a_small_view_of_any_dtype_survives_the_trip(dtype):
+    arrived = batches.unpack(batches.pack((torch.arange(4000) % 2).byte().view(dtype)[1:10:3]))
+    assert (arrived.dtype, arrived.view(torch.uint8).tolist()) == (dtype, [1, 0, 1])
+
+
 class NeedsKeywords(Exception):
     def __init__(self, *args, code=None):
         assert code is not None
