@@ -13,6 +13,7 @@ from torch.utils import data
 
 from resilient_loader import DataLoader, StatefulDataLoader
 from resilient_loader.errors import ReplayError
+from resilient_loader.fetch.streams import held_samples
 from tests.support.faults import NO_FAULTS, Faults, StatefulStream, kill, plain, reset
 from tests.support.resuming import rest_of, saved_after
 
@@ -173,6 +174,20 @@ COMPLETE = {
     "a mix": lambda faults: Mix(iter, 25, faults),
     "a buffer in the state": SavesItsBuffer,
 }
+
+
+def test_the_next_shard_is_not_read_again_for_every_snapshot(monkeypatch):
+    def rows(shards):
+        for shard in shards:
+            yield from shard["rows"]
+
+    read, checksum_of = [], held_samples.checksum_of
+    monkeypatch.setattr(held_samples, "checksum_of", lambda value: read.append(value) or checksum_of(value))
+    iterator = rows([{"rows": range(100)} for _ in range(3)])
+    held = held_samples.HeldSamples(iterator)
+    for _ in iterator:
+        held.checksums()
+    assert 2 <= len(read) <= 3
 
 
 @pytest.mark.parametrize("how", RECOVERIES)

@@ -62,12 +62,19 @@ class _Watched:
     has_changed: bool = False
     is_buffer: bool = False  # items have left it
     checksum: int | None = None
+    index: int = 0  # of the item that `checksum` is of
 
     def look_again(self) -> None:
         length, probes = len(self.container), _probe(self.container)
         if length != self.length or probes != self.probes:
             self.is_buffer |= length <= self.length
             self.length, self.probes, self.has_changed, self.checksum = length, probes, True, None
+
+    def checksum_at(self, index: int) -> int:
+        """It is kept until the container changes: the item may be a whole shard."""
+        if self.checksum is None or index != self.index:
+            self.checksum, self.index = _checksum_at(self.container, index), index
+        return self.checksum
 
 
 class HeldSamples:
@@ -89,13 +96,12 @@ class HeldSamples:
                 watched.look_again()
             self._watched[key] = watched = watched or _Watched(container, len(container), _probe(container))
             if key in positions:
-                samples.add(_checksum_at(container, positions[key]))
+                samples.add(watched.checksum_at(positions[key]))
             elif _counts(watched, place):
-                if watched.checksum is None:
-                    watched.checksum = _checksum_at(container, -1 if place in (_Place.DATASET, _Place.HELPER) else 0)
-                (sets if type(container) is set else samples).add(watched.checksum)
+                checksum = watched.checksum_at(-1 if place in (_Place.DATASET, _Place.HELPER) else 0)
+                (sets if type(container) is set else samples).add(checksum)
                 if watched.is_buffer and type(container) in _LISTS:
-                    buffers.add(watched.checksum)
+                    buffers.add(checksum)
         return HeldChecksums._make(tuple(sorted(checksums - {0})) for checksums in (samples, buffers, sets))
 
     def has_kept(self, at_load: HeldChecksums, now: HeldChecksums, saved_state: object) -> bool:
