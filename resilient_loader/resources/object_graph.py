@@ -134,6 +134,12 @@ class ObjectGraph:
         return list(self._seen.values())
 
     @property
+    def shards_put_aside(self) -> list[Any]:
+        """The items of long lists of datasets that have no node."""
+        of_datasets = (chunk for chunk, classes in self._put_aside if any(issubclass(it, Dataset) for it in classes))
+        return [item for chunk in of_datasets for item in chunk.items]
+
+    @property
     def has_all_datasets(self) -> bool:
         """False if the walk has reached one of its bounds."""
         return self._visits_left > 0 and not self._has_cut_a_list

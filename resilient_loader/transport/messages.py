@@ -165,6 +165,7 @@ class RestartRequest(NamedTuple):
     position: int
     gave_up: bool  # or else the work is to be tried again
     attempts: tuple[Attempts, ...]
+    one_at_a_time: bool = False  # The pending tasks must not be fetched on threads again.
 
 
 class UnpicklingFailed(NamedTuple):

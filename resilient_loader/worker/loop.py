@@ -96,7 +96,9 @@ class Worker:
             self._serve(inheritance)
         except NeedsNewWorker as need:
             error, attempts = self._pack_error(need.error), self._attempts.to_carry()
-            self._channel.send(RestartRequest(need.reason, error, *need.stamp, need.gave_up, attempts))
+            self._channel.send(
+                RestartRequest(need.reason, error, *need.stamp, need.gave_up, attempts, need.one_at_a_time)
+            )
 
     def _serve(self, inheritance: Inheritance | None) -> None:
         self._status_row[POSITION] = SETUP

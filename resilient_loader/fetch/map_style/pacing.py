@@ -13,6 +13,7 @@ from resilient_loader.fetch.map_style import steps
 from resilient_loader.fetch.map_style.thread_pool import FetchThreadPool
 from resilient_loader.fetch.map_style.tuning import ConcurrencyTuner
 from resilient_loader.fetch.retrying.retrier import Retrier
+from resilient_loader.resources.effects.tracker import NeedsNewWorker
 from resilient_loader.resources.pending_requests import stack_of
 from resilient_loader.resources.thread_safety import stays_at_one
 from resilient_loader.retry.policy import Fatal
@@ -64,18 +65,25 @@ class Pacer:
         if self._is_first_alone:
             if not self._may_join and (seconds := self._patience_left()):
                 return seconds
-            self._threads_can_share()
+            if not self._threads_can_share() and not self._tuner:
+                return _PATIENCE
             self._is_first_alone = False
         if self._limit != self.level:
             self._set_limit(self.level)
         return None
 
-    def check_periodically(self) -> None:
-        """Before a batch from the threads is delivered."""
+    def check_handles(self) -> None:
+        """Before a batch from the threads, or its error, is delivered."""
         try:
             if not self._is_refused:
-                self._retrier.thread_safety.check_periodically()
+                self._retrier.thread_safety.check_changes()
         except ValueError as refusal:
+            effects = self._retrier.effects
+            # The threads may have damaged the handle, or have stored what they misread.
+            if self._tuner and not effects.requests.has_side_effects and self._retrier.may_be_replaced(refusal):
+                self._retrier.report(Advice(*stays_at_one(refusal)))
+                reason = "its threads may have shared a handle that the dataset has just opened"
+                raise NeedsNewWorker(refusal, reason, effects.stamp(), gave_up=False, one_at_a_time=True) from None
             raise Fatal(refusal) from None
 
     def on_step(self, event: str) -> None:
@@ -120,14 +128,14 @@ class Pacer:
     def _threads_can_share(self) -> bool:
         """Widen the pools. Under "auto", a refusal is no error as long as only one sample has run at a time."""
         try:
-            self._retrier.thread_safety.check()
+            self._retrier.thread_safety.check_changes()
         except ValueError as refusal:
             if self._tuner:
                 self._is_refused = True
                 self._retrier.report(Advice(*stays_at_one(refusal)))
             elif not self._limit:
                 raise
-            return False  # For a given number, `check_periodically` raises.
+            return False  # For a given number, `check_handles` raises.
         return True
 
     def _set_limit(self, limit: int) -> None:

@@ -214,9 +214,13 @@ class ThreadExecutor:
     def _gather(self, futures: list[Future[Any]]) -> Iterator[Any]:
         self._status_row[POSITION] = IDLE  # the watchdog judges the threads that this one waits for
         self._look_after_threads(0)
-        yield from map(self._result_of, futures)
+        try:
+            yield from map(self._result_of, futures)
+        except Exception:
+            self._pacer.check_handles()  # A race on one may be the cause.
+            raise
         self._turns.check_draws()
-        self._pacer.check_periodically()
+        self._pacer.check_handles()
 
     def _result_of(self, future: Future[Any]) -> Any:
         """It waits in C. Ctrl-C inside the wait of `Future.result` can come out as an error about a lock."""

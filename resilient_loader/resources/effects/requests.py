@@ -69,6 +69,10 @@ class RequestLog:
         if len(self._side_effects) > _REMEMBERED:
             self._side_effects = dict.fromkeys(list(self._side_effects)[_REMEMBERED // 2 :])
 
+    @property
+    def has_side_effects(self) -> bool:
+        return bool(self._side_effects)
+
     def had_side_effect(self, stamp: Stamp) -> bool:
         return stamp in self._side_effects
 

@@ -28,8 +28,11 @@ from resilient_loader.transport.status import IS_POLLING, POSITION, TASK, Status
 class NeedsNewWorker(BaseException):
     """Only a new process can go on after `error`. Not an Exception, so that no handler keeps it back."""
 
-    def __init__(self, error: BaseException, reason: str, stamp: Stamp, *, gave_up: bool) -> None:
-        self.error, self.reason, self.stamp, self.gave_up = error, reason, stamp, gave_up
+    def __init__(
+        self, error: BaseException, reason: str, stamp: Stamp, *, gave_up: bool, one_at_a_time: bool = False
+    ) -> None:
+        self.error, self.reason, self.stamp = error, reason, stamp
+        self.gave_up, self.one_at_a_time = gave_up, one_at_a_time
 
 
 class _Current(threading.local):

@@ -1,0 +1,60 @@
+"""A DuckDB connection keeps one query's result at a time, so threads need a cursor each, or a lock."""
+
+import threading
+import time
+
+import pytest
+import torch
+
+from resilient_loader import DataLoader
+
+duckdb = pytest.importorskip("duckdb")
+
+
+class Rows:
+    connection = None
+
+    def __len__(self):
+        return 64
+
+    def __getitem__(self, index):
+        self.connection = self.connection or duckdb.connect(config={"threads": 1})
+        time.sleep(0.01)  # the download
+        return self.query(index)
+
+
+class OnTheConnection(Rows):
+    def query(self, index):
+        return self.connection.execute("select ?", [index]).fetchone()[0]
+
+
+class OnCursors(Rows):
+    def query(self, index):
+        return self.connection.cursor().execute("select ?", [index]).fetchone()[0]
+
+
+class UnderALock(OnTheConnection):
+    lock = threading.Lock()
+
+    def query(self, index):
+        with self.lock:
+            return super().query(index)
+
+
+def epoch(dataset, concurrency):
+    return torch.cat(list(DataLoader(dataset, 8, num_workers=1, concurrency=concurrency))).tolist()
+
+
+def test_a_shared_connection_is_refused():
+    with pytest.raises(ValueError, match=r"dataset\.connection is a DuckDBPyConnection"):
+        epoch(OnTheConnection(), 8)
+
+
+def test_auto_stays_at_one(caplog):
+    assert epoch(OnTheConnection(), "auto") == list(range(64))
+    assert "stays at one" in caplog.text
+
+
+@pytest.mark.parametrize("cls", [OnCursors, UnderALock])
+def test_a_connection_that_is_used_with_care_is_allowed(cls):
+    assert epoch(cls(), 8) == list(range(64))
