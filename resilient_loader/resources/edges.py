@@ -38,8 +38,8 @@ SCALARS = frozenset({bool, bytes, complex, float, int, str, type(None)})
 _OPAQUE = (torch.Tensor, np.ndarray, np.generic, *GENERATORS)
 _OPAQUE_PACKAGES = frozenset({"logging", "pandas", "pyarrow", "typing"})
 COLLECTIONS = (list, tuple, set, frozenset, deque)
-_CACHED_FUNCTION = type(functools.cache(int))
-CODE = (ModuleType, type, FunctionType, FrameType, MethodType, BuiltinMethodType, property, _CACHED_FUNCTION)
+CACHED_FUNCTION = type(functools.cache(int))
+CODE = (ModuleType, type, FunctionType, FrameType, MethodType, BuiltinMethodType, property, CACHED_FUNCTION)
 _MAX_ATTRIBUTES = 10_000
 
 Edge = tuple[str, object, object, object]  # a step of the path, the object there, its holder, and its key in that
@@ -163,7 +163,7 @@ def attribute_edges(obj: Any, is_followed: IsFollowed = is_user_module) -> Itera
         yield "", getattr(obj, "__func__", None), None, None
     elif cls is property:
         yield "", obj.fget, None, None
-    elif cls is _CACHED_FUNCTION:
+    elif cls is CACHED_FUNCTION:
         yield from (("()", held, None, None) for held in gc.get_referents(obj)[:MAX_ITEMS_READ])
     else:
         yield from _instance_edges(obj, layout)
@@ -205,7 +205,7 @@ def _code_edges(code: CodeType, namespace: dict[str, Any], is_followed: IsFollow
     """The globals that followed code names: in its own module, and in the followed modules that it names."""
     if not is_followed(namespace.get("__name__")):
         return
-    names = _names(code)
+    names = names_in(code)
     imported = [attributes_of(sys.modules[name]) for name in names if name in sys.modules and is_followed(name)]
     modules = [namespace, *imported]
     for module in modules:
@@ -218,8 +218,8 @@ def _code_edges(code: CodeType, namespace: dict[str, Any], is_followed: IsFollow
 
 
 @functools.lru_cache(maxsize=8192)
-def _names(code: CodeType) -> list[str]:
-    return [*code.co_names, *(name for inner in code.co_consts if type(inner) is CodeType for name in _names(inner))]
+def names_in(code: CodeType) -> list[str]:
+    return [*code.co_names, *(name for inner in code.co_consts if type(inner) is CodeType for name in names_in(inner))]
 
 
 def _globals(namespace: dict[str, Any], names: Iterable[str], include_code: bool = True) -> Iterator[Edge]:

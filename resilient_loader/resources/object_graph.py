@@ -71,6 +71,11 @@ class Node:
             ancestor = ancestor.parent
         return "".join(reversed(steps))
 
+    @property
+    def is_shared(self) -> bool:
+        """Whether several threads can get at it, with no client in between."""
+        return not self.in_handle and not self.is_per_thread
+
     def child(self, obj: object, step: str, width: int | None) -> Node:
         """`width` is given for an item of a large container."""
         child = Node(obj, step, self, deferred=self.deferred or width is not None, width=width or self.width)
@@ -103,13 +108,16 @@ class ObjectGraph:
     """The objects that can be reached from some named roots, as they are when the graph is made.
 
     `handles` has those with an adapter, `hooked` those with a `reinit_resources` method, and `generators` the random
-    number generators. Any process or thread may make one. The objects in `stop_at` are not entered.
+    number generators. Any process or thread may make one. The objects in `stop_at` are not entered. Of a large
+    container, at most `width` items are read.
 
         graph = ObjectGraph({"dataset": dataset})
         [node.path for node in graph.handles]  # ["dataset.session", "dataset.index.file"]
     """
 
-    def __init__(self, roots: Mapping[str, object], stop_at: Iterable[object] = ()) -> None:
+    def __init__(
+        self, roots: Mapping[str, object], stop_at: Iterable[object] = (), width: int = MAX_ITEMS_READ
+    ) -> None:
         self.handles: list[Node] = []
         self.hooked: list[Node] = []
         self.generators: list[Node] = []
@@ -126,6 +134,8 @@ class ObjectGraph:
         self._visits_left = _MAX_VISITS
         self._has_cut_a_list = False
         self._enqueue(None, [(name, obj, None, None) for name, obj in roots.items()])
+        for root in self._queue:
+            root.width = width
         self._walk()
 
     @property

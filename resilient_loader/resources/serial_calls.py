@@ -1,7 +1,7 @@
 """Let one thread at a time into the library calls that change a shared object's settings and then use them.
 
-A Hugging Face tokenizer sets its truncation and padding for each call, so threads would get each other's lengths. The
-classes are patched, because a lock on the instance would keep it from being pickled.
+A fast Hugging Face tokenizer sets its truncation and padding for each call, so threads would get each other's lengths.
+The classes are patched, because a lock on the instance would keep it from being pickled.
 """
 
 from __future__ import annotations
@@ -13,9 +13,8 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-_ENCODERS = ("_encode_plus", "_batch_encode_plus")
+_ENCODERS = ("__call__", "_encode_plus", "_batch_encode_plus")
 _CALLS = (
-    ("transformers.tokenization_utils_base", "PreTrainedTokenizerBase", ("__call__",)),
     ("transformers.tokenization_utils_fast", "PreTrainedTokenizerFast", _ENCODERS),  # before transformers 5
     ("transformers.tokenization_utils_tokenizers", "TokenizersBackend", _ENCODERS),
 )
@@ -30,7 +29,7 @@ def serialize_loaded_libraries() -> None:
     for module, name, methods in _CALLS:
         cls = getattr(sys.modules.get(module), name, None)
         for method in methods if isinstance(cls, type) else ():
-            if (function := vars(cls).get(method)) and not hasattr(function, "_resilient_serial"):
+            if (function := getattr(cls, method, None)) and not hasattr(function, "_resilient_serial"):
                 setattr(cls, method, _serial(function))
 
 

@@ -10,13 +10,11 @@ import subprocess
 import time
 from collections.abc import Mapping
 from multiprocessing.synchronize import Lock, RLock
-from types import FunctionType
 from typing import Any
 
-from resilient_loader.compat import bytecode
 from resilient_loader.resources import per_worker
-from resilient_loader.resources.attachments import Attachments
-from resilient_loader.resources.edges import is_user_module
+from resilient_loader.resources.attachments import MAX_LENGTH, Attachments
+from resilient_loader.resources.cursors import cursors_in, shared_cursor
 from resilient_loader.resources.file_offsets import Warn
 from resilient_loader.resources.isolation import connection_of
 from resilient_loader.resources.manager import call_adapter, waits_on_processes
@@ -24,8 +22,7 @@ from resilient_loader.resources.object_graph import Node, ObjectGraph
 from resilient_loader.resources.serial_calls import serialize_loaded_libraries
 
 _WALKING_SHARE = 0.02  # of the time, at most, goes into walks for which there is no cause
-# With more new objects than both of these, one walk costs less than looking through them for each batch.
-_FEW_NEW_OBJECTS, _NEW_SHARE = 256, 0.02
+_FEW_REFERENCES = 4096  # Looking at this many takes 0.2 ms.
 
 
 class ThreadSafety:
@@ -37,55 +34,68 @@ class ThreadSafety:
 
     def __init__(self, roots: Mapping[str, Any], threads: int, warn: Warn) -> None:
         self._roots, self._threads, self._warn = roots, threads, warn
-        self._attachments: Attachments | None = None  # None unless the latest walk has passed
+        self._attachments: Attachments | None = None  # of the latest walk that has passed
         self._next_walk = 0.0
+        self._allowance = 0.0  # seconds for looking through new objects, after which a walk would have cost less
+        self._clients: list[tuple[per_worker.PerWorker, int]] = []  # each with the id of the client that was walked
         self._buffers: list[Node] = []
         self._positions: dict[str, int] = {}
         self.unrepeatable: str | None = None  # what the dataset uses that no sample may use twice at once
 
     def check(self) -> None:
         """Enlarge every pool to the number of threads. Raises ValueError for a handle that threads cannot share."""
-        self._attachments, began = None, time.thread_time()
+        self._next_walk, began = 0.0, time.thread_time()
         serialize_loaded_libraries()
-        graph = ObjectGraph({"dataset": self._roots["dataset"]})
-        graph.follow_installed_datasets()
-        attachments = Attachments(graph)
-        self._widen(graph)
+        graphs = [ObjectGraph({"dataset": self._roots["dataset"]}, width=MAX_LENGTH)]
+        proxies = [node.obj for node in graphs[0].instances(per_worker.PerWorker)]
+        clients = list(map(per_worker.shared_client, proxies))
+        graphs += map(_graph_of, clients)
+        self._clients = list(zip(proxies, map(id, clients), strict=True))
         self._widen(ObjectGraph(self._roots, stop_at=[self._roots["dataset"]]))
-        refuse_thread_unsafe(graph, self._warn)
-        self._note_unrepeatable(graph)
-        self._buffers = _buffers(graph)
+        for graph in graphs:
+            self._check_graph(graph)
+        if cursor := shared_cursor(graphs):
+            raise _refusal(cursor)
+        self._buffers = _buffers(graphs[0])
         self._refuse_moving_buffers()
-        for node in graph.instances(per_worker.PerWorker):
-            self.check_client(per_worker.shared_client(node.obj), per_thread=False)
-        self._attachments = attachments
-        self._next_walk = time.monotonic() + (time.thread_time() - began) / _WALKING_SHARE
+        self._attachments, self._allowance = Attachments(graphs), time.thread_time() - began
+        self._next_walk = time.monotonic() + self._allowance / _WALKING_SHARE
 
-    def check_changes(self) -> None:
-        """As `check`, but without a walk if nothing that calls for one has been attached to the dataset."""
-        if self._attachments is None or time.monotonic() > self._next_walk or self._has_news(self._attachments):
+    def check_changes(self, *, has_opened: bool) -> None:
+        """As `check`, but mostly without a walk. `has_opened`: a recent sample has opened a file or a connection."""
+        has_new_client = any(id(per_worker.shared_client(proxy)) != walked for proxy, walked in self._clients)
+        is_due = time.monotonic() > self._next_walk or self._allowance < 0
+        if has_new_client or is_due or self.sees_new_handle(has_opened=has_opened):
             self.check()
         else:
             serialize_loaded_libraries()
             self._refuse_moving_buffers()
 
-    def _has_news(self, attachments: Attachments) -> bool:
-        if not (new := attachments.new_objects()):
+    def sees_new_handle(self, *, has_opened: bool) -> bool:
+        """Whether one that calls for a walk has appeared. In a large dataset, it looks only if `has_opened`."""
+        attachments = self._attachments
+        if attachments is None or not (has_opened or len(attachments) <= _FEW_REFERENCES):
             return False
-        if len(new) > max(_FEW_NEW_OBJECTS, _NEW_SHARE * len(attachments)):
-            return True
+        new, began = attachments.new_objects(), time.thread_time()
+        if not new:
+            return False
         graph = ObjectGraph({f"new{number}": obj for number, obj in enumerate(new)}, stop_at=[self._roots["dataset"]])
+        self._allowance -= time.thread_time() - began
         pools = [node for node in graph.handles if node.adapter and node.adapter.widen]
-        return bool(pools or _thread_unsafe(graph, self._warn) or _cursors(graph) or _unrepeatable(graph)) or any(
-            type(obj) is io.BytesIO for obj in new
-        )
+        found = pools or _thread_unsafe(graph, self._warn) or _unrepeatable(graph) or cursors_in(graph)
+        return bool(found) or not graph.has_all_datasets
 
     def check_client(self, client: object, per_thread: bool) -> None:
         """Check a client that a `per_worker` factory has just built."""
-        self._note_unrepeatable(graph := ObjectGraph({"per_worker(...)": client}))
-        if not per_thread:
-            self._widen(graph)
-            refuse_thread_unsafe(graph, self._warn)
+        if per_thread:
+            self._note_unrepeatable(_graph_of(client))
+        else:
+            self._check_graph(_graph_of(client))
+
+    def _check_graph(self, graph: ObjectGraph) -> None:
+        self._widen(graph)
+        refuse_thread_unsafe(graph, self._warn)
+        self._note_unrepeatable(graph)
 
     def _note_unrepeatable(self, graph: ObjectGraph) -> None:
         if node := _unrepeatable(graph):
@@ -105,42 +115,21 @@ class ThreadSafety:
 
 def refuse_thread_unsafe(graph: ObjectGraph, warn: Warn) -> None:
     graph.follow_installed_datasets()
-    if node := _thread_unsafe(graph, warn) or _shared_cursor(graph):
+    if node := _thread_unsafe(graph, warn):
         raise _refusal(node)
 
 
-def _is_shared(node: Node) -> bool:
-    return not node.in_handle and not node.is_per_thread
+def _graph_of(client: object) -> ObjectGraph:
+    return ObjectGraph({"per_worker(...)": client})
 
 
 def _thread_unsafe(graph: ObjectGraph, warn: Warn) -> Node | None:
-    return next((it for it in graph.handles if _is_shared(it) and call_adapter(it, "thread_unsafe", warn)), None)
+    return next((it for it in graph.handles if it.is_shared and call_adapter(it, "thread_unsafe", warn)), None)
 
 
 def _buffers(graph: ObjectGraph) -> list[Node]:
     """The in-memory files. One that lies in a container is left out, because it may serve a single sample."""
-    return [node for node in graph.instances((io.BytesIO, mmap.mmap)) if _is_shared(node) and "[" not in node.path]
-
-
-def _cursors(graph: ObjectGraph) -> list[Node]:
-    """Libraries' objects that keep a query's result for a later `fetchone`, as DuckDB's connection does."""
-    classes = {id(type(node.obj)): type(node.obj) for node in graph.nodes}.items()
-    cursors = {
-        key
-        for key, cls in classes
-        if any("fetchone" in vars(base) and not is_user_module(base.__module__) for base in cls.__mro__)
-    }
-    return [node for node in graph.nodes if id(type(node.obj)) in cursors and _is_shared(node)]
-
-
-def _shared_cursor(graph: ObjectGraph) -> Node | None:
-    """One on which the dataset's code runs queries, with neither a lock nor a `cursor()` for each."""
-    if not (cursors := _cursors(graph)):
-        return None
-    codes = [node.obj.__code__ for node in graph.nodes if type(node.obj) is FunctionType]
-    names = {name for code in codes for inner in bytecode.nested(code) for name in inner.co_names}
-    has_lock = any(_is_shared(node) and node.adapter and node.adapter.held for node in graph.handles)
-    return cursors[0] if "execute" in names and "cursor" not in names and not has_lock else None
+    return [node for node in graph.instances((io.BytesIO, mmap.mmap)) if node.is_shared and "[" not in node.path]
 
 
 def _unrepeatable(graph: ObjectGraph) -> Node | None:

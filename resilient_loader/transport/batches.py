@@ -115,7 +115,7 @@ def _is_small_view(tensor: torch.Tensor) -> bool:
 
 def _compact(tensor: torch.Tensor) -> torch.Tensor:
     """A clone. Some dtypes, such as `uint4`, have no copying of their own."""
-    if tensor.itemsize == 1:
+    if tensor.itemsize == 1 and not tensor.is_neg():
         return tensor.view(torch.uint8).clone().view(tensor.dtype)
     return tensor.clone()
 

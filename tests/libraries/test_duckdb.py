@@ -41,6 +41,18 @@ class UnderALock(OnTheConnection):
             return super().query(index)
 
 
+class OnlyForTheIndex(Rows):
+    def __init__(self):
+        self.connection = duckdb.connect(config={"threads": 1})
+        self.index = self.read_index()
+
+    def read_index(self):
+        return self.connection.execute("select * from range(64)").fetchall()
+
+    def query(self, index):
+        return self.index[index][0]
+
+
 def epoch(dataset, concurrency):
     return torch.cat(list(DataLoader(dataset, 8, num_workers=1, concurrency=concurrency))).tolist()
 
@@ -52,9 +64,10 @@ def test_a_shared_connection_is_refused():
 
 def test_auto_stays_at_one(caplog):
     assert epoch(OnTheConnection(), "auto") == list(range(64))
-    assert "stays at one" in caplog.text
+    assert "stays at one" in caplog.text and "dataset.connection is a DuckDBPyConnection" in caplog.text
 
 
-@pytest.mark.parametrize("cls", [OnCursors, UnderALock])
-def test_a_connection_that_is_used_with_care_is_allowed(cls):
-    assert epoch(cls(), 8) == list(range(64))
+@pytest.mark.parametrize("cls", [OnCursors, UnderALock, OnlyForTheIndex])
+def test_a_connection_that_is_used_with_care_gets_threads(cls, caplog):
+    assert epoch(cls(), "auto") == list(range(64))
+    assert "stays at one" not in caplog.text

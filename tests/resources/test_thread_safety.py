@@ -12,8 +12,8 @@ import pytest
 import torch
 from torch.utils.data import ConcatDataset, Dataset
 
-from resilient_loader import DataLoader
-from resilient_loader.resources import thread_safety
+from resilient_loader import DataLoader, per_worker
+from resilient_loader.resources import attachments, thread_safety
 from tests.support.faults import Indexed
 from tests.support.slow_server import SlowServer
 
@@ -86,8 +86,14 @@ class LateReader:
 
     def __init__(self, path, first, keep):
         self.path, self.first, self.keep = path, first, keep
-        self.file, self.slots, self.by_name, self.cached = None, [None], {"a": None}, functools.lru_cache(2)(open)
+        self.file, self.slots, self.by_name, self.cached = (
+            None,
+            [None] * 2000,
+            {"a": None},
+            functools.lru_cache(2)(open),
+        )
         self.inner = types.SimpleNamespace(file=None)
+        self.client = per_worker(lambda: types.SimpleNamespace(file=None)) if keep is in_client else None
 
     def open(self):
         return open(self.path)
@@ -116,8 +122,8 @@ def in_member(reader):
 
 
 def in_list(reader):
-    reader.slots[0] = reader.slots[0] or reader.open()
-    return reader.slots[0]
+    reader.slots[1500] = reader.slots[1500] or reader.open()
+    return reader.slots[1500]
 
 
 def in_new_tuple(reader):
@@ -127,6 +133,11 @@ def in_new_tuple(reader):
 
 def in_cache(reader):
     return reader.cached(reader.path)
+
+
+def in_client(reader):
+    reader.client.file = reader.client.file or reader.open()
+    return reader.client.file
 
 
 def in_global(reader):
@@ -153,10 +164,34 @@ def until_error(loader):
     return delivered
 
 
-@pytest.mark.parametrize("keep", [in_attribute, in_member, in_list, in_new_tuple, in_cache, in_global])
+@pytest.mark.parametrize("keep", [in_attribute, in_member, in_list, in_new_tuple, in_cache, in_client, in_global])
 def test_a_file_that_is_opened_in_mid_epoch_is_refused_before_its_first_batch(late_reader, keep):
     delivered = until_error(DataLoader(late_reader(keep), 8, num_workers=1, concurrency=8))
     assert delivered == list(range(len(delivered))) and 32 <= len(delivered) <= 72
+
+
+def test_a_client_that_is_built_before_auto_has_threads_is_watched(late_reader):
+    reader = late_reader(in_client)
+    dataset = Indexed(len(reader), lambda index: (reader.client.file, reader[index])[1])
+    delivered = until_error(DataLoader(dataset, 8, num_workers=1, concurrency="auto"))
+    assert delivered == list(range(len(delivered))) and len(delivered) <= 72
+
+
+def test_a_file_that_only_its_own_sample_has_open_is_allowed():
+    def fetch(index):
+        with open(__file__) as cache[index]:
+            time.sleep(0.002 * (1 + index % 5))
+        return index
+
+    cache = {}
+    assert torch.cat(list(DataLoader(Indexed(200, fetch), 4, concurrency=8))).tolist() == list(range(200))
+
+
+def test_a_large_dataset_is_not_looked_through_for_batches_that_open_nothing(monkeypatch):
+    looks, look = [], attachments.Attachments.new_objects
+    monkeypatch.setattr(attachments.Attachments, "new_objects", lambda self: looks.append(1) or look(self))
+    assert len(list(DataLoader(ConcatDataset(Shard(None) for _ in range(4000)), 8, concurrency=2))) == 500
+    assert len(looks) <= 2
 
 
 class Shard(Dataset):

@@ -72,19 +72,31 @@ class Pacer:
             self._set_limit(self.level)
         return None
 
-    def check_handles(self) -> None:
+    def check_handles(self, status_row: memoryview, *, has_opened: bool) -> None:
         """Before a batch from the threads, or its error, is delivered."""
+        safety = self._retrier.thread_safety
         try:
             if not self._is_refused:
-                self._retrier.thread_safety.check_changes()
-        except ValueError as refusal:
-            effects = self._retrier.effects
-            # The threads may have damaged the handle, or have stored what they misread.
-            if self._tuner and not effects.requests.has_side_effects and self._retrier.may_be_replaced(refusal):
-                self._retrier.report(Advice(*stays_at_one(refusal)))
-                reason = "its threads may have shared a handle that the dataset has just opened"
-                raise NeedsNewWorker(refusal, reason, effects.stamp(), gave_up=False, one_at_a_time=True) from None
-            raise Fatal(refusal) from None
+                safety.check_changes(has_opened=has_opened)
+        except ValueError:
+            # A sample in flight may hold a file of its own, as a cache of lazy images does.
+            with self._retrier.hook_lock.exclusive(status_row):
+                is_in_time = safety.sees_new_handle(has_opened=has_opened)
+                try:
+                    safety.check()
+                except ValueError as refusal:
+                    raise self._way_out(refusal, is_in_time=is_in_time) from None
+        self._is_first_alone = False
+
+    def _way_out(self, refusal: ValueError, *, is_in_time: bool) -> BaseException:
+        """The threads may have damaged the handle, so only a new worker can go on, and only if no misread is out."""
+        effects = self._retrier.effects
+        is_contained = is_in_time and not effects.requests.has_side_effects
+        if not (self._tuner and is_contained and self._retrier.may_be_replaced(refusal)):
+            return Fatal(refusal)
+        self._retrier.report(Advice(*stays_at_one(refusal)))
+        reason = "its threads may have shared a handle that the dataset has just opened"
+        return NeedsNewWorker(refusal, reason, effects.stamp(), gave_up=False, one_at_a_time=True)
 
     def on_step(self, event: str) -> None:
         """botocore may ask a server for credentials while it builds a client."""
@@ -128,7 +140,7 @@ class Pacer:
     def _threads_can_share(self) -> bool:
         """Widen the pools. Under "auto", a refusal is no error as long as only one sample has run at a time."""
         try:
-            self._retrier.thread_safety.check_changes()
+            self._retrier.thread_safety.check_changes(has_opened=True)
         except ValueError as refusal:
             if self._tuner:
                 self._is_refused = True

@@ -90,6 +90,7 @@ class ThreadExecutor:
         self._current: _StartedBatch | None = None
         self._gathered = self._is_timed = False
         self._is_first_batch = True
+        self._opened_in: set[int] = set()  # the undelivered batches whose samples have opened a file or a connection
         self._wakeups: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._wake = partial(_wake, self._wakeups)
         self._pool = FetchThreadPool(status.status_rows[1:], self._set_up_thread)
@@ -156,6 +157,7 @@ class ThreadExecutor:
             for future in batch.futures:
                 future.cancel()
         self._is_first_batch = False
+        self._opened_in -= {number for number in self._opened_in.copy() if number <= request.number}
         if not self._pacer.is_serial:
             self._turns.accept_draws()
         self._start_those_behind(request)
@@ -217,10 +219,13 @@ class ThreadExecutor:
         try:
             yield from map(self._result_of, futures)
         except Exception:
-            self._pacer.check_handles()  # A race on one may be the cause.
+            self._check_handles()  # A race on one may be the cause.
             raise
         self._turns.check_draws()
-        self._pacer.check_handles()
+        self._check_handles()
+
+    def _check_handles(self) -> None:
+        self._pacer.check_handles(self._status_row, has_opened=bool(self._opened_in))
 
     def _result_of(self, future: Future[Any]) -> Any:
         """It waits in C. Ctrl-C inside the wait of `Future.result` can come out as an error about a lock."""
@@ -281,6 +286,8 @@ class ThreadExecutor:
             self._retrier.note_throttling(run.began)
         if isinstance(run, RacingRun):
             run.on_step(event, args)
+        if event == "open" or event in steps.CONNECTS:
+            self._opened_in.add(run.status_row[TASK])
         self._pacer.on_step(event)
         if self._in_bulk and event in steps.SENDS and (run.has_turn or 2 * self._most_started < self._pacer.level):
             run.requests += 1
