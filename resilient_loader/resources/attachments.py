@@ -89,14 +89,21 @@ def _holders_of(obj: Any) -> Iterator[object]:
 
 
 def _length_of(obj: Any) -> Callable[[], int] | None:
-    """For a container that may come to hold a handle. A list that begins with a number or a text is data."""
+    """For a container that may come to hold a handle. A list that begins with a number, a text or a tuple is data."""
     if type(obj) is CACHED_FUNCTION:
         return lambda: CACHED_FUNCTION.cache_info(obj).currsize
     base = layout_of(type(obj)).container
     if base in (None, tuple, frozenset):
         return None
-    first = None if base is dict else next(base.__iter__(obj), None)
-    return partial(base.__len__, obj) if first is None or not _is_leaf(first) else None
+    first = None if base is dict else _first_item(obj, base)
+    return partial(base.__len__, obj) if first is None or not (_is_leaf(first) or type(first) is tuple) else None
+
+
+def _first_item(container: object, base: Any) -> object:
+    try:
+        return next(base.__iter__(container), None)
+    except RuntimeError:  # Another thread is changing it.
+        return None
 
 
 def _parts_of_shards(shards: Iterable[object]) -> Iterator[object]:
@@ -112,4 +119,4 @@ def _is_data(obj: Any) -> bool:
     base: Any = layout_of(type(obj)).container
     if base is dict:
         return dict.__len__(obj) > LARGE_CONTAINER
-    return base is not None and next(base.__iter__(obj), None) is not None
+    return base is not None and _first_item(obj, base) is not None

@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+import contextlib
+import gzip
 import io
 import mmap
 import multiprocessing.managers
 import queue
 import subprocess
+import tarfile
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from multiprocessing.synchronize import Lock, RLock
 from typing import Any
 
 from resilient_loader.resources import per_worker
+from resilient_loader.resources.adapters.files import has_position
 from resilient_loader.resources.attachments import MAX_LENGTH, Attachments
 from resilient_loader.resources.cursors import cursors_in, shared_cursor
 from resilient_loader.resources.file_offsets import Warn
@@ -23,6 +27,7 @@ from resilient_loader.resources.serial_calls import serialize_loaded_libraries
 
 _WALKING_SHARE = 0.02  # of the time, at most, goes into walks for which there is no cause
 _FEW_REFERENCES = 4096  # Looking at this many takes 0.2 ms.
+_FILES = (io.FileIO, io.BufferedReader, io.BufferedRandom, io.TextIOWrapper, gzip.GzipFile)
 
 
 class ThreadSafety:
@@ -38,6 +43,7 @@ class ThreadSafety:
         self._next_walk = 0.0
         self._allowance = 0.0  # seconds for looking through new objects, after which a walk would have cost less
         self._clients: list[tuple[per_worker.PerWorker, int]] = []  # each with the id of the client that was walked
+        self._kept_file: Node | None = None
         self._buffers: list[Node] = []
         self._positions: dict[str, int] = {}
         self.unrepeatable: str | None = None  # what the dataset uses that no sample may use twice at once
@@ -54,8 +60,8 @@ class ThreadSafety:
         self._widen(ObjectGraph(self._roots, stop_at=[self._roots["dataset"]]))
         for graph in graphs:
             self._check_graph(graph)
-        if cursor := shared_cursor(graphs):
-            raise _refusal(cursor)
+        if node := shared_cursor(graphs) or self._kept_file:
+            raise _refusal(node)
         self._buffers = _buffers(graphs[0])
         self._refuse_moving_buffers()
         self._attachments, self._allowance = Attachments(graphs), time.thread_time() - began
@@ -74,8 +80,8 @@ class ThreadSafety:
     def sees_new_handle(self, *, has_opened: bool) -> bool:
         """Whether one that calls for a walk has appeared. In a large dataset, it looks only if `has_opened`."""
         attachments = self._attachments
-        if attachments is None or not (has_opened or len(attachments) <= _FEW_REFERENCES):
-            return False
+        if self._kept_file or attachments is None or not (has_opened or len(attachments) <= _FEW_REFERENCES):
+            return self._kept_file is not None
         new, began = attachments.new_objects(), time.thread_time()
         if not new:
             return False
@@ -84,6 +90,15 @@ class ThreadSafety:
         pools = [node for node in graph.handles if node.adapter and node.adapter.widen]
         found = pools or _thread_unsafe(graph, self._warn) or _unrepeatable(graph) or cursors_in(graph)
         return bool(found) or not graph.has_all_datasets
+
+    def note_opened(self, is_its_own: Callable[[object], bool]) -> None:
+        """At a sample's end. One of its files that the dataset now holds may be closed again before the next check."""
+        attachments = self._attachments
+        for obj in attachments.new_objects() if attachments and len(attachments) <= _FEW_REFERENCES else ():
+            file: Any = obj.fileobj if type(obj) is tarfile.TarFile else obj
+            with contextlib.suppress(ValueError):  # Another thread has just closed it.
+                if type(file) in _FILES and has_position(file) and is_its_own(file.name):
+                    self._kept_file = Node(obj, f"the file {str(file.name)!r}, which it keeps open,", None)
 
     def check_client(self, client: object, per_thread: bool) -> None:
         """Check a client that a `per_worker` factory has just built."""

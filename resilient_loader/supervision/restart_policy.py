@@ -79,6 +79,7 @@ class RestartPolicy:
         self.attempts: tuple[Attempts, ...] = ()  # of the workers that asked to be replaced
         self.left_behind: list[Effect] = []  # by dead workers, for the next to check
         self.has_delivered = False
+        self.stays_at_one = False  # Its workers get no threads, whatever "auto" would choose.
         self._epoch = 0
         self._epoch_failed = False
         self._epoch_error: bytes | None = None
@@ -176,12 +177,8 @@ class RestartPolicy:
         for work in request.attempts:
             if work.error is not None:
                 self.mark_failed(WorkUnit(work.task, work.position), work.error)
-        if request.one_at_a_time:
-            self._fetch_one_at_a_time()
+        self.stays_at_one |= request.stays_at_one
         return self._give_up_on(unit) if request.gave_up else RestartVerdict.RETRY
-
-    def _fetch_one_at_a_time(self) -> None:
-        self.pending = deque(task._replace(one_at_a_time=True) for task in self.pending)
 
     def needs_fresh_interpreter(self, thread_state: ThreadState, *, stopped: bool, stuck_at_start: bool) -> bool:
         """Whether a stall points to something that every fork inherits. Ask before `judge_failure` counts it."""
@@ -213,7 +210,7 @@ class RestartPolicy:
             tasks = {unit.task, *(thread_state.task for thread_state in suspects)}
             unclear = tasks & {task.number for task in self.pending if not task.one_at_a_time}
             if unclear and (self._max_restarts or self._tolerates_losses):
-                self._fetch_one_at_a_time()
+                self.pending = deque(task._replace(one_at_a_time=True) for task in self.pending)
                 return unit, RestartVerdict.RETRY
         self._restart_counts[unit] += 1
         if self.restarts_for(unit) <= self._max_restarts and sum(self._stalls.get(unit, ())) < self._give_up_seconds:

@@ -152,7 +152,13 @@ class WorkerSlot:
         policy = self._policy
         effects = *policy.left_behind, *abandoned.still_there()
         init = WorkerInit(
-            self.id, policy.worker_state, is_replacement, effects, policy.is_last_chance, attempts=policy.attempts
+            self.id,
+            policy.worker_state,
+            is_replacement,
+            effects,
+            policy.is_last_chance,
+            attempts=policy.attempts,
+            stays_at_one=policy.stays_at_one,
         )
         for message in (init, *self._policy.pending):
             worker.channel.post(message)

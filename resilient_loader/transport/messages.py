@@ -103,6 +103,7 @@ class WorkerInit(NamedTuple):
     is_last_chance: bool = False  # several have died at one place, which is given up if this one does too
     is_backup: bool = False
     attempts: tuple[Attempts, ...] = ()  # those of the workers that asked to be replaced
+    stays_at_one: bool = False  # as a `RestartRequest` has asked
 
 
 class Task(NamedTuple):
@@ -165,7 +166,7 @@ class RestartRequest(NamedTuple):
     position: int
     gave_up: bool  # or else the work is to be tried again
     attempts: tuple[Attempts, ...]
-    one_at_a_time: bool = False  # The pending tasks must not be fetched on threads again.
+    stays_at_one: bool = False  # Threads cannot share the dataset, so its replacements must have none.
 
 
 class UnpicklingFailed(NamedTuple):

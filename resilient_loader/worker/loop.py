@@ -7,6 +7,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 from resilient_loader import random_state
@@ -69,9 +70,11 @@ class Worker:
     """
 
     def __init__(self, config: FetchConfig, user_objects: UserObjects, channel: Channel, status: StatusPage) -> None:
+        init: WorkerInit = channel.receive()
+        if init.stays_at_one:
+            config = replace(config, options=replace(config.options, concurrency=1, hedge=False))
         self._config, self._user_objects, self._channel, self._status = config, user_objects, channel, status
         self._dataset, self._status_row = user_objects["dataset"], status.status_rows[0]
-        init: WorkerInit = channel.receive()
         self._id, self._sent_state, self._is_replacement = init.worker, init.state, init.is_replacement
         self._left_behind, self._is_last_chance = init.effects, init.is_last_chance
         self._is_backup = init.is_backup
@@ -97,7 +100,7 @@ class Worker:
         except NeedsNewWorker as need:
             error, attempts = self._pack_error(need.error), self._attempts.to_carry()
             self._channel.send(
-                RestartRequest(need.reason, error, *need.stamp, need.gave_up, attempts, need.one_at_a_time)
+                RestartRequest(need.reason, error, *need.stamp, need.gave_up, attempts, need.stays_at_one)
             )
 
     def _serve(self, inheritance: Inheritance | None) -> None:

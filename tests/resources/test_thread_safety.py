@@ -1,8 +1,10 @@
 """`concurrency` judges a dataset alike wherever its code lies, and whenever it opens a handle."""
 
+import collections
 import functools
 import http.client
 import importlib
+import os
 import sys
 import threading
 import time
@@ -168,6 +170,46 @@ def until_error(loader):
 def test_a_file_that_is_opened_in_mid_epoch_is_refused_before_its_first_batch(late_reader, keep):
     delivered = until_error(DataLoader(late_reader(keep), 8, num_workers=1, concurrency=8))
     assert delivered == list(range(len(delivered))) and 32 <= len(delivered) <= 72
+
+
+class ShortShards:
+    """It closes each file after its last row, long before the batch is delivered."""
+
+    def __init__(self, path):
+        self.path, self.files, self.reads, self.lock = path, {}, collections.Counter(), threading.Lock()
+
+    def open(self, shard):
+        os.link(self.path, f"{self.path}.{os.getpid()}.{shard}")
+        return open(f"{self.path}.{os.getpid()}.{shard}")
+
+    def __len__(self):
+        return 112
+
+    def __getitem__(self, index):
+        time.sleep(0.005)
+        if index < 72:
+            return index
+        with self.lock:
+            file = self.files[index // 4] = self.files.get(index // 4) or self.open(index // 4)
+        file.seek((index - 72) * ROW)
+        time.sleep(0.002 + index % 4 / 200)
+        row = file.read(ROW)
+        with self.lock:
+            self.reads[index // 4] += 1
+            if self.reads[index // 4] == 4:
+                self.files.pop(index // 4).close()
+        return int(row or -1)
+
+
+def test_a_file_that_is_closed_again_before_its_batch_is_delivered_is_refused(late_reader):
+    dataset = ShortShards(late_reader(None).path)
+    assert until_error(DataLoader(dataset, 56, num_workers=1, concurrency=4)) in ([], list(range(56)))
+
+
+def test_auto_stays_at_one_after_such_a_file(late_reader):
+    loader = DataLoader(ShortShards(late_reader(None).path), 4, num_workers=1, concurrency="auto")
+    assert torch.cat(list(loader)).tolist() == list(range(112))
+    assert loader.stats.restarts == 1
 
 
 def test_a_client_that_is_built_before_auto_has_threads_is_watched(late_reader):

@@ -96,7 +96,7 @@ class Pacer:
             return Fatal(refusal)
         self._retrier.report(Advice(*stays_at_one(refusal)))
         reason = "its threads may have shared a handle that the dataset has just opened"
-        return NeedsNewWorker(refusal, reason, effects.stamp(), gave_up=False, one_at_a_time=True)
+        return NeedsNewWorker(refusal, reason, effects.stamp(), gave_up=False, stays_at_one=True)
 
     def on_step(self, event: str) -> None:
         """botocore may ask a server for credentials while it builds a client."""

@@ -302,6 +302,9 @@ class ThreadExecutor:
             return self._samples.fetch(job.request, job.position, run)
         finally:
             steps.listen(None)
+            opened, stamp = self._retrier.effects.opened, (job.request.number, job.position)
+            if opened.paths_of(stamp):
+                self._retrier.thread_safety.note_opened(partial(opened.is_only_opener, stamp))
 
 
 def _wake(wakeups: queue.SimpleQueue[None], future: object = None) -> None:

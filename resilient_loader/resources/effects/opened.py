@@ -47,6 +47,12 @@ class OpenedFiles:
         """As they were given to `open`. Pass them to `data_files`."""
         return tuple(self._paths.get(stamp, ()))
 
+    def is_only_opener(self, stamp: Stamp, path: object) -> bool:
+        """Whether this sample has opened it once, and no other in flight has."""
+        if str(path) not in map(str, self.paths_of(stamp)):
+            return False
+        return [str(it) for paths in list(self._paths.values()) for it in list(paths)].count(str(path)) == 1
+
     def forget(self, stamp: Stamp) -> None:
         """Call this before another attempt: what the hooks have opened in between is not the sample's."""
         self._paths.pop(stamp, None)

@@ -29,10 +29,10 @@ class NeedsNewWorker(BaseException):
     """Only a new process can go on after `error`. Not an Exception, so that no handler keeps it back."""
 
     def __init__(
-        self, error: BaseException, reason: str, stamp: Stamp, *, gave_up: bool, one_at_a_time: bool = False
+        self, error: BaseException, reason: str, stamp: Stamp, *, gave_up: bool, stays_at_one: bool = False
     ) -> None:
         self.error, self.reason, self.stamp = error, reason, stamp
-        self.gave_up, self.one_at_a_time = gave_up, one_at_a_time
+        self.gave_up, self.stays_at_one = gave_up, stays_at_one
 
 
 class _Current(threading.local):
