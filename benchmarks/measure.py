@@ -201,5 +201,5 @@ def _weigh(processes: list[psutil.Process]) -> Weight:
     for process in processes:
         with contextlib.suppress(OSError):
             rollup = Path(f"/proc/{process.pid}/smaps_rollup").read_text()
-            sizes.update({name: 1024 * int(size) for name, size in re.findall(r"(Pss\w*): +(\d+)", rollup)})
+            sizes.update({name: 1024 * int(size) for name, size in re.findall(r"\b(Pss\w*): +(\d+)", rollup)})
     return Weight(sizes["Pss"] - sizes["Pss_Shmem"] + psutil.virtual_memory().shared, sizes["Pss"])
