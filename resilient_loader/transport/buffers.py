@@ -33,17 +33,17 @@ _SPARE_COSTS = 4  # A large buffer that is not needed is kept for this many time
 _SENDING_SECONDS = 10.0  # for other processes of the same user to read the descriptors that were sent to them
 _MAX_LIVE_VIEWS = 4096  # Linux allows a process 65,530 mappings: past this, kept batches are copied out
 
-_fork_count = 0
 _live_views: set[weakref.ref[_ViewToken]] = set()
 
 
-def _count_fork() -> None:
-    global _fork_count
-    _fork_count += 1
+def _note_fork() -> None:
+    for view in _live_views.copy():
+        if token := view():
+            token.use.was_forked = True
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_count_fork, after_in_parent=_count_fork)
+    os.register_at_fork(before=_note_fork, after_in_parent=_note_fork)
 
 
 def view_of(storage: torch.UntypedStorage, size: int, token: object = None) -> torch.UntypedStorage:
@@ -220,6 +220,8 @@ class BufferPool:
 class _ViewToken:
     """Lives as long as any of the main process's views of a buffer."""
 
+    use: _BufferUse
+
 
 class _BufferUse(weakref.ref[_ViewToken]):
     """A weak reference that tells when the main process has finished with a buffer.
@@ -230,7 +232,7 @@ class _BufferUse(weakref.ref[_ViewToken]):
 
     buffer_id: int
     size: int
-    fork_count: int  # `_fork_count` when the use began
+    was_forked = False  # A process that was forked meanwhile has a view too, and nothing tells when that one ends.
 
 
 class BufferMap:
@@ -263,8 +265,8 @@ class BufferMap:
         if buffer_id in self._descriptors:
             return self._descriptors.pop(buffer_id)
         token = _ViewToken()
-        self._in_use[buffer_id] = use = _BufferUse(token, self._ended.append)
-        use.buffer_id, use.size, use.fork_count = buffer_id, size, _fork_count
+        self._in_use[buffer_id] = token.use = use = _BufferUse(token, self._ended.append)
+        use.buffer_id, use.size = buffer_id, size
         if len(_live_views) >= _MAX_LIVE_VIEWS:
             return view_of(self._mapped[buffer_id][0:size].clone(), size)
         _live_views.add(weakref.ref(token, _live_views.discard))
@@ -285,7 +287,6 @@ class BufferMap:
         release = ReleaseBuffers([], [])
         while self._ended:
             use = self._in_use.pop(self._ended.popleft().buffer_id)
-            # A process that was forked meanwhile has a view too, and nothing tells when that one ends.
-            (release.reusable if use.fork_count == _fork_count else release.retired).append(use.buffer_id)
+            (release.retired if use.was_forked else release.reusable).append(use.buffer_id)
         self.drop(tuple(release.retired))
         return release

@@ -84,6 +84,18 @@ def test_a_buffer_that_is_given_up_is_freed_in_the_forks_that_have_it_mapped(mon
         wait_for(lambda: os.pread(memory.fileno(), 1, addresses[1]) == b"\0")
 
 
+def test_a_buffer_is_retired_only_if_it_was_in_use_at_a_fork():
+    """Nothing frees a retired one while the fork lives, which may be another loader's persistent worker."""
+    buffer_map = BufferMap()
+    pool = BufferPool(lambda buffer, fd: buffer_map.add(buffer, os.dup(fd)))
+    payload = transport.export_buffers(transport.pickle_batch([torch.ones(MB), torch.ones(MB)], pool), pool)
+    dropped, kept = (buffer_map.storage_for(*entry) for entry in payload.buffers)
+    del dropped
+    list(DataLoader(range(1), num_workers=1))
+    del kept
+    assert buffer_map.take_released() == ([0], [1])
+
+
 def test_a_buffer_that_is_released_during_a_task_serves_that_task(tmp_path):
     def sample(index):
         if index >= 16 and index % 8 == 0:  # The loop has dropped the batch before the last.
