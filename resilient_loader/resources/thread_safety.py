@@ -96,7 +96,7 @@ class ThreadSafety:
         attachments = self._attachments
         for obj in attachments.new_objects() if attachments and len(attachments) <= _FEW_REFERENCES else ():
             file: Any = obj.fileobj if type(obj) is tarfile.TarFile else obj
-            with contextlib.suppress(ValueError):  # Another thread has just closed it.
+            with contextlib.suppress(AttributeError, ValueError):  # It has no name, or has just been closed.
                 if type(file) in _FILES and has_position(file) and is_its_own(file.name):
                     self._kept_file = Node(obj, f"the file {str(file.name)!r}, which it keeps open,", None)
 

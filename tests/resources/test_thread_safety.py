@@ -4,6 +4,7 @@ import collections
 import functools
 import http.client
 import importlib
+import io
 import os
 import sys
 import threading
@@ -227,6 +228,16 @@ def test_a_file_that_only_its_own_sample_has_open_is_allowed():
 
     cache = {}
     assert torch.cat(list(DataLoader(Indexed(200, fetch), 4, concurrency=8))).tolist() == list(range(200))
+
+
+def test_a_file_without_a_name_that_a_sample_holds_for_a_while_is_allowed():
+    def fetch(index):
+        with open(__file__), io.TextIOWrapper(io.BytesIO()) as cache[index]:
+            time.sleep(0.002 * (1 + index % 5))
+        return index
+
+    cache = {}
+    assert torch.cat(list(DataLoader(Indexed(64, fetch), 4, concurrency=8))).tolist() == list(range(64))
 
 
 def test_a_large_dataset_is_not_looked_through_for_batches_that_open_nothing(monkeypatch):
