@@ -127,8 +127,6 @@ class BaseIterator(TorchIterator):
         item = END if self._drained else next(self.indices, END)
         self.profile.sampling += time.perf_counter() - began
         self._drained = item is END and not self._has_workers  # only with workers does torch ask again
-        if type(item) is list:
-            return item.copy()
         if isinstance(item, list | np.ndarray):
             return copy.copy(item)
         if isinstance(item, torch.Tensor):
@@ -142,9 +140,6 @@ class BaseIterator(TorchIterator):
 
     def check_losses(self, worker: int | None, tried: int, losses: tuple[SampleFailure, ...]) -> None:
         """Report a batch's lost samples. Raises the error of one of them if the epoch has lost too many."""
-        if not losses:
-            self._budget.spend(tried, {})
-            return
         failures = {loss.position: GaveUp(unpack_error(loss.error), exhausted=loss.exhausted) for loss in losses}
         if (error := self._budget.spend(tried, failures)) is not None:
             try:

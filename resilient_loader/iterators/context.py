@@ -14,8 +14,6 @@ from resilient_loader.supervision.pool import LaunchHistory
 from resilient_loader.transport.effects import Effect
 from resilient_loader.transport.messages import WorkerState
 
-_HISTORY = "_resilient_history"
-
 
 @dataclass
 class LoaderHistory:
@@ -40,7 +38,7 @@ class LoaderHistory:
 
 def history_of(loader: object) -> LoaderHistory:
     """Made on first use, since torch's own loaders have none, and neither has an unpickled one of ours."""
-    history: LoaderHistory = vars(loader).get(_HISTORY) or vars(loader).setdefault(_HISTORY, LoaderHistory())
+    history: LoaderHistory = vars(loader).setdefault("_resilient_history", LoaderHistory())
     return history
 
 

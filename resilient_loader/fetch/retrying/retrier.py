@@ -34,7 +34,6 @@ from resilient_loader.transport.status import BEATS, watchdog_paused
 T = TypeVar("T")
 Hook = Callable[[], object]
 
-_NO_LOCK = contextlib.nullcontext()
 _POOL_RENEWAL_INTERVAL = 5.0  # seconds; under concurrency, new pools cost every thread a handshake
 
 
@@ -50,8 +49,7 @@ class Retrier:
         state: WorkerState,
         attempts: AttemptLog,
     ) -> None:
-        options, retry_on = config.options, resources.user_objects["retry_on"]
-        self.options = options = options if options.retry_on is retry_on else replace(options, retry_on=retry_on)
+        self.options = options = replace(config.options, retry_on=resources.user_objects["retry_on"])
         self.resources, self.effects, self.report, self.attempts = resources, effects, report, attempts
         self.latest_state = state  # what a replacement would start from
         self.uncarried: UncarriedState | None = None  # once the worker has been set up
@@ -128,7 +126,7 @@ class Retrier:
 
     def hooks_kept_out(self, status_row: memoryview) -> contextlib.AbstractContextManager[None]:
         """For the thread that gathers the batches. It overtakes, since only it can hedge what a hook waits for."""
-        return self.hook_lock.shared(status_row, overtake=True) if self.has_threads else _NO_LOCK
+        return self.hook_lock.shared(status_row, overtake=True) if self.has_threads else contextlib.nullcontext()
 
     def run_hooks(self, hooks: list[Hook]) -> None:
         try:

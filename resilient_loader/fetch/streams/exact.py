@@ -146,7 +146,7 @@ class StreamFetcher:
         self._record(outcome)
         self._pause()
         if not isinstance(outcome, Exception):
-            return outcome and FetchedBatch(self._serialize(outcome.batch), *outcome[1:])
+            return outcome and outcome._replace(batch=self._serialize(outcome.batch))
         try:
             raise outcome
         finally:
