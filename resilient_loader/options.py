@@ -6,7 +6,7 @@ import math
 import numbers
 import textwrap
 from collections.abc import Callable, Collection, Sequence, Set
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from functools import partial
 from typing import Any, Literal, NamedTuple, get_args
 
@@ -204,6 +204,9 @@ class Options:
     @property
     def stall_seconds(self) -> float | None:
         return AUTO_SECONDS if self.watchdog_timeout == "auto" else self.watchdog_timeout
+
+    def without_threads(self) -> Options:
+        return replace(self, concurrency=1, hedge=False)
 
     @classmethod
     def of(cls, loader: object) -> Options:

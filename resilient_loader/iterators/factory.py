@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from multiprocessing.process import BaseProcess
 from typing import Any, cast
 
@@ -59,5 +58,5 @@ def check_concurrency(loader: torch.utils.data.DataLoader[Any], iterator_context
         if options.concurrency != "auto":
             raise
         advise(*stays_at_one(refusal))
-        return iterator_context._replace(options=replace(options, concurrency=1, hedge=False))
+        return iterator_context._replace(options=options.without_threads())
     return iterator_context

@@ -12,7 +12,7 @@ from resilient_loader.resources.adapters import loaded_adapters
 from resilient_loader.resources.edges import (
     CACHED_FUNCTION,
     LARGE_CONTAINER,
-    SCALARS,
+    SCALAR_IDS,
     attributes_of,
     is_user_module,
     layout_of,
@@ -23,7 +23,6 @@ from resilient_loader.resources.object_graph import ObjectGraph
 MAX_LENGTH = 4096  # A longer container is taken for data.
 _MAX_ITEMS = 16_384  # in all watched containers together, the shortest first
 _SHARD_DEPTH = 4
-_SCALAR_IDS = frozenset(map(id, SCALARS))
 _address = object.__hash__  # Unlike `id`, it calls no audit hook.
 
 
@@ -35,7 +34,7 @@ class Attachments:
         walked: set[int] = set()
         for graph in graphs:
             walked.update(_address(node.obj) for node in graph.nodes)
-            objects += (node.obj for node in graph.nodes if not (node.adapter or node.in_handle or node.is_per_thread))
+            objects += (node.obj for node in graph.nodes if node.is_shared and not node.adapter)
             objects += _parts_of_shards(graph.shards_put_aside)
         self._holders = [holder for obj in objects for holder in _holders_of(obj)]
         self._containers = [(length, obj) for obj in objects if (length := _length_of(obj))]
@@ -70,7 +69,7 @@ class Attachments:
 
 
 def _is_leaf(obj: object) -> bool:
-    return id(type(obj)) in _SCALAR_IDS or layout_of(type(obj)).is_opaque
+    return id(type(obj)) in SCALAR_IDS or layout_of(type(obj)).is_opaque
 
 
 def _holders_of(obj: Any) -> Iterator[object]:

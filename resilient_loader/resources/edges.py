@@ -35,6 +35,7 @@ MAX_ITEMS_READ = 128  # items read from a container, unless they prove to hold h
 LARGE_CONTAINER = 32  # One with more items than this is probably data.
 HOOK = "reinit_resources"
 SCALARS = frozenset({bool, bytes, complex, float, int, str, type(None)})
+SCALAR_IDS = frozenset(map(id, SCALARS))  # Classes go by id, because a metaclass's hash is the user's code.
 _OPAQUE = (torch.Tensor, np.ndarray, np.generic, *GENERATORS)
 _OPAQUE_PACKAGES = frozenset({"logging", "pandas", "pyarrow", "typing"})
 COLLECTIONS = (list, tuple, set, frozenset, deque)

@@ -25,7 +25,7 @@ from resilient_loader.resources.edges import (
     HOOK,
     LARGE_CONTAINER,
     MAX_ITEMS_READ,
-    SCALARS,
+    SCALAR_IDS,
     Edge,
     IsFollowed,
     attribute_edges,
@@ -41,7 +41,6 @@ from resilient_loader.resources.survey import survey
 # The walk stops after this many objects. Each handle, hook or dataset that it meets allows a few more.
 _MAX_VISITS = 10_000
 _MAX_ITEMS = 100_000  # read from a container of shards or datasets
-_SCALAR_IDS = frozenset(map(id, SCALARS))  # Classes go by id, because a metaclass's hash is the user's code.
 _CHUNK = 256  # items
 _SURVEYED_PER_VISIT = 64  # references, which take about as long
 
@@ -205,7 +204,7 @@ class ObjectGraph:
 
     def _enqueue(self, parent: Node | None, edges: Iterable[Edge], width: int | None = None) -> None:
         for step, obj, holder, key in edges:
-            if id(type(obj)) in _SCALAR_IDS:
+            if id(type(obj)) in SCALAR_IDS:
                 continue
             node = self._seen.get(id(obj))
             if node is None:

@@ -72,7 +72,7 @@ class Worker:
     def __init__(self, config: FetchConfig, user_objects: UserObjects, channel: Channel, status: StatusPage) -> None:
         init: WorkerInit = channel.receive()
         if init.stays_at_one:
-            config = replace(config, options=replace(config.options, concurrency=1, hedge=False))
+            config = replace(config, options=config.options.without_threads())
         self._config, self._user_objects, self._channel, self._status = config, user_objects, channel, status
         self._dataset, self._status_row = user_objects["dataset"], status.status_rows[0]
         self._id, self._sent_state, self._is_replacement = init.worker, init.state, init.is_replacement
@@ -230,13 +230,14 @@ class Worker:
             if isinstance(request, Exception):
                 raise request
             self._follow_epoch(task, fetcher)
-            if (fetched := fetcher.fetch(request)) is None:
-                return self._without_batch(task, fetcher)
-            batch = batches.export_buffers(fetched.batch, self._buffer_pool)
+            fetched = fetcher.fetch(request)
+            batch = batches.export_buffers(fetched.batch, self._buffer_pool) if fetched else None
         except Exception as error:
             failure = self._pack_error(error)
         else:
-            return self._with_batch(task, fetcher, fetched, batch)
+            if fetched and batch:
+                return self._with_batch(task, fetcher, fetched, batch)
+            return self._without_batch(task, fetcher)
         return self._without_batch(task, fetcher)._replace(error=failure, tried=len(getattr(request, "indices", ())))
 
     def _with_batch(self, task: Task, fetcher: Fetcher, fetched: FetchedBatch, batch: Payload) -> TaskResult:
