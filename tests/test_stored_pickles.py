@@ -14,7 +14,7 @@ from tests.fixtures.states import JOBS
 from tests.support.faults import CHECKOUT, Augmented, run, seed_all
 from tests.support.resuming import rest_of, saved_after, train
 
-RELEASES = ["0.1.0", "0.2.0"]
+RELEASES = ["0.1.0", "0.2.0", "0.2.1"]
 
 
 @pytest.fixture(params=[*RELEASES, "current"])
