@@ -45,7 +45,7 @@ class ResilientDataLoader(torch.utils.data.DataLoader[T_co]):
     Args:\n{describe_options(indent=8)}
     """
 
-    hedge = False  # for a loader that an earlier release has pickled
+    hedge, verify = False, True  # for a loader that an earlier release has pickled
 
     def __init__(
         self,
@@ -74,6 +74,7 @@ class ResilientDataLoader(torch.utils.data.DataLoader[T_co]):
         backoff: float = 0.05,
         max_backoff: float = 30,
         retry_on: RetryOn = (),
+        verify: bool = True,
         watchdog_timeout: WatchdogTimeout = "auto",
         max_restarts: int = 3,
         max_worker_memory: float | None = None,
@@ -110,6 +111,7 @@ class ResilientDataLoader(torch.utils.data.DataLoader[T_co]):
         self.backoff = backoff
         self.max_backoff = max_backoff
         self.retry_on = retry_on
+        self.verify = verify
         self.watchdog_timeout = watchdog_timeout
         self.max_restarts = max_restarts
         self.max_worker_memory = max_worker_memory

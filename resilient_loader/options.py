@@ -139,6 +139,12 @@ class Options:
     retry_on: RetryOn = _option(
         (), _check_retry_on, "Exception types, or a predicate, to retry besides those that `is_transient` accepts."
     )
+    verify: bool = _option(
+        True,
+        _check_bool,
+        "Check each retry, new worker and resume, and raise if its data may be wrong. False vouches that a sample can "
+        "be fetched again.",
+    )
     watchdog_timeout: WatchdogTimeout = _option(
         "auto",
         _check_timeout,

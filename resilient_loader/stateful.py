@@ -15,14 +15,15 @@ from resilient_loader.checkpoint.takeover import torchdata
 from resilient_loader.checkpoint.takeover.tracker import Takeover, take_over
 from resilient_loader.checkpoint.tracker import EpochTracker
 from resilient_loader.compat import torch_internals
-from resilient_loader.fetch.state.dataset_state import raise_if_incomplete
 from resilient_loader.integrations import accelerate, distributed_checkpoint, lightning
 from resilient_loader.iterators.base import BaseIterator
 from resilient_loader.iterators.factory import make_iterator
 from resilient_loader.loader import ResilientDataLoader
 from resilient_loader.options import check_number
+from resilient_loader.recovery.dataset_state import raise_if_incomplete
+from resilient_loader.recovery.inventory import Places
+from resilient_loader.recovery.snapshot import Snapshot, redo
 from resilient_loader.reporting import log
-from resilient_loader.resources.attribute_snapshot import AttributeSnapshot, assign_again
 
 T_co = TypeVar("T_co", covariant=True)
 
@@ -51,8 +52,8 @@ class StatefulDataLoader(ResilientDataLoader[T_co]):
     _given_state: Mapping[str, Any] | None = None  # What either was read from.
     _prepared: Any = None  # Accelerate's copy, which holds the state until this loader is iterated itself.
     _rngs_at_load: Mapping[str, Any] = {}  # The generators that a resume may restore, as the load found them.
-    _attributes_at_load = AttributeSnapshot([])
-    _has_loaded_attributes = False  # The dataset has its generators and counters from `_loaded` already.
+    _attributes_at_load: Snapshot | None = None
+    _has_loaded_attributes = False  # The dataset has its generators and values from `_loaded` already.
 
     def __init__(self, *args: Any, snapshot_every_n_steps: int | None = 1, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -64,7 +65,7 @@ class StatefulDataLoader(ResilientDataLoader[T_co]):
         return {name: value for name, value in vars(self).items() if name not in _NOT_PICKLED}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
+        vars(self).update({name: value for name, value in state.items() if name not in _NOT_PICKLED})
         if "_dice_at_load" in state:  # Pickles of release 0.1.0 have this name.
             self._rngs_at_load = vars(self).pop("_dice_at_load")
 
@@ -98,11 +99,11 @@ class StatefulDataLoader(ResilientDataLoader[T_co]):
         self._loaded, now = checkpoint, sampler_replay.rngs.read()
         # Rank 0's global generators are not restored from a shared state: ranks that drew alike would then differ.
         self._rngs_at_load = {name: rng_state for name, rng_state in now.items() if not (shared and name in GLOBAL)}
-        self._has_loaded_attributes = checkpoint.rank == rank_of(sampler_replay) and main_process.load_attributes(
+        self._has_loaded_attributes = checkpoint.rank == rank_of(sampler_replay) and main_process.load_at_once(
             self, self._iterator_context(), checkpoint
         )
-        self._attributes_at_load = AttributeSnapshot(
-            [*sampler_replay.layers, self.dataset] if checkpoint.between_epochs else []
+        self._attributes_at_load = Snapshot(
+            Places.attributes_of([*sampler_replay.layers, self.dataset] if checkpoint.between_epochs else [])
         )
 
     def _adapt(self, state_dict: Mapping[str, Any], sampler_replay: SamplerReplay, shared: bool) -> Checkpoint:
@@ -123,7 +124,7 @@ class StatefulDataLoader(ResilientDataLoader[T_co]):
     def _set_takeover(self, takeover: Takeover | None) -> None:
         """This also drops a state that was loaded before."""
         torch_internals.forget_persistent_iterator(self)
-        self._takeover, self._loaded, self._attributes_at_load = takeover, None, AttributeSnapshot([])
+        self._takeover, self._loaded, self._attributes_at_load = takeover, None, None
         self._given_state = takeover and takeover.source
 
     def _allow_restoring_globals(self) -> None:
@@ -147,18 +148,18 @@ class StatefulDataLoader(ResilientDataLoader[T_co]):
             self._takeover = None
             return iterator
         if resume is not None and self._has_loaded_attributes:
-            resume = main_process.without_attributes(resume)
+            resume = main_process.as_loaded(self, self._iterator_context(), resume)
         same_rank = resume is not None and resume.rank == rank_of(sampler_replay)
         if resume is not None and same_rank:
             sampler_replay.rngs.set(self._rngs_to_restore(resume, sampler_replay.rngs.read()))
         # What the script has set since the load, as with `set_epoch`, is newer than the last epoch's state.
-        set_since_load = list(self._attributes_at_load.changes())
+        set_since_load = self._attributes_at_load.changes() if self._attributes_at_load else []
         first_batch = self._first_batch(sampler_replay)
         tracker = EpochTracker(self, sampler_replay, resume, same_rank, self.snapshot_every_n_steps or 1, first_batch)
-        assign_again(set_since_load)
+        redo(set_since_load)
         iterator = make_iterator(self, self._iterator_context()._replace(tracker=tracker))
-        assign_again(change for change in set_since_load if change[0] is getattr(self.dataset, "__dict__", None))
-        self._tracker, self._loaded, self._attributes_at_load = tracker, None, AttributeSnapshot([])
+        redo(change for change in set_since_load if change.place.node.obj is self.dataset)
+        self._tracker, self._loaded, self._attributes_at_load = tracker, None, None
         return iterator
 
     def _first_batch(self, sampler_replay: SamplerReplay) -> FirstBatch | None:
@@ -200,7 +201,7 @@ class StatefulDataLoader(ResilientDataLoader[T_co]):
         tail = sampler_replay.shard, tracker.first_batch
         position = lightning.position_to_save(self, tracker)
         if position is tracker.history[-1]:
-            position = main_process.with_current_attributes(self, self._iterator_context(), position)
+            position = main_process.with_current_values(self, self._iterator_context(), position)
         if not position.finished:
             position = position._replace(sampler_position=sampler_replay.with_current_state(position.sampler_position))
             return Checkpoint(*head, sampler_replay.trace, None, position, tracker.rngs_before_next(position), *tail)

@@ -23,7 +23,7 @@ import pytest
 import torch
 from PIL import Image
 
-from resilient_loader.checksum import BY_VERSION, checksum_of
+from resilient_loader.checksum import WHOLE, checksum_of
 
 
 @dataclass
@@ -41,7 +41,7 @@ def test_checksums_in_stored_states_never_change():
         torch.eye(3).to_sparse(),
         Box([Box(str(number)) for number in range(40)], collections.deque([1, 2])),
     ]
-    assert [BY_VERSION[2](value) for value in values] == [
+    assert [WHOLE[2](value) for value in values] == [
         4259261736858592,
         6551262003194592,
         1718033114079943,
@@ -49,7 +49,7 @@ def test_checksums_in_stored_states_never_change():
         839016566276356,
         961812662229149,
     ]
-    assert [BY_VERSION[1](value) for value in values] == [
+    assert [WHOLE[1](value) for value in values] == [
         2816789870,
         1925332425,
         184436889,

@@ -19,7 +19,9 @@ from resilient_loader.checkpoint.tracker import EpochTracker
 from resilient_loader.iterators.context import IteratorContext, LoaderHistory
 from resilient_loader.iterators.factory import make_iterator
 from resilient_loader.options import Options
-from resilient_loader.resources.attribute_snapshot import AttributeSnapshot
+from resilient_loader.recovery.inventory import Places
+from resilient_loader.recovery.snapshot import Snapshot
+from resilient_loader.resources.object_graph import ObjectGraph
 
 
 def expect_first_batch(loader: DataLoader[Any], sampler_replay: SamplerReplay) -> FirstBatch | None:
@@ -85,7 +87,10 @@ def _draws_same_order(checkpoint: Checkpoint, loader: DataLoader[Any], sampler_r
         and rngs.with_same_seed(checkpoint.rngs).keys() == rngs.read_torch().keys()
         # Any of these may set the ranks apart, and nothing shows whether it does.
         and not (loader.num_workers and loader.worker_init_fn)
-        and not (position and any(state.saved or state.attributes for state in position.workers))
+        and not (
+            position
+            and any(state.saved or state.carried.generators or state.carried.values for state in position.workers)
+        )
     )
 
 
@@ -106,23 +111,23 @@ def _reads_same_stream(
         return own.checksum == saved.checksum
     # The script may have called `set_epoch` already, and then the stream begins as the saved epoch did.
     progress = checkpoint.position.workers[saved.worker].progress
-    known = {saved.checksum, progress.first_checksum} if progress and progress.batches else {saved.checksum}
+    known = {saved.checksum, progress.signature} if progress and progress.batches else {saved.checksum}
     return _read_first_batch(saved, loader, sampler_replay).checksum in known
 
 
 def _read_first_batch(like: FirstBatch, loader: DataLoader[Any], sampler_replay: SamplerReplay) -> FirstBatch:
     """Begin an epoch on the side, and end it after the first batch of the worker that `like` names."""
     tracker = EpochTracker(loader, sampler_replay, None, same_rank=False, snapshot_every=1)
-    attributes = AttributeSnapshot([loader.dataset])
+    before = Snapshot(Places.of(ObjectGraph({"dataset": loader.dataset}), deep=not loader.num_workers))
     try:
         with sampler_replay.rngs.preserved():
             sampler_replay.rngs.set(sampler_replay.rngs.with_same_seed(like.rng_states))
             for _ in make_iterator(loader, IteratorContext(Options.of(loader), LoaderHistory(), tracker)):
                 progress = tracker.history[-1].workers[like.worker].progress
                 if progress and progress.batches:
-                    return like._replace(checksum=progress.first_checksum)
+                    return like._replace(checksum=progress.signature)
                 if progress and progress.ended:
                     break
     finally:
-        attributes.restore()
+        before.restore()
     return like._replace(checksum=0)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from resilient_loader.checkpoint.dealing import Shard
 from resilient_loader.checkpoint.rng_registry import RngStates
 from resilient_loader.checkpoint.sampler_replay import SamplerPosition, SamplerTrace
-from resilient_loader.transport.messages import WorkerState
+from resilient_loader.transport.worker_state import WorkerState
 
 NO_RANK = -1  # in a loaded checkpoint that no rank of this job may take for its own
 

@@ -18,8 +18,8 @@ from resilient_loader.checkpoint.records import NO_RANK, Checkpoint, EpochPositi
 from resilient_loader.checkpoint.resume_policy import STREAM, misfit
 from resilient_loader.checkpoint.rng_registry import epochs_in
 from resilient_loader.checkpoint.sampler_replay import SamplerReplay, SamplerTrace
-from resilient_loader.checksum import BY_VERSION, VERSION
-from resilient_loader.transport.messages import WorkerState
+from resilient_loader.checksum import WHOLE, WHOLE_VERSION
+from resilient_loader.transport.worker_state import WorkerState
 
 _OR_START_ANEW = "Resume with the earlier ranks and batch size, or leave the loader's state out to begin the epoch anew"
 _STREAM = f"Only the stream knows which samples are left, so they cannot be dealt out anew. {_OR_START_ANEW}"
@@ -137,10 +137,10 @@ def _possible_shards(checkpoint: Checkpoint) -> Iterator[Shard]:
             yield from (Shard(num_replicas, rank) for rank in range(num_replicas))
 
 
-def _checksum(batches: Iterable[Any], version: int = VERSION) -> int:
+def _checksum(batches: Iterable[Any], version: int = WHOLE_VERSION) -> int:
     checksum = 0
     for batch in batches:
-        checksum = BY_VERSION[version](batch, checksum)
+        checksum = WHOLE[version](batch, checksum)
     return checksum
 
 

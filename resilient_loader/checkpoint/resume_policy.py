@@ -73,7 +73,7 @@ def _generator_states(checkpoint: Checkpoint) -> Iterator[RngStates]:
     for state in checkpoint.position.workers if checkpoint.position else ():
         snapshots = filter(None, (state.epoch_start, state.older, state.previous, state.latest))
         jumps = state.progress.rng_jumps if state.progress else ()
-        rngs = (state.rng, *(snapshot.rng for snapshot in snapshots), *(rng for _, _, rng in jumps))
+        rngs = (state.rng, *(snapshot.point.rng for snapshot in snapshots), *(rng for _, _, rng in jumps))
         yield from map(global_states, filter(None, rngs))
 
 

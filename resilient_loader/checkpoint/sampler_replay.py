@@ -19,10 +19,11 @@ from torch.utils.data import BatchSampler, RandomSampler
 from resilient_loader import random_state
 from resilient_loader.checkpoint.dealing import Dealer, Remainder, Shard
 from resilient_loader.checkpoint.rng_registry import RngRegistry, RngStates, changed, epochs_in
-from resilient_loader.checksum import BY_VERSION, VERSION, checksum_of
-from resilient_loader.fetch.state.dataset_state import dump_state, is_stateful, state_checksum
+from resilient_loader.checksum import WHOLE, WHOLE_VERSION, checksum_of
+from resilient_loader.recovery.dataset_state import dump_state, is_stateful, state_checksum
+from resilient_loader.recovery.inventory import Places
+from resilient_loader.recovery.snapshot import Snapshot
 from resilient_loader.reporting import log
-from resilient_loader.resources.attribute_snapshot import AttributeSnapshot
 
 _END: Any = object()
 _MAX_LAYERS = 8
@@ -157,7 +158,7 @@ class SamplerReplay:
         saved, before = None if remainder else start or self._save_if_possible(), self.rngs.read()
         iterator, self._rngs_after_use = self._deal(remainder) if remainder else self._iter(start), {}
         at_iter = epochs_in(before) | self._record_rng_use(before)
-        self.trace = SamplerTrace(saved, at_iter, checksum_version=VERSION, remainder=remainder)
+        self.trace = SamplerTrace(saved, at_iter, checksum_version=WHOLE_VERSION, remainder=remainder)
         return self._record(iterator, SamplerPosition())
 
     def reopen(self, trace: SamplerTrace, target: SamplerPosition) -> Iterator[tuple[SamplerPosition, Any]]:
@@ -169,7 +170,7 @@ class SamplerReplay:
         if not trace.asked:
             self.load(trace.saved)
         for saved, start in _replay_starts(trace, target):
-            attributes = AttributeSnapshot(self.layers)
+            attributes = Snapshot(Places.attributes_of(self.layers))
             iterator, at_target, prefetched, end = self._replay(trace, saved, start, target)
             if end.checksum == trace.checksum and state_checksum(at_target.saved) == state_checksum(target.saved):
                 break
@@ -248,7 +249,7 @@ class SamplerReplay:
         if not last.taken:
             self._error = None  # The state between passes is not needed any more.
         saved = self._save_if_possible(self._iterators) if save and self._is_stateful else None
-        checksum = BY_VERSION[self.trace.checksum_version](item, last.checksum)
+        checksum = WHOLE[self.trace.checksum_version](item, last.checksum)
         return SamplerPosition(last.taken + 1, checksum, saved, last.checksum, last.saved), item
 
     def _record_rng_use(self, before: RngStates) -> RngStates:

@@ -1,11 +1,12 @@
 """The body of a stored state in the current format: each stored key, the record's field for it, and its codec.
 
-Users have stored the keys on the left, so they change only with a migration in `format`. The fields may be renamed.
+Users have stored the keys on the left, so they change only with a step in `migrations`. The fields may be renamed.
 These are stored too, and are as fixed as the keys:
 
 - The names of generators. The global ones are "torch", "random" and "numpy.random". Any other has its `ObjectGraph`
   path from "generator" or "sampler", and the value given to `set_epoch` has a name such as "sampler.epoch".
-- The numbers under each "digest" key, which `checksum` computes in the version under "digest_version".
+- The numbers under each "digest" or "digests" key, which `checksum` computes in the version under "digest_version".
+- The attribute paths under "carried", with their values in the form of `recovery.plain`.
 - The shape of the user's own states: `[dataset, iterator]` for a dataset, and `{"samplers": [...], "iterators": [...]}`
   for a sampler, with "shuffle" in an epoch taken over from torchdata. They stand there as the objects that they are,
   because a pickle inside would get past `weights_only`.
@@ -14,6 +15,7 @@ These are stored too, and are as fixed as the keys:
 from __future__ import annotations
 
 import base64
+import math
 import pickle
 import reprlib
 from collections.abc import Callable, Mapping
@@ -24,10 +26,13 @@ import numpy as np
 from resilient_loader.checkpoint.dealing import Remainder, Shard
 from resilient_loader.checkpoint.records import Checkpoint, EpochPosition, FirstBatch, LoaderSpec
 from resilient_loader.checkpoint.sampler_replay import RngEntry, SamplerPosition, SamplerTrace
-from resilient_loader.checksum import BY_VERSION
-from resilient_loader.fetch.state.dataset_state import dump_state
+from resilient_loader.checksum import VERSION, WHOLE
 from resilient_loader.random_state import GlobalRngState
-from resilient_loader.transport.messages import HeldChecksums, StreamProgress, StreamSnapshot, WorkerState
+from resilient_loader.recovery import plain
+from resilient_loader.recovery.dataset_state import dump_state
+from resilient_loader.transport.batches import unpack
+from resilient_loader.transport.messages import Payload
+from resilient_loader.transport.worker_state import Carried, Point, Record, StreamProgress, StreamSnapshot, WorkerState
 
 
 class Codec(NamedTuple):
@@ -64,6 +69,13 @@ def _checked(codec: Codec, is_valid: Callable[[Any], bool], expected: str) -> Co
         return codec.load(data)
 
     return Codec(codec.dump, load)
+
+
+def _by_name(codec: Codec) -> Codec:
+    def convert(function: Callable[[Any], Any]) -> Callable[[Any], Any]:
+        return lambda mapping: {_TEXT.load(name): function(value) for name, value in mapping.items()}
+
+    return Codec(convert(codec.dump), convert(codec.load))
 
 
 def _is_list(data: object) -> bool:
@@ -106,7 +118,8 @@ _INTEGER = _checked(
 _COUNT = _checked(_INTEGER, lambda data: data >= 0, "a count")
 _FLAG = _checked(_PLAIN, lambda data: type(data) is bool, "True or False")
 _TEXT = _checked(_PLAIN, lambda data: type(data) is str, "a string")
-_VERSION = _checked(_INTEGER, lambda data: data in BY_VERSION, "a version of the checksum")
+_VERSION = _checked(_INTEGER, lambda data: data in WHOLE, "a version of the checksum")
+_FIELDS_VERSION = _checked(_INTEGER, lambda data: data in (*WHOLE, VERSION), "a version of the checksum")
 _RNG = Codec(_dump_rng, _load_rng)
 _RNG_STATES = _checked(_RNG, lambda data: isinstance(data, dict), "a dict of generator states")
 _USER_STATE = Codec(pickle.loads, dump_state)
@@ -114,27 +127,67 @@ _DATASET_STATE = _optional(_checked(_USER_STATE, _is_pair, "a dataset's state"))
 _SAMPLER_STATE = _optional(
     _checked(_USER_STATE, lambda data: _is_list(data["samplers"]) and _is_pair(data["iterators"]), "a sampler's state")
 )
-_ATTRIBUTES = _optional(Codec(lambda saved: _dump_rng(pickle.loads(saved)), lambda data: dump_state(_load_rng(data))))
 
 _GLOBAL_RNGS = _record(
     GlobalRngState,
     {"torch": ("torch", _RNG), "python": ("python", _RNG), "numpy": ("numpy", _RNG), "gpus": ("gpus", _RNG)},
 )
+_CHECKSUMS = _by_name(_COUNT)
 _RNG_JUMP = Codec(
-    lambda jump: [*jump[:2], _GLOBAL_RNGS.dump(jump[2])],
-    lambda data: (_COUNT.load(data[0]), _COUNT.load(data[1]), _GLOBAL_RNGS.load(data[2])),
+    lambda jump: [jump[0], dict(jump[1]), _GLOBAL_RNGS.dump(jump[2])],
+    lambda data: (_COUNT.load(data[0]), _CHECKSUMS.load(data[1]), _GLOBAL_RNGS.load(data[2])),
 )
-_HELD = _record(HeldChecksums, {key: (key, _each(_COUNT)) for key in ("samples", "buffers", "sets")})
+_CARRIED = _record(
+    Carried,
+    {
+        "generators": ("generators", _by_name(_RNG)),
+        "values": ("values", _by_name(_PLAIN)),
+        "settings": ("settings", _by_name(_PLAIN)),
+        "changed": ("changed", _by_name(_COUNT)),
+        "is_whole": ("is_whole", _FLAG),
+    },
+)
+_POINT = _record(
+    Point,
+    {"rng": ("rng", _optional(_GLOBAL_RNGS)), "saved": ("saved", _DATASET_STATE), "carried": ("carried", _CARRIED)},
+)
+_BATCH = Codec(
+    lambda batch: [_freeze_item(batch[0]), _optional(_GLOBAL_RNGS).dump(batch[1])],
+    lambda data: (plain.thaw(data[0]), _optional(_GLOBAL_RNGS).load(data[1])),
+)
+_RECORD = _record(
+    Record,
+    {
+        "start": ("start", _POINT),
+        "batches": ("batches", _each(_BATCH)),
+        "digests": ("checksums", _optional(_CHECKSUMS)),
+        "digest_version": ("checksum_version", _FIELDS_VERSION),
+        "shared": ("shared", _COUNT),
+        "first_changed": ("first_changed", _each(_TEXT)),
+    },
+)
+
+
+def _freeze_item(item: Any) -> Any:
+    (frozen,) = plain.freeze([unpack(item) if type(item) is Payload else item], math.inf)["list"]
+    return frozen
+
+
+def _dump_if_plain(record: Record | None) -> Any:
+    """A record is left out if its indices are objects, or text that may hold a secret."""
+    try:
+        return record and _RECORD.dump(record)
+    except plain.NotPlain:
+        return None
+
+
 _STREAM_SNAPSHOT = _record(
     StreamSnapshot,
     {
         "batches": ("batches", _COUNT),
         "samples": ("samples", _COUNT),
-        "digest": ("checksum", _COUNT),
-        "rng": ("rng", _GLOBAL_RNGS),
-        "saved": ("saved", _DATASET_STATE),
-        "attributes": ("attributes", _ATTRIBUTES),
-        "held": ("held", _HELD),
+        "digests": ("checksums", _CHECKSUMS),
+        "point": ("point", _POINT),
     },
 )
 _STREAM_PROGRESS = _record(
@@ -142,12 +195,12 @@ _STREAM_PROGRESS = _record(
     {
         "epoch": ("epoch", _INTEGER),
         "batches": ("batches", _COUNT),
-        "digest": ("checksum", _COUNT),
-        "first_digest": ("first_checksum", _COUNT),
+        "digests": ("checksums", _CHECKSUMS),
+        "first_digests": ("first_checksums", _CHECKSUMS),
+        "signature": ("signature", _COUNT),
         "ended": ("ended", _FLAG),
-        "keeps_count": ("counts_epochs", _FLAG),
         "detours": ("rng_jumps", _each(_RNG_JUMP)),
-        "digest_version": ("checksum_version", _VERSION),
+        "digest_version": ("checksum_version", _FIELDS_VERSION),
     },
 )
 _WORKER_STATE = _record(
@@ -155,15 +208,20 @@ _WORKER_STATE = _record(
     {
         "rng": ("rng", _optional(_GLOBAL_RNGS)),
         "saved": ("saved", _DATASET_STATE),
+        "carried": ("carried", _CARRIED),
+        "noise": ("noise", _each(_TEXT)),
+        "last": ("last", Codec(_dump_if_plain, _optional(_RECORD).load)),
+        "first_uses": ("first_uses", Codec(lambda it: [*filter(None, map(_dump_if_plain, it))], _each(_RECORD).load)),
+        "is_behind": ("is_behind", _FLAG),
         "origin": ("epoch_start", _optional(_STREAM_SNAPSHOT)),
         "older": ("older", _optional(_STREAM_SNAPSHOT)),
         "anchor": ("previous", _optional(_STREAM_SNAPSHOT)),
         "latest": ("latest", _optional(_STREAM_SNAPSHOT)),
         "progress": ("progress", _optional(_STREAM_PROGRESS)),
-        "attributes": ("attributes", _ATTRIBUTES),
     },
-    not_stored=("state_dict_error", "unsaved"),
+    not_stored=("state_dict_error",),
 )
+
 _SAMPLER_POSITION = _record(
     SamplerPosition,
     {

@@ -15,7 +15,7 @@ from resilient_loader.checkpoint.rng_registry import RngStates, epochs_in, globa
 from resilient_loader.checkpoint.sampler_replay import SamplerPosition, SamplerReplay
 from resilient_loader.iterators.context import EpochStart
 from resilient_loader.reporting import log
-from resilient_loader.transport.messages import WorkerState
+from resilient_loader.transport.worker_state import WorkerState
 
 _HISTORY = 3  # a framework may have taken two batches more than it has trained on
 _SEED_STEP = 0x9E3779B97F4A7C15  # odd, and far from any small number: a worker's seed is the base plus its id
@@ -138,9 +138,9 @@ class EpochTracker:
     def _resume_between_epochs(self, resume: Checkpoint, saved: EpochPosition, fresh: EpochPosition) -> EpochPosition:
         self._tracked_sampler.allow_open()
         if self._continues_workers:
-            return EpochPosition(saved.epoch + 1, saved.base_seed, _for_next_epoch(saved.workers))
+            return EpochPosition(saved.epoch + 1, saved.base_seed, saved.workers)
         if self._same_workers and not self._num_workers:
-            return EpochPosition(saved.epoch + 1, fresh.base_seed, _for_next_epoch(saved.workers))
+            return EpochPosition(saved.epoch + 1, fresh.base_seed, saved.workers)
         return fresh
 
     def _resume_mid_epoch(self, resume: Checkpoint, saved: EpochPosition, fresh: EpochPosition) -> EpochPosition:
@@ -203,7 +203,7 @@ class EpochTracker:
             self.history[-1] = last._replace(workers=workers, next_worker=next_worker)
             return
         if self.first_batch and self.first_batch.checksum is None and state.progress:
-            self.first_batch = self.first_batch._replace(worker=worker, checksum=state.progress.first_checksum)
+            self.first_batch = self.first_batch._replace(worker=worker, checksum=state.progress.signature)
         place = (last.sampler_position, ()) if self._is_stream else self._tracked_sampler.deliver(ordinal, last)
         self.history.append(EpochPosition(last.epoch, last.base_seed, workers, next_worker, last.batches + 1, *place))
         if self._rngs_after_first_batch:
@@ -227,15 +227,3 @@ class EpochTracker:
             for name, rng_state in global_states(state).items()
             if rng_state is not None
         }
-
-
-def _for_next_epoch(workers: tuple[WorkerState, ...]) -> tuple[WorkerState, ...]:
-    """Only a stream with a state of its own can bring more than its generators and counters into the next epoch."""
-    if any(state.progress and state.progress.counts_epochs and not state.latest for state in workers):
-        log("iterating changes the stream, and without state_dict() only its generators and counters are restored")
-    return tuple(
-        state._replace(progress=state.progress._replace(counts_epochs=state.latest is not None))
-        if state.progress
-        else state
-        for state in workers
-    )

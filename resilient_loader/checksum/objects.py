@@ -23,6 +23,8 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset
 
+from resilient_loader.class_cache import per_class
+
 MAX_SCALARS, MAX_BYTES = 4096, 1 << 20  # read of a list, and of a string or array, inside an object
 
 _PICKLE_HOOKS = ("__reduce_ex__", "__reduce__", "__getstate__")
@@ -81,7 +83,7 @@ def attributes_in(obj: object) -> dict[str, Any]:
     return attributes
 
 
-@functools.lru_cache(maxsize=1024)
+@per_class
 def _layout(cls: type) -> tuple[list[tuple[str, Any]], list[str]]:
     members = [item for base in cls.__mro__ for item in vars(base).items()]
     descriptors = [
@@ -93,7 +95,7 @@ def _layout(cls: type) -> tuple[list[tuple[str, Any]], list[str]]:
     return descriptors, [*caches, "_hash", "_cache"]
 
 
-@functools.lru_cache(maxsize=1024)
+@per_class
 def _may_be_asked(cls: type) -> bool:
     """Whether the class has a way of its own to be pickled, and that runs no Python code of the user's."""
     hooks = [

@@ -1,4 +1,4 @@
-"""Version 2 of the checksum, the current one.
+"""Version 2 of the checksum: one number for a whole value.
 
 Numbers, text, arrays and the built-in containers of them count in full. Any other object may refer to a whole corpus,
 so it gets a budget: the number of containers and objects inside it that are read. Of a large value inside such an
@@ -8,7 +8,6 @@ object, only a part is read. `objects` takes such objects apart, and none of the
 from __future__ import annotations
 
 import ctypes
-import functools
 import math
 from collections import UserDict
 from collections.abc import Callable, Collection, Sequence
@@ -22,6 +21,7 @@ from xxhash import xxh3_64_digest, xxh3_64_intdigest
 
 from resilient_loader.checksum import plain_data
 from resilient_loader.checksum.objects import MAX_BYTES, MAX_SCALARS, attributes_in, is_tool, parts_of
+from resilient_loader.class_cache import per_class
 
 _MAX_DEPTH = 64
 _WHOLE, _OBJECT_BUDGET = math.inf, 1024.0
@@ -121,12 +121,12 @@ def _budget_per_item(budget: float, items: Collection[Any]) -> float:
     return budget / max(len(items) - sum(map(_is_leaf, map(type, items))), 1)
 
 
-@functools.lru_cache(maxsize=1024)
+@per_class
 def _is_leaf(cls: type) -> bool:
     return issubclass(cls, _LEAVES)
 
 
-@functools.lru_cache(maxsize=1024)
+@per_class
 def _is_array(cls: type) -> bool:
     if issubclass(cls, torch.Tensor):  # one that wraps other tensors is read by its attributes
         return cls.__torch_dispatch__ is torch.Tensor.__torch_dispatch__ or cls.__module__.startswith("torch.nested.")

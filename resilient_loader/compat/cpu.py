@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import ctypes
 import functools
 import math
 import os
 import sys
 import time
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from resilient_loader.compat import linux
 
@@ -28,7 +27,7 @@ class ThreadCounters(NamedTuple):
 
 
 def thread_counters() -> ThreadCounters:
-    fields = _read_holding_gil(b"/proc/thread-self/schedstat").split()
+    fields = linux.read_holding_gil(b"/proc/thread-self/schedstat").split()
     queued, sleeps = (
         (int(fields[1]) / 1e9, resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw) if fields else (0, None)
     )
@@ -37,7 +36,7 @@ def thread_counters() -> ThreadCounters:
 
 def crowding() -> float:
     """The machine's runnable threads for each of its cores, right now. At least 1."""
-    fields = _read_holding_gil(b"/proc/loadavg").split()
+    fields = linux.read_holding_gil(b"/proc/loadavg").split()
     return max(int(fields[3].partition(b"/")[0]) / _machine_cores(), 1) if fields else 1
 
 
@@ -60,20 +59,3 @@ def _quota() -> float:
 @functools.cache
 def _machine_cores() -> int:
     return os.cpu_count() or 1
-
-
-@functools.cache
-def _libc() -> Any:
-    return ctypes.PyDLL(None)
-
-
-def _read_holding_gil(path: bytes) -> bytes:
-    """A short file, or nothing. Python's own calls would let another thread in, and wait for the GIL three times."""
-    if not linux.AVAILABLE or (fd := _libc().open(path, os.O_RDONLY | os.O_CLOEXEC)) < 0:
-        return b""
-    try:
-        text = ctypes.create_string_buffer(128)
-        _libc().read(fd, text, ctypes.c_size_t(127))
-        return text.value
-    finally:
-        _libc().close(fd)

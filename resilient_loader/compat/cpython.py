@@ -2,13 +2,10 @@
 
 from __future__ import annotations
 
-import ast
 import contextlib
 import gc
 import io
-import itertools
 import logging
-import operator
 import os
 import pickle
 import random
@@ -72,26 +69,6 @@ class TracingPickler(pickle._Pickler):
             self.stack.pop()
 
 
-def file_being_opened() -> io.FileIO | None:
-    """Inside the "open" audit event, the file object whose constructor has raised it, which is the newest object."""
-    for generation in (0, 1):  # a collection may have run as the hook was entered
-        for candidate in reversed(_files_in(generation)):
-            if candidate.closed and "name" not in vars(candidate):
-                return candidate
-    return None
-
-
-def _files_in(generation: int) -> list[io.FileIO]:
-    """One call into C lists the objects, picks the files and drops the rest, so that no other thread runs meanwhile.
-
-    One that is in the middle of `tuple(iterator)` would raise SystemError, because the list holds its tuple too.
-    """
-    objects: list[Any] = []
-    fill, clear = map(objects.extend, map(gc.get_objects, [generation])), map(list.clear, [objects])
-    files = itertools.compress(objects, map(operator.is_, map(type, objects), itertools.repeat(io.FileIO)))
-    return list(filter(None, itertools.chain(fill, files, clear)))
-
-
 class _CollectorPause:
     """Before Python 3.12, a collection can begin in the middle of a call into C, and let another thread in.
 
@@ -141,9 +118,3 @@ def thread_frames() -> Iterator[dict[int, FrameType]]:
             yield tops
         finally:
             tops.clear()  # or this frame would keep itself, and so all the others, alive
-
-
-def parse(source: str) -> ast.Module:
-    """`ast.parse` for any thread. In Python 3.11, two at once share a counter, and one of them raises SystemError."""
-    with _collector_pause:
-        return ast.parse(source)

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import functools
+import io
 import mmap
 import operator
 import os
@@ -27,6 +28,7 @@ STACK_SIGNAL: int | None = signal.SIGRTMIN + 7 if hasattr(signal, "SIGRTMIN") el
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _MFD_CLOEXEC = 1
+_ShortText = ctypes.c_char * 256
 _MADV_REMOVE, _MADV_POPULATE_WRITE = 9, 23
 
 
@@ -194,6 +196,11 @@ def parent_has(fd: int, info: os.stat_result) -> bool:
         return not isinstance(error, FileNotFoundError)
 
 
+def offset_in(pid: int, fd: int) -> int:
+    """Raises ValueError if the kernel does not tell."""
+    return int(read_proc(f"{pid}/fdinfo/{fd}").partition(b"pos:")[2].partition(b"\n")[0])
+
+
 def reopen(fd: int) -> int:
     """Open the same file, even a deleted one, with the same flags and an offset of its own."""
     flags = fcntl.fcntl(fd, fcntl.F_GETFL) & ~(os.O_NOFOLLOW | os.O_TMPFILE)
@@ -283,7 +290,24 @@ def _state(pid: int) -> bytes:
 def read_proc(path: str) -> bytes:
     """A file under /proc, or nothing if it cannot be read."""
     try:
-        with open(f"/proc/{path}", "rb", buffering=0) as file:
+        with io.FileIO(f"/proc/{path}") as file:  # `open` may be patched to see what the dataset opens.
             return file.read()
     except OSError:
         return b""
+
+
+def read_holding_gil(path: bytes) -> bytes:
+    """A short file, or nothing. Python's own calls would let another thread in, and wait for the GIL three times."""
+    if not AVAILABLE or (fd := (libc := _libc_holding_gil()).open(path, os.O_RDONLY | os.O_CLOEXEC)) < 0:
+        return b""
+    try:
+        text = _ShortText()
+        libc.read(fd, text, ctypes.c_size_t(len(text) - 1))
+        return text.value
+    finally:
+        libc.close(fd)
+
+
+@functools.cache
+def _libc_holding_gil() -> Any:
+    return ctypes.PyDLL(None)

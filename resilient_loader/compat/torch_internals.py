@@ -145,11 +145,6 @@ def default_device() -> torch.device:
     return next((mode.device for mode in reversed(modes) if isinstance(mode, DeviceContext)), torch.device("cpu"))
 
 
-def writes_to(tensor: torch.Tensor) -> int:
-    """How often it has been changed in place. A tensor of inference mode keeps no count."""
-    return 0 if tensor.is_inference() else tensor._version
-
-
 def uses_iterator_factory() -> bool:
     """Whether torch's loader still has `ITERATOR_FACTORY`, and calls it."""
     if not hasattr(DataLoader, ITERATOR_FACTORY):

@@ -4,6 +4,5 @@ pipeline     the one function that assembles a `fetcher.Fetcher`
 map_style/   a batch of a map-style dataset
 streams/     a batch of an iterable dataset, and the way back to its place after a failure
 retrying/    where a retry is carried out
-state/       what a dataset keeps for itself: its `state_dict`, generators and counters
 waits/       what the fetching threads are waiting for, which the watchdog needs to know
 """

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from resilient_loader.errors import WorkerError
 from resilient_loader.fetch.naming import name_indices, name_sample
-from resilient_loader.resources.effects.opened import OpenedFiles, data_files
+from resilient_loader.recovery.effects.opened import OpenedFiles, data_files
 from resilient_loader.retry.policy import GaveUp
 from resilient_loader.retry.transient import is_transient
 from resilient_loader.transport.batches import pack

@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import Any
 
+from torch.utils.data import DataLoader, IterableDataset
+
 from resilient_loader.fetch.scanner import Scanner
 from resilient_loader.options import Options
 
@@ -19,20 +21,25 @@ class FetchConfig:
 
     options: Options
     num_workers: int
-    base_seed: int
-    pipe_seed: int | None
     batched: bool
     is_stream: bool
     batch_size: int | None
     drop_last: bool
     persistent: bool
-    shares_buffers: bool
-    for_checkpoints: bool  # a dataset's own state must then be exact after every batch
+    base_seed: int = 0
+    pipe_seed: int | None = None
+    for_checkpoints: bool = False  # a dataset's own state must then be exact after every batch
     snapshot_every: int = 1
     for_comparison: bool = False  # Its workers only show whether a launcher gives the right samples.
     has_delivered: bool = False  # the loader has given samples before this iterator
     found_concurrency: int = 1  # the number that `concurrency="auto"` had come to in the last epoch
     scanner: Scanner | None = None  # only under `check`
+
+    @classmethod
+    def of(cls, loader: DataLoader[Any], options: Options) -> FetchConfig:
+        batched, is_stream = loader.batch_sampler is not None, isinstance(loader.dataset, IterableDataset)
+        batching = batched, is_stream, loader.batch_size, loader.drop_last
+        return cls(options, loader.num_workers, *batching, loader.persistent_workers)
 
     @property
     def in_worker(self) -> bool:
@@ -42,7 +49,7 @@ class FetchConfig:
     @property
     def may_lose_items(self) -> bool:
         """Whether the user has accepted that a recovery loses or repeats samples."""
-        return self.is_stream and self.options.stream_recovery != "exact"
+        return not self.options.verify or (self.is_stream and self.options.stream_recovery != "exact")
 
     @property
     def num_threads(self) -> int:

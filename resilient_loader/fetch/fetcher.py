@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Protocol
 
 from resilient_loader.fetch.batch import BatchRequest, FetchedBatch
-from resilient_loader.transport.messages import WorkerState
+from resilient_loader.transport.worker_state import WorkerState
 
 
 class Fetcher(Protocol):

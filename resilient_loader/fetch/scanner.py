@@ -15,7 +15,7 @@ Serialize = Callable[[Any], Any]
 class Scanner(Protocol):
     """Its fetchers return what they have found out about a batch, in the place of that batch. It must pickle."""
 
-    def map_fetcher(self, *parts: Any, serialize: Serialize, in_bulk: bool) -> Fetcher:
+    def map_fetcher(self, *parts: Any, in_bulk: bool) -> Fetcher:
         """`parts` are the arguments of `MapFetcher`."""
 
     def stream_fetcher(

@@ -18,8 +18,8 @@ from resilient_loader.checkpoint.resume_policy import STREAM, misfit, rank_of, s
 from resilient_loader.checkpoint.rng_registry import GLOBAL, RngStates, epochs_in
 from resilient_loader.checkpoint.takeover import torchdata
 from resilient_loader.checkpoint.takeover.tracker import Takeover
-from resilient_loader.fetch.state.dataset_state import raise_if_incomplete
 from resilient_loader.iterators.context import history_of
+from resilient_loader.recovery.dataset_state import raise_if_incomplete
 
 _KEY = "accelerate"
 

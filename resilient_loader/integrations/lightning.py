@@ -19,8 +19,8 @@ from resilient_loader.checkpoint import format
 from resilient_loader.checkpoint.records import Checkpoint, EpochPosition
 from resilient_loader.checkpoint.resume_policy import STREAM
 from resilient_loader.checkpoint.tracker import EpochTracker
-from resilient_loader.fetch.state.dataset_state import is_stateful
 from resilient_loader.integrations import patching
+from resilient_loader.recovery.dataset_state import is_stateful
 from resilient_loader.reporting import log
 
 Class = TypeVar("Class", bound=type[Any])

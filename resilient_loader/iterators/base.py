@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import dataclasses
 import itertools
 import sys
 import time
@@ -14,27 +15,27 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader
 
-from resilient_loader.compat import linux
 from resilient_loader.compat.torch_internals import TorchIterator
 from resilient_loader.errors import ReplayError, ResourceError
 from resilient_loader.events import Event
 from resilient_loader.fetch.batch import list_indices
 from resilient_loader.fetch.config import FetchConfig
 from resilient_loader.fetch.losses import LOST_IN_A_ROW
-from resilient_loader.fetch.map_style.bulk import needs_whole_batches
+from resilient_loader.fetch.map_style.sample import has_bulk_read
 from resilient_loader.fetch.map_style.window import batches_ahead
 from resilient_loader.iterators.context import EpochStart, IteratorContext
 from resilient_loader.iterators.diagnosis.bottleneck import hint_at_bottleneck
 from resilient_loader.iterators.diagnosis.profile import LoopProfile
 from resilient_loader.iterators.diagnosis.stale_attributes import StaleAttributes
 from resilient_loader.iterators.loss_budget import LossBudget
+from resilient_loader.recovery.effects import abandoned
+from resilient_loader.recovery.ladder import Finding, explain
 from resilient_loader.reporting import logger
-from resilient_loader.resources.effects import abandoned
-from resilient_loader.resources.effects.safety import explain
 from resilient_loader.retry.policy import GaveUp
 from resilient_loader.transport.batches import unpack
 from resilient_loader.transport.exceptions import unpack_error
-from resilient_loader.transport.messages import SampleFailure, WorkerState
+from resilient_loader.transport.messages import SampleFailure
+from resilient_loader.transport.worker_state import WorkerState
 
 _SPARES = 16
 
@@ -64,8 +65,8 @@ class BaseIterator(TorchIterator):
         """Reset what belongs to one epoch. Returns where the epoch begins, which a checkpoint may have moved."""
         self.profile.begin_epoch()
         if (file := self.history.refused_file) and file in abandoned.still_there():
-            raise (ReplayError if self.is_stream else ResourceError)(explain(file))
-        if epoch and self._stale_attributes and (warning := self._stale_attributes.warning()):
+            raise (ReplayError if self.is_stream else ResourceError)(explain(Finding.LEFTOVER_USED, file.name))
+        if epoch and self._stale_attributes and (warning := self._stale_attributes.warning(states)):
             self._stale_attributes = None
             self.reporter.advise("stale attribute", warning)
         self._budget = LossBudget(self.options.max_failure_rate, None if self.is_stream else self.dataset)
@@ -76,17 +77,10 @@ class BaseIterator(TorchIterator):
         return self.tracker.begin(start) if self.tracker else start
 
     def make_config(self, loader: DataLoader[Any], base_seed: int) -> FetchConfig:
-        return FetchConfig(
-            options=self.options,
-            num_workers=loader.num_workers,
+        return dataclasses.replace(
+            FetchConfig.of(loader, self.options),
             base_seed=base_seed,
             pipe_seed=self.pipe_seed,
-            batched=self.batched,
-            is_stream=self.is_stream,
-            batch_size=loader.batch_size,
-            drop_last=loader.drop_last,
-            persistent=loader.persistent_workers,
-            shares_buffers=linux.AVAILABLE,
             for_checkpoints=self.tracker is not None,
             snapshot_every=self.tracker.snapshot_every if self.tracker else 1,
             has_delivered=self.reporter.has_delivered,
@@ -102,7 +96,7 @@ class BaseIterator(TorchIterator):
         if size is None and self.batched:
             self._look_ahead(1)
             size = self._samples_in_a_batch = sum(len(list_indices(item, batched=True)) for item in self._read_ahead)
-        return batches_ahead(concurrency, size or 1, in_bulk=self.batched and needs_whole_batches(self.dataset))
+        return batches_ahead(concurrency, size or 1, in_bulk=self.batched and has_bulk_read(self.dataset))
 
     def next_indices(self) -> tuple[Any, tuple[Any, ...]]:
         """The sampler's next item, or END, and some other indices of this epoch that may replace a lost sample."""

@@ -6,13 +6,13 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
-from resilient_loader.fetch.state.dataset_state import DatasetState
 from resilient_loader.iterators.diagnosis.profile import LoopProfile
 from resilient_loader.options import Options
+from resilient_loader.recovery.dataset_state import DatasetState
 from resilient_loader.reporting import Reporter
 from resilient_loader.supervision.pool import LaunchHistory
 from resilient_loader.transport.effects import Effect
-from resilient_loader.transport.messages import WorkerState
+from resilient_loader.transport.worker_state import WorkerState
 
 
 @dataclass

@@ -8,6 +8,8 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
+from resilient_loader.checksum import checksum_of
+from resilient_loader.class_cache import forget_classes
 from resilient_loader.events import Event
 from resilient_loader.fetch.config import collect_user_objects
 from resilient_loader.iterators.base import END, BaseIterator, tell_user
@@ -20,7 +22,8 @@ from resilient_loader.supervision.process_handles import Process
 from resilient_loader.supervision.scheduler import Scheduler
 from resilient_loader.transport.batches import pack_indices, unpack
 from resilient_loader.transport.exceptions import unpack_error
-from resilient_loader.transport.messages import Task, WorkerState
+from resilient_loader.transport.messages import Task
+from resilient_loader.transport.worker_state import WorkerState
 
 _COMPARED_BATCHES = 3
 
@@ -190,7 +193,7 @@ class MultiProcessIterator(BaseIterator):
             and (ended or progress.batches == _COMPARED_BATCHES)
             and not received.result.error
         ):
-            self._opening_checksums.setdefault(received.worker, progress.checksum)
+            self._opening_checksums.setdefault(received.worker, checksum_of(progress.checksums))
             if (
                 len(self._opening_checksums) == self._worker_count > 1
                 and len(set(self._opening_checksums.values())) == 1
@@ -206,4 +209,5 @@ class MultiProcessIterator(BaseIterator):
 def _close(pool: WorkerPool, options: Options, reporter: Reporter) -> None:
     events = pool.close()
     reporter.summarise()
+    forget_classes()
     tell_user(options.on_event, events)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import dataclasses
 import os
 import time
 import weakref
@@ -10,18 +12,23 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from resilient_loader import random_state
+from resilient_loader.class_cache import forget_classes
 from resilient_loader.fetch.batch import BatchRequest, FetchedBatch, list_indices
-from resilient_loader.fetch.config import collect_user_objects
+from resilient_loader.fetch.config import FetchConfig, collect_user_objects
 from resilient_loader.fetch.fetcher import Fetcher
-from resilient_loader.fetch.pipeline import build_fetcher
-from resilient_loader.fetch.state.dataset_state import DatasetState
+from resilient_loader.fetch.map_style.recording import RecordingFetcher
+from resilient_loader.fetch.pipeline import Host, TrackedFetcher, build_fetcher
+from resilient_loader.fetch.profiling.profiler import Profiler
 from resilient_loader.iterators.base import END, BaseIterator
 from resilient_loader.iterators.context import IteratorContext
 from resilient_loader.iterators.monitor import FetchMonitor
-from resilient_loader.resources.effects import abandoned
+from resilient_loader.recovery.dataset_state import DatasetState
+from resilient_loader.recovery.effects import abandoned
+from resilient_loader.reporting import Reporter
 from resilient_loader.resources.manager import ResourceManager
-from resilient_loader.transport.messages import WorkerState
+from resilient_loader.transport.messages import WorkerInit
 from resilient_loader.transport.status import IDLE, POSITION, TASK
+from resilient_loader.transport.worker_state import WorkerState
 
 
 class SingleProcessIterator(BaseIterator):
@@ -44,22 +51,11 @@ class SingleProcessIterator(BaseIterator):
         self._submitted = 0
         self._used_up: int | None = None  # the number of the batch that the current call has used up
         fetchers: list[Fetcher] = []  # empty if it cannot be built
-        self._close = weakref.finalize(self, _close, os.getpid(), self._monitor, fetchers)
-        user_objects = collect_user_objects(self.dataset, loader.collate_fn, None, self.options)
+        dataset_state = self.history.state_of(self.dataset)
+        self._close = weakref.finalize(self, _close, os.getpid(), self._monitor, fetchers, dataset_state, config)
         start = self.settle_start(self.base_seed, [WorkerState()], epoch=0)
         self._depth = self.batches_in_flight()
-        self._fetcher = build_fetcher(
-            config,
-            ResourceManager(user_objects, self.reporter.advise, in_worker=False),
-            self._dataset_state(),
-            self._monitor.status,
-            state=start.states[0],
-            report=self._monitor.report,
-            inspector=self._monitor.inspector,
-            profiler=self._profiler,
-            collate=loader.collate_fn,
-            left_behind=abandoned.still_there(),
-        )
+        self._fetcher = _build(loader, config, dataset_state, self._monitor, self.reporter, start.states[0])
         fetchers.append(self._fetcher)
         try:
             self._fetcher.begin_epoch(start.epoch)
@@ -68,11 +64,6 @@ class SingleProcessIterator(BaseIterator):
         if self.tracker:
             self.tracker.delivered(None, 0, self._fetcher.state())
         self.profile.note_started()
-
-    def _dataset_state(self) -> DatasetState:
-        dataset_state = self.history.state_of(self.dataset)
-        dataset_state.iterators += 1
-        return dataset_state
 
     def next_batch(self) -> Any:
         if self.tracker is None:
@@ -142,8 +133,42 @@ class SingleProcessIterator(BaseIterator):
             self._monitor.pass_on_events()
 
 
-def _close(pid: int, monitor: FetchMonitor, fetchers: list[Fetcher]) -> None:
+def take_over_at_once(loader: DataLoader[Any], iterator_context: IteratorContext, state: WorkerState) -> None:
+    """Bring a map-style dataset to a state from between epochs, and check it, before any iterator is made."""
+    history, config = iterator_context.history, FetchConfig.of(loader, iterator_context.options.without_threads())
+    config = dataclasses.replace(config, for_checkpoints=True)
+    monitor = FetchMonitor(config, history.reporter, Profiler(in_worker=False))
+    dataset_state = history.state_of(loader.dataset)
+    with contextlib.ExitStack() as stack:
+        stack.callback(_close, os.getpid(), monitor, fetchers := list[Fetcher](), dataset_state, config)
+        fetchers.append(tracked := _build(loader, config, dataset_state, monitor, history.reporter, state))
+        assert isinstance(tracked.fetcher, RecordingFetcher)
+        stack.callback(tracked.retrier.effects.leave, tracked.retrier.effects.enter())
+        tracked.fetcher.take_over(None)
+
+
+def _build(
+    loader: DataLoader[Any],
+    config: FetchConfig,
+    dataset_state: DatasetState,
+    monitor: FetchMonitor,
+    reporter: Reporter,
+    state: WorkerState,
+) -> TrackedFetcher:
+    user_objects = collect_user_objects(loader.dataset, loader.collate_fn, None, config.options)
+    resources = ResourceManager(user_objects, reporter.advise, in_worker=False)
+    host = Host(
+        resources, dataset_state, monitor.status, monitor.report, monitor.inspector, monitor.profiler, loader.collate_fn
+    )
+    return build_fetcher(config, host, WorkerInit(0, state, is_replacement=False, effects=abandoned.still_there()))
+
+
+def _close(
+    pid: int, monitor: FetchMonitor, fetchers: list[Fetcher], dataset_state: DatasetState, config: FetchConfig
+) -> None:
     if os.getpid() == pid:  # a fork inherits the iterator, but none of its threads
         for fetcher in fetchers:
             fetcher.close()
         monitor.close()
+        dataset_state.holdings.end(follows_script=config.for_checkpoints)
+        forget_classes()

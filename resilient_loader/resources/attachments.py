@@ -14,10 +14,9 @@ from resilient_loader.resources.edges import (
     LARGE_CONTAINER,
     SCALAR_IDS,
     attributes_of,
-    is_user_module,
     layout_of,
-    names_in,
 )
+from resilient_loader.resources.named_code import is_followed, names_in
 from resilient_loader.resources.object_graph import ObjectGraph
 
 MAX_LENGTH = 4096  # A longer container is taken for data.
@@ -76,8 +75,8 @@ def _holders_of(obj: Any) -> Iterator[object]:
     """Where code can store something that `obj` then leads to, apart from globals and a container's items."""
     cls, layout = type(obj), layout_of(type(obj))
     if issubclass(cls, type):
-        yield from gc.get_referents(*(vars(base) for base in obj.__mro__ if is_user_module(base.__module__)))
-    elif issubclass(cls, ModuleType) and not is_user_module(attributes_of(obj).get("__name__")):
+        yield from gc.get_referents(*(vars(base) for base in obj.__mro__ if is_followed(base.__module__)))
+    elif issubclass(cls, ModuleType) and not is_followed(attributes_of(obj).get("__name__")):
         return
     elif layout.get_dict is not None and not layout.is_opaque:
         yield attributes_of(obj)

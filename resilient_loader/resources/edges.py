@@ -6,14 +6,12 @@ import contextlib
 import functools
 import gc
 import random
-import sys
 import threading
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
 from types import (
     BuiltinMethodType,
-    CodeType,
     FrameType,
     FunctionType,
     GetSetDescriptorType,
@@ -25,9 +23,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch.utils.data import Dataset
 
-from resilient_loader.resources.adapters import loaded_adapters
+from resilient_loader.class_cache import per_class
 
 _NUMPY_GENERATORS = (np.random.RandomState, np.random.Generator, np.random.BitGenerator, np.random.SeedSequence)
 GENERATORS = (random.Random, *_NUMPY_GENERATORS, torch.Generator)
@@ -44,7 +41,6 @@ CODE = (ModuleType, type, FunctionType, FrameType, MethodType, BuiltinMethodType
 _MAX_ATTRIBUTES = 10_000
 
 Edge = tuple[str, object, object, object]  # a step of the path, the object there, its holder, and its key in that
-IsFollowed = Callable[[object], bool]  # whether to read the code of the module with this name
 
 
 class Layout(NamedTuple):
@@ -60,11 +56,10 @@ def layout_of(cls: type) -> Layout:
     """A class whose metaclass has a hash of its own is not cached, because that is the user's code."""
     if type(cls) is type or type(cls).__hash__ is type.__hash__:
         return _layout(cls)
-    return _layout.__wrapped__(cls)
+    return _read_layout(cls)
 
 
-@functools.lru_cache(maxsize=1024)
-def _layout(cls: type) -> Layout:
+def _read_layout(cls: type) -> Layout:
     members = [item for base in cls.__mro__ for item in vars(base).items()]
     slots = [(name, member) for name, member in members if type(member) is MemberDescriptorType and name != "__dict__"]
     built_in = (GetSetDescriptorType, MemberDescriptorType)  # A proxy may have a property of this name.
@@ -77,6 +72,9 @@ def _layout(cls: type) -> Layout:
         slots=slots,
         container=next((base for base in (dict, *COLLECTIONS) if issubclass(cls, base)), None),
     )
+
+
+_layout = per_class(_read_layout)
 
 
 def _dict_of_this_thread(local: threading.local) -> Any:
@@ -96,36 +94,6 @@ def package_of(module: object) -> str:
     return module.partition(".")[0] if isinstance(module, str) else ""
 
 
-@functools.cache
-def is_user_module(module: object) -> bool:
-    """Whether a module is the user's own, as opposed to Python's or an installed library's."""
-    module = module or "__main__"
-    if not isinstance(module, str):  # Cython's metaclasses have a descriptor there
-        return False
-    package = module.partition(".")[0]
-    if package in ("resilient_loader", "torch") or package in sys.stdlib_module_names:
-        return False
-    file = attributes_of(sys.modules.get(module)).get("__file__")
-    return package == "__main__" or not any(folder in (file or "") for folder in ("site-packages", "dist-packages"))
-
-
-def user_modules() -> list[ModuleType]:
-    modules = list(sys.modules.items())
-    return [
-        module for name, module in modules if type(module) is ModuleType and is_user_module(name) and module.__spec__
-    ]
-
-
-def edges_of(obj: Any) -> Iterator[Edge]:
-    """The objects that `obj` refers to directly, with the length and the first items of a container."""
-    yield from attribute_edges(obj)
-    layout = layout_of(type(obj))
-    if layout.container is not None and not layout.is_opaque:
-        if layout.container is not dict:
-            yield "", layout.container.__len__(obj), None, None
-        yield from item_edges(obj, *items_of(obj, 0, MAX_ITEMS_READ))
-
-
 def items_of(container: Any, start: int, stop: int) -> tuple[Sequence[Any], Sequence[Any]]:
     """Some of a container's keys or indices, and their items."""
     base = layout_of(type(container)).container
@@ -141,24 +109,16 @@ def item_edges(container: Any, keys: Sequence[Any], items: Sequence[Any]) -> Ite
         yield f"[{key!r}]" if type(key) in SCALARS else "[...]", item, container, key
 
 
-def attribute_edges(obj: Any, is_followed: IsFollowed = is_user_module) -> Iterator[Edge]:
-    """The objects that `obj` refers to directly, except a container's items."""
+def attribute_edges(obj: Any) -> Iterator[Edge]:
+    """The objects that `obj` refers to directly. A container's items, and all that `named_code` finds, are left out."""
     cls = type(obj)
     layout = layout_of(cls)
-    if layout.is_opaque:
+    if layout.is_opaque or issubclass(cls, ModuleType | type):
         return
-    if issubclass(cls, ModuleType):
-        namespace = attributes_of(obj)  # `vars` would make a lazy module load.
-        if is_user_module(namespace.get("__name__")):
-            yield from _globals(namespace, [name for name in namespace if name[:2] != "__"], include_code=False)
-    elif issubclass(cls, type):
-        yield from _class_edges(obj, is_followed)
-    elif cls is FunctionType:
+    if cls is FunctionType:
         yield from _function_edges(obj)
-        yield from _code_edges(obj.__code__, obj.__globals__, is_followed)
     elif cls is FrameType:
         yield from ((name, value, None, None) for name, value in obj.f_locals.items())
-        yield from _code_edges(obj.f_code, obj.f_globals, is_followed)
     elif cls is MethodType or cls is BuiltinMethodType:
         yield ".__self__", obj.__self__, None, None
         yield "", getattr(obj, "__func__", None), None, None
@@ -181,18 +141,6 @@ def _instance_edges(obj: Any, layout: Layout) -> Iterator[Edge]:
         yield "", type(obj), None, None
 
 
-def _class_edges(cls: type, is_followed: IsFollowed) -> Iterator[Edge]:
-    for base in cls.__mro__:
-        if is_followed(base.__module__):
-            # Constructors ran long ago: a worker does not use the globals that only they name.
-            members = [(name, value) for name, value in vars(base).items() if name != "__init__"]
-            yield from ((f".{name}", value, base, name) for name, value in members if name[:5] != "_abc_")
-        elif issubclass(base, Dataset) and not base.__module__.startswith("torch."):
-            # A dataset from an installed package: its code is too much to follow, but its module may hold a client.
-            namespace, handles = attributes_of(sys.modules.get(base.__module__)), tuple(loaded_adapters())
-            yield from _globals(namespace, [name for name, v in namespace.items() if issubclass(type(v), handles)])
-
-
 def _function_edges(function: FunctionType) -> Iterator[Edge]:
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         with contextlib.suppress(ValueError):
@@ -200,31 +148,3 @@ def _function_edges(function: FunctionType) -> Iterator[Edge]:
     yield ".__defaults__", function.__defaults__, None, None
     yield ".__kwdefaults__", function.__kwdefaults__, None, None
     yield from ((f".{name}", value, vars(function), name) for name, value in list(vars(function).items()))
-
-
-def _code_edges(code: CodeType, namespace: dict[str, Any], is_followed: IsFollowed) -> Iterator[Edge]:
-    """The globals that followed code names: in its own module, and in the followed modules that it names."""
-    if not is_followed(namespace.get("__name__")):
-        return
-    names = names_in(code)
-    imported = [attributes_of(sys.modules[name]) for name in names if name in sys.modules and is_followed(name)]
-    modules = [namespace, *imported]
-    for module in modules:
-        for edge in _globals(module, names):
-            yield edge
-            if type(edge[1]) is ModuleType:
-                target = vars(edge[1])
-                if is_followed(target.get("__name__")) and all(other is not target for other in modules):
-                    modules.append(target)
-
-
-@functools.lru_cache(maxsize=8192)
-def names_in(code: CodeType) -> list[str]:
-    return [*code.co_names, *(name for inner in code.co_consts if type(inner) is CodeType for name in names_in(inner))]
-
-
-def _globals(namespace: dict[str, Any], names: Iterable[str], include_code: bool = True) -> Iterator[Edge]:
-    for name in names:
-        value = namespace.get(name)
-        if value is not None and (include_code or not issubclass(type(value), FunctionType | ModuleType | type)):
-            yield f"{namespace.get('__name__', '__main__')}.{name}", value, namespace, name

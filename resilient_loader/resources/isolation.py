@@ -23,9 +23,12 @@ from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 from resilient_loader.compat import cpython, linux, torch_internals
+from resilient_loader.resources.edges import attributes_of
 from resilient_loader.resources.file_offsets import Warn, plan_offset, replace_descriptor
+from resilient_loader.resources.named_code import is_followed
 from resilient_loader.resources.object_graph import Node, ObjectGraph
 
+_PLAIN_FILES = (io.FileIO, io.BufferedReader, io.TextIOWrapper)
 _Identity = tuple[int, int, int]  # descriptor, device and inode: another thread may close one and reuse its number
 
 
@@ -47,6 +50,7 @@ class Isolation:
         self._held_files = {fd: node for node in graph.instances(io.FileIO) for fd in descriptors_of([node.obj])}
         self._held_connections = [(connection_of(node), node) for node in graph.handles]
         self._offsets = {_identity(fd, info): _offset(fd) for fd, info in linux.open_descriptors() if _is_file(info)}
+        self._own_files = _own_files(graph, {fd for fd, _, _ in self._offsets})
         self._file_plans: list[Callable[[Warn], None] | None] = []
 
     def apply_to_template(self) -> None:
@@ -71,6 +75,18 @@ class Isolation:
         """Give this worker its own offsets in the data files."""
         for plan in filter(None, self._file_plans):
             plan(warn)
+
+    def take_offsets_of(self, pid: int) -> None:
+        """In the main process: move the files that the dataset reads itself to where a worker has got in them.
+
+        One inside an archive or a decoder stays, because what holds it keeps a place of its own.
+        """
+        for fd, file in self._own_files.items():
+            with contextlib.suppress(OSError, ValueError):  # It has been closed, here or there.
+                info, there = os.fstat(fd), linux.offset_in(pid, fd)
+                is_unmoved = self._offsets.get(_identity(fd, info)) == _offset(fd) != there
+                if is_unmoved and linux.is_read_only(fd) and os.path.samestat(info, os.stat(f"/proc/{pid}/fd/{fd}")):
+                    file.seek(there) if file else os.lseek(fd, there, os.SEEK_SET)
 
     @property
     def bare_connections(self) -> list[Node]:
@@ -105,6 +121,19 @@ def connection_of(node: Node) -> int:
         return node.adapter.connection(node.obj) if node.adapter and node.adapter.connection else -1
     except Exception:
         return -1
+
+
+def _own_files(graph: ObjectGraph, files: Collection[int]) -> dict[int, Any]:
+    """Each descriptor that followed code holds: with its file object, or with None if an attribute has its number."""
+    found: dict[int, Any] = {}
+    for node in graph.nodes if files else ():
+        if is_followed(type(node.obj).__module__) and not node.in_handle:
+            found |= {it: None for it in attributes_of(node.obj).values() if type(it) is int and it > 2 and it in files}
+    for node in graph.handles:
+        holder = node.parent.obj if node.parent else None
+        if type(node.obj) in _PLAIN_FILES and not node.in_handle and not isinstance(holder, io.IOBase):
+            found |= dict.fromkeys(descriptors_of([node.obj]), node.obj)
+    return found
 
 
 def _is_file(info: os.stat_result) -> bool:

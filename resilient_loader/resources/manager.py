@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import traceback
 from collections.abc import Callable, Iterable, Mapping
+from multiprocessing.synchronize import Lock, RLock
 from typing import Any
 
 from resilient_loader.errors import describe
@@ -39,10 +40,10 @@ class ResourceManager:
         if isolation is not None:
             isolation.apply_to_worker(self.warn)
             self.cut_connections = CutConnections(isolation)
-        for node in held_locks(graph, self.warn):
-            message = f"{node.path} was held when the workers started, and has been freed in them"
-            self.warn(node.path, f"{message}. What it guards may be half changed: finish that work before iterating")
+        held = held_locks(graph)  # These stay so: what they guard may be half changed.
         for node in graph.handles:
+            if node in held or node.parent in held:
+                continue
             replacement = call_adapter(node, "after_fork", self.warn)
             if replacement is not None:
                 node.replace(replacement)
@@ -91,14 +92,19 @@ def call_adapter(node: Node, action: str, warn: Warn, *args: object) -> Any:
         return None
 
 
-def held_locks(graph: ObjectGraph, warn: Warn) -> list[Node]:
+def held_locks(graph: ObjectGraph) -> list[Node]:
     """The user's own locks that another thread holds. Locks inside a client are left to the client's adapter."""
-    return [node for node in graph.handles if call_adapter(node, "held", warn) and not node.in_handle]
+    return [node for node in graph.handles if not node.in_handle and call_adapter(node, "held", lambda *_: None)]
 
 
 def waits_on_processes(handles: Iterable[Node]) -> bool:
     """Whether there is a queue, pipe or lock among them that is shared with other processes."""
     return any(node.adapter and node.adapter.between_processes and not node.in_handle for node in handles)
+
+
+def meets_other_processes(handles: Iterable[Node]) -> bool:
+    """Like `waits_on_processes`, without the plain locks, which no worker holds between two batches."""
+    return waits_on_processes(node for node in handles if not isinstance(node.obj, Lock | RLock))
 
 
 def _frames(error: BaseException) -> list[Any]:

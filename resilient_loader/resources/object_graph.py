@@ -9,11 +9,10 @@ put aside, and is walked only when someone asks for a class that lies in it.
 
 from __future__ import annotations
 
-import sys
-from collections import deque
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections import Counter, deque
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from types import CellType, FunctionType, MemberDescriptorType, ModuleType
+from types import BuiltinFunctionType, CellType, FrameType, FunctionType, MemberDescriptorType, ModuleType
 from typing import Any, NamedTuple
 
 from torch.utils.data import Dataset
@@ -21,28 +20,41 @@ from torch.utils.data import Dataset
 from resilient_loader.resources.adapters import Adapter, loaded_adapters
 from resilient_loader.resources.edges import (
     CODE,
+    COLLECTIONS,
     GENERATORS,
     HOOK,
     LARGE_CONTAINER,
     MAX_ITEMS_READ,
     SCALAR_IDS,
     Edge,
-    IsFollowed,
     attribute_edges,
     attributes_of,
-    is_user_module,
     item_edges,
     items_of,
     layout_of,
     package_of,
 )
+from resilient_loader.resources.named_code import (
+    CONSTRUCTORS,
+    Namespace,
+    class_data,
+    globals_named,
+    is_followed,
+    may_be_called,
+    methods_of,
+    names_in,
+)
 from resilient_loader.resources.survey import survey
 
 # The walk stops after this many objects. Each handle, hook or dataset that it meets allows a few more.
 _MAX_VISITS = 10_000
+_MAX_CODE_VISITS = 50  # in each package, of the functions and classes that only other code leads to
 _MAX_ITEMS = 100_000  # read from a container of shards or datasets
 _CHUNK = 256  # items
 _SURVEYED_PER_VISIT = 64  # references, which take about as long
+_DATA = frozenset(map(id, (dict, *COLLECTIONS)))
+# These methods are called by torch, by the standard library or by the loader.
+_ENTRY_POINTS = ("forward", "run", "state_dict", "load_state_dict", HOOK)
 
 
 @dataclass(eq=False, slots=True)
@@ -57,6 +69,7 @@ class Node:
     unread_from: int | None = None  # where the rest of a container begins, if only its first items were read
     matches_below: int = 0  # handles, hooks and datasets that were reached through it
     deferred: bool = False  # it lies in a large container
+    is_global: bool = False  # the way to it leads through a module
     width: int = MAX_ITEMS_READ  # how many items to read of a large container here: the more siblings, the fewer
     in_handle: bool = False  # it is a part of another handle, whose adapter is then responsible for it
     is_per_thread: bool = False  # it lies in a `threading.local` or a queue, so only one thread has it at a time
@@ -78,6 +91,7 @@ class Node:
     def child(self, obj: object, step: str, width: int | None) -> Node:
         """`width` is given for an item of a large container."""
         child = Node(obj, step, self, deferred=self.deferred or width is not None, width=width or self.width)
+        child.is_global = self.is_global or (step[:1].isidentifier() and type(self.obj) is not FrameType)
         child.in_handle = self.in_handle or (self.adapter is not None and not self.adapter.one_thread_per_part)
         child.is_per_thread = self.is_per_thread or (self.adapter is not None and self.adapter.one_thread_per_part)
         return child
@@ -107,7 +121,8 @@ class ObjectGraph:
     """The objects that can be reached from some named roots, as they are when the graph is made.
 
     `handles` has those with an adapter, `hooked` those with a `reinit_resources` method, and `generators` the random
-    number generators. Any process or thread may make one. The objects in `stop_at` are not entered. Of a large
+    number generators. `namespaces` has the modules and classes whose values the code may use, with the names of those.
+    Any process or thread may make one. The objects in `stop_at` are not entered. Of a large
     container, at most `width` items are read.
 
         graph = ObjectGraph({"dataset": dataset})
@@ -120,17 +135,20 @@ class ObjectGraph:
         self.handles: list[Node] = []
         self.hooked: list[Node] = []
         self.generators: list[Node] = []
+        self.namespaces: dict[int, tuple[Namespace | type, dict[str, None]]] = {}
+        self.names = set(_ENTRY_POINTS)  # all that the code names
         self._adapters = {id(cls): adapter for cls, adapter in loaded_adapters().items()}
         self._traits: dict[int, tuple[Adapter | None, bool]] = {}
         self._seen = {id(obj): Node(obj, "", None) for obj in stop_at}
         self._queue: deque[Node] = deque()
         self._deferred: deque[Node] = deque()
+        self._code: deque[Node] = deque()
+        self._uncalled: dict[str, list[tuple[Node, Any]]] = {}  # methods that nothing has named yet, with their classes
         self._chunks: deque[_Chunk] = deque()
         self._put_aside: list[tuple[_Chunk, set[type]]] = []
         self._wanted: tuple[type, ...] = ()  # No chunk with one of these is put aside.
         self._visited_classes: set[int] = set()
-        self._is_followed: IsFollowed = is_user_module
-        self._visits_left = _MAX_VISITS
+        self._visits_left, self._code_visits = _MAX_VISITS, Counter[str]()
         self._has_cut_a_list = False
         self._enqueue(None, [(name, obj, None, None) for name, obj in roots.items()])
         for root in self._queue:
@@ -153,6 +171,13 @@ class ObjectGraph:
         """False if the walk has reached one of its bounds."""
         return self._visits_left > 0 and not self._has_cut_a_list
 
+    @property
+    def is_whole(self) -> bool:
+        """Whether every object within reach has a node."""
+        has_cut_code = max(self._code_visits.values(), default=0) > _MAX_CODE_VISITS
+        is_cut_short = has_cut_code or self._put_aside or not self.has_all_datasets
+        return not (is_cut_short or any(map(_has_unread_items, self._seen.values())))
+
     def instances(self, cls: Any) -> list[Node]:
         """`cls` is a class or a tuple of classes."""
         self.take_up(cls)
@@ -163,22 +188,6 @@ class ObjectGraph:
             self.take_up(type(obj))
         node = self._seen.get(id(obj))
         return node.path if node else None
-
-    def follow_installed_datasets(self) -> None:
-        """Also read the code of the installed packages that the datasets come from, as if it were the user's own.
-
-        That is too slow for every epoch's start, and most of what it finds is no part of a dataset's state.
-        """
-        packages = {package_of(module) for node in self.nodes for module in _modules_of_dataset(node)}
-        packages -= {"resilient_loader", "torch", "numpy", *sys.stdlib_module_names}
-        if all(map(is_user_module, packages)):
-            return
-        self._is_followed = lambda module: is_user_module(module) or package_of(module) in packages
-        self._visits_left = _MAX_VISITS
-        for node in self.nodes:
-            if issubclass(type(node.obj), type | FunctionType) and not node.in_handle:
-                self._queue.append(node)
-        self._walk()
 
     def take_up(self, cls: Any) -> None:
         """Walk the chunks that were put aside, and that hold an instance of `cls`."""
@@ -191,25 +200,46 @@ class ObjectGraph:
                 self._put_aside.append((chunk, classes))
         self._walk()
 
+    def take_up_objects(self, most: int) -> None:
+        """Walk the chunks that hold objects with methods of their own, unless those have more than `most` items."""
+        classes = {cls for _, found in self._put_aside for cls in found if is_followed(cls.__module__)}
+        if classes and sum(len(chunk.items) for chunk, found in self._put_aside if found & classes) <= most:
+            self.take_up(tuple(classes))
+
     def _walk(self) -> None:
-        while (self._queue or self._deferred or self._chunks) and self._visits_left > 0:
-            self._visits_left -= 1
+        """Objects come before code, and both before bulk data, which may use up the visits."""
+        while self._visits_left > 0:
             try:
-                if self._queue or self._deferred:
-                    self._visit((self._queue or self._deferred).popleft())
-                else:
+                if self._queue:
+                    self._visit(self._queue.popleft())
+                elif self._code:
+                    self._visit(self._code.popleft())
+                elif self._deferred:
+                    self._visit(self._deferred.popleft())
+                elif self._chunks:
                     self._visit_chunk(self._chunks.popleft())
+                elif not self._read_uncalled_methods():
+                    return
             except Exception:  # Another thread may be editing a container, and a handle may be of an unknown version.
-                continue
+                pass
+            self._visits_left -= 1
 
     def _enqueue(self, parent: Node | None, edges: Iterable[Edge], width: int | None = None) -> None:
         for step, obj, holder, key in edges:
-            if id(type(obj)) in SCALAR_IDS:
+            cls: type = type(obj)
+            if id(cls) in SCALAR_IDS or (cls is BuiltinFunctionType and type(obj.__self__) is ModuleType):
                 continue
             node = self._seen.get(id(obj))
             if node is None:
                 node = self._seen[id(obj)] = parent.child(obj, step, width) if parent else Node(obj, step, None)
-                (self._deferred if node.deferred else self._queue).append(node)
+                if node.deferred or (step[:1] == "[" and id(cls) in _DATA):
+                    self._deferred.append(node)
+                elif node.is_global and issubclass(cls, FunctionType | type):
+                    self._code_visits[package := package_of(obj.__module__)] += 1
+                    if self._code_visits[package] <= _MAX_CODE_VISITS:
+                        self._code.append(node)
+                else:
+                    self._queue.append(node)
             node.holders.append((holder, key))
 
     def _visit(self, node: Node) -> None:
@@ -230,10 +260,12 @@ class ObjectGraph:
             self.handles.append(node)
             parts = node.adapter.parts(obj) if node.adapter.parts else ()
             self._enqueue(node, [("", part, None, None) for part in parts])
-            # Only a user's subclass can hold something that the adapter has not listed.
-            if not self._is_followed(cls.__module__):
+            # Only a subclass can hold something that the adapter has not listed.
+            if not is_followed(cls.__module__):
                 return
-        self._enqueue(node, attribute_edges(obj, self._is_followed))
+        self._enqueue(node, attribute_edges(obj))
+        if issubclass(cls, CODE):
+            self._visit_code(node)
         layout = layout_of(cls)
         if layout.container is None or layout.is_opaque:
             return
@@ -244,6 +276,52 @@ class ObjectGraph:
             self._enqueue(node, item_edges(obj, *items_of(obj, 0, 2)), _width_inside(node))
             self._add_chunks(node, 2, node.width)
             node.unread_from = node.width
+
+    def _visit_code(self, node: Node) -> None:
+        obj, cls = node.obj, type(node.obj)
+        if cls is FunctionType or cls is FrameType:
+            code, namespace = (obj.__code__, obj.__globals__) if cls is FunctionType else (obj.f_code, obj.f_globals)
+            self._add_globals(node, globals_named(code, namespace))
+            if is_followed(namespace.get("__name__")):
+                self.names |= (names := names_in(code))
+                for name in sorted(self._uncalled.keys() & names):
+                    for owner, method in self._uncalled.pop(name):
+                        self._enqueue(owner, [(f".{name}", method, None, None)])
+        elif issubclass(cls, type):
+            for base in obj.__mro__:
+                if is_followed(base.__module__):
+                    self._visit_class(node, base)
+        elif issubclass(cls, ModuleType) and is_followed((members := attributes_of(obj)).get("__name__")):
+            self._add_globals(node, ((members, name) for name in list(members) if name[:2] != "__"), with_code=False)
+
+    def _visit_class(self, node: Node, base: type) -> None:
+        if id(base) in self.namespaces:
+            return
+        self.namespaces[id(base)] = base, dict.fromkeys(names := class_data(base))
+        self._enqueue(node, [(f".{name}", vars(base)[name], base, name) for name in names])
+        may_be_built = node.is_global and id(node.obj) not in self._visited_classes
+        for name, method in methods_of(base):
+            if may_be_called(name, self.names) or (may_be_built and name in CONSTRUCTORS):
+                self._enqueue(node, [(f".{name}", method, None, None)])
+            elif name not in CONSTRUCTORS:
+                self._uncalled.setdefault(name, []).append((node, method))
+
+    def _read_uncalled_methods(self) -> bool:
+        """An object's method may be called by a computed name. So its globals count, but not the code that it names."""
+        uncalled, self._uncalled = self._uncalled, {}
+        for methods in uncalled.values():
+            for owner, method in methods:
+                if type(method) is FunctionType and not owner.is_global:
+                    self._add_globals(owner, globals_named(method.__code__, method.__globals__), with_code=False)
+        return bool(uncalled)
+
+    def _add_globals(self, node: Node, found: Iterable[tuple[Namespace, str]], *, with_code: bool = True) -> None:
+        for namespace, name in found:
+            is_code = issubclass(type(value := namespace.get(name)), FunctionType | ModuleType | type)
+            if not is_code:
+                self.namespaces.setdefault(id(namespace), (namespace, {}))[1][name] = None
+            if (with_code and is_followed(getattr(value, "__module__", None))) if is_code else name[:2] != "__":
+                self._enqueue(node, [(f"{namespace.get('__name__', '__main__')}.{name}", value, namespace, name)])
 
     def _traits_of(self, cls: type) -> tuple[Adapter | None, bool]:
         """A class's adapter, and whether it has the hook."""
@@ -295,18 +373,8 @@ def _width_inside(container: Node) -> int:
     return max(2, min(container.width, _MAX_VISITS // size))
 
 
-def _modules_of_dataset(node: Node) -> Iterator[object]:
-    """The modules that define a node, if it is a dataset or a function that a dataset holds."""
-    if _is_dataset(node):
-        yield from (base.__module__ for base in type(node.obj).__mro__)
-    elif type(node.obj) is FunctionType and node.parent is not None and _is_dataset(node.parent):
-        yield node.obj.__module__
-
-
-def _is_dataset(node: Node) -> bool:
-    cls = type(node.obj)
-    if node.adapter is not None or node.in_handle or layout_of(cls).is_opaque:
+def _has_unread_items(node: Node) -> bool:
+    """Those of a list of shards have been read."""
+    if node.unread_from is None or node.matches_below >= 2:
         return False
-    if callable(node.obj) and node.parent is not None and not issubclass(cls, Dataset):
-        return False  # A pipeline of transforms can be indexed too, and its library may be large.
-    return any("__getitem__" in vars(base) for base in cls.__mro__)
+    return bool(layout_of(type(node.obj)).container.__len__(node.obj) > node.unread_from)

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator
 from types import FrameType
 from typing import Any, NamedTuple
 
-from resilient_loader.resources.effects.requests import REPEATABLE_METHODS
+from resilient_loader.recovery.effects.requests import REPEATABLE_METHODS
 
 
 class PendingRequest(NamedTuple):

@@ -25,7 +25,8 @@ from resilient_loader.errors import ResourceError
 from resilient_loader.resources.adapters import loaded_adapters
 from resilient_loader.resources.adapters.base import CannotShare, Reduction, keep, with_state
 from resilient_loader.resources.adapters.shared_memory import reduce_array
-from resilient_loader.resources.edges import SCALARS, is_user_module
+from resilient_loader.resources.edges import SCALARS
+from resilient_loader.resources.named_code import is_followed
 from resilient_loader.resources.object_graph import ObjectGraph
 from resilient_loader.transport import class_refs
 
@@ -155,7 +156,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             self._needs_cloudpickle = True
             if isinstance(code, type):
                 self.classes_by_value.append(code)
-            elif is_user_module(module := code.__globals__.get("__name__")):
+            elif is_followed(module := code.__globals__.get("__name__")):
                 self.modules_by_value.add(module)
         return reduction
 

@@ -21,8 +21,9 @@ import torch
 
 from resilient_loader.checksum import checksum_of
 from resilient_loader.resources.adapters import loaded_adapters
-from resilient_loader.resources.edges import COLLECTIONS, attributes_of, edges_of, is_user_module, user_modules
+from resilient_loader.resources.edges import COLLECTIONS, attributes_of, layout_of
 from resilient_loader.resources.environment import Environment
+from resilient_loader.resources.named_code import is_followed
 from resilient_loader.resources.object_graph import ObjectGraph
 from resilient_loader.torch_modes import TorchModes
 
@@ -49,8 +50,8 @@ class ProcessSettings:
     values: dict[_Path, bytes]
 
     @classmethod
-    def capture(cls, modes: TorchModes, environment: Environment) -> ProcessSettings:
-        modules = [module for module in user_modules() if module.__name__ != "__main__"]
+    def capture(cls, graph: ObjectGraph, modes: TorchModes, environment: Environment) -> ProcessSettings:
+        modules = [module for module in _modules_in(graph) if not _has_a_registry(module)]
         plain = dict(entry for module in modules for entry in _settings_in(module, (module.__name__,)))
         authkey = bytes(multiprocessing.current_process().authkey)
         return cls(modes, environment, list(sys.argv), authkey, {**dict(_library_switches()), **plain})
@@ -75,13 +76,11 @@ class ProcessSettings:
 
 
 def _members(holder: object) -> Mapping[str, Any]:
-    """The names and values in a module, a dict, a namespace, or one of the user's classes or their instances."""
+    """The names and values in a module, a dict, a namespace, or a class whose code is followed or an instance of it."""
     if isinstance(holder, dict):
         return holder
     cls = holder if isinstance(holder, type) else type(holder)
-    if type(holder) in (ModuleType, *_NAMESPACES) or (
-        is_user_module(cls.__module__) and not issubclass(cls, enum.Enum)
-    ):
+    if type(holder) in (ModuleType, *_NAMESPACES) or (is_followed(cls.__module__) and not issubclass(cls, enum.Enum)):
         return vars(holder) if holder is cls else attributes_of(holder)
     return _NO_MEMBERS
 
@@ -106,20 +105,42 @@ def _library_switches() -> Iterator[tuple[_Path, bytes]]:
                     yield (module_name, name), pickle.dumps(value)
 
 
+def _modules_in(graph: ObjectGraph) -> list[ModuleType]:
+    """Those whose code or globals the graph has, apart from `__main__`, which is sent by value."""
+    names = {node.obj.__module__ for node in graph.nodes if issubclass(type(node.obj), FunctionType | type)}
+    names |= {owner.get("__name__") for owner, _ in graph.namespaces.values() if type(owner) is dict}
+    modules = (sys.modules.get(name) for name in sorted(it for it in names - {"__main__", None} if is_followed(it)))
+    return [module for module in modules if type(module) is ModuleType]
+
+
+def _has_a_registry(module: ModuleType) -> bool:
+    """Whether imports fill it with code, as Pillow's plugins do. Its flags must then stay in step with those."""
+
+    def holds_code(value: Any, depth: int) -> bool:
+        base = layout_of(type(value)).container
+        items = islice(dict.values(value) if base is dict else base.__iter__(value), 4) if base and depth else ()
+        return any(issubclass(type(item), FunctionType | type) or holds_code(item, depth - 1) for item in items)
+
+    members = list(vars(module).items())
+    return any(type(value) in (dict, list) and holds_code(value, 2) for name, value in members if name[:2] != "__")
+
+
 def globals_in(graph: ObjectGraph) -> list[GlobalName]:
-    """The values in the user's modules, classes and functions that a graph reaches, which no pickle of it has."""
-    names: dict[GlobalName, None] = {}
-    for node in graph.instances((FunctionType, type)):
-        for _, value, holder, key in edges_of(node.obj):
-            owner: Any = node.obj if holder is vars(node.obj) else holder
-            if type(owner) is FunctionType or issubclass(type(owner), type):
-                name = (owner.__module__, *owner.__qualname__.split("."), key)
-            else:
-                name = (owner.get("__name__") if type(owner) is dict else None, key)
-            is_handle = issubclass(type(value), tuple(loaded_adapters()))
-            if name[0] in sys.modules and name[0] != "__main__" and not str(key).startswith("__") and not is_handle:
-                names[name] = None  # type: ignore[index]
-    return [name for name in names if _look_up(name) is not None]
+    """The values in modules and classes that a graph reaches, which no pickle of it has."""
+    modules = {module.__name__ for module in _modules_in(graph) if not _has_a_registry(module)}
+    found: list[GlobalName] = []
+    for owner, names in graph.namespaces.values():
+        path = (
+            (owner.get("__name__", ""),)
+            if isinstance(owner, dict)
+            else (owner.__module__, *owner.__qualname__.split("."))
+        )
+        found += [(*path, name) for name in names if path[0] in modules and not name.startswith("__")]
+    for node in graph.instances(FunctionType):
+        path = (node.obj.__module__, *node.obj.__qualname__.split("."))
+        found += [(*path, name) for name in vars(node.obj) if path[0] in modules and not name.startswith("__")]
+    handles = tuple(loaded_adapters())
+    return [name for name in found if (value := _look_up(name)) is not None and not issubclass(type(value), handles)]
 
 
 def fingerprint_of(name: GlobalName) -> int:

@@ -18,7 +18,6 @@ from typing import Any
 from resilient_loader.resources import per_worker
 from resilient_loader.resources.adapters.files import has_position
 from resilient_loader.resources.attachments import MAX_LENGTH, Attachments
-from resilient_loader.resources.cursors import cursors_in, shared_cursor
 from resilient_loader.resources.file_offsets import Warn
 from resilient_loader.resources.isolation import connection_of
 from resilient_loader.resources.manager import call_adapter, waits_on_processes
@@ -60,7 +59,7 @@ class ThreadSafety:
         self._widen(ObjectGraph(self._roots, stop_at=[self._roots["dataset"]]))
         for graph in graphs:
             self._check_graph(graph)
-        if node := shared_cursor(graphs) or self._kept_file:
+        if node := self._kept_file:
             raise _refusal(node)
         self._buffers = _buffers(graphs[0])
         self._refuse_moving_buffers()
@@ -88,7 +87,7 @@ class ThreadSafety:
         graph = ObjectGraph({f"new{number}": obj for number, obj in enumerate(new)}, stop_at=[self._roots["dataset"]])
         self._allowance -= time.thread_time() - began
         pools = [node for node in graph.handles if node.adapter and node.adapter.widen]
-        found = pools or _thread_unsafe(graph, self._warn) or _unrepeatable(graph) or cursors_in(graph)
+        found = pools or _thread_unsafe(graph, self._warn) or _unrepeatable(graph)
         return bool(found) or not graph.has_all_datasets
 
     def note_opened(self, is_its_own: Callable[[object], bool]) -> None:
@@ -129,7 +128,6 @@ class ThreadSafety:
 
 
 def refuse_thread_unsafe(graph: ObjectGraph, warn: Warn) -> None:
-    graph.follow_installed_datasets()
     if node := _thread_unsafe(graph, warn):
         raise _refusal(node)
 

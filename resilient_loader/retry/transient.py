@@ -18,6 +18,7 @@ from ssl import SSLError
 from resilient_loader.retry.causes import causes, get_path
 from resilient_loader.retry.clients import rules_for
 from resilient_loader.retry.clients.base import Client, Verdict, status_of
+from resilient_loader.retry.clients.stdlib import FILE_SYSTEM_ERRNOS
 
 THROTTLING_STATUSES = (429, 503)
 
@@ -68,6 +69,17 @@ def shows_a_live_client(error: BaseException) -> bool:
     if any(map(status_of, causes(error))):
         return True
     return any(client.reconnects_unseen and verdict is Verdict.TRANSIENT for client, verdict in _judge(error))
+
+
+def is_file_system_fault(error: BaseException) -> bool:
+    codes = {get_path(link, "errno") for link in causes(error) if isinstance(link, OSError)}
+    return not codes.isdisjoint(FILE_SYSTEM_ERRNOS) and not any(map(status_of, causes(error)))
+
+
+def may_come_from_native_code(error: BaseException) -> bool:
+    """Whether it is the error of a client whose connections Python does not see."""
+    verdicts = _judge(error)
+    return any(it is Verdict.TRANSIENT and (client.reconnects_unseen or client.is_native) for client, it in verdicts)
 
 
 def forget_failures(error: BaseException) -> None:

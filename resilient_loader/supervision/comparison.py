@@ -28,7 +28,8 @@ from resilient_loader.supervision.supervisor import Supervisor
 from resilient_loader.torch_modes import TorchModes
 from resilient_loader.transport.batches import pack, unpack
 from resilient_loader.transport.exceptions import unpack_error
-from resilient_loader.transport.messages import Task, WorkerState
+from resilient_loader.transport.messages import Task
+from resilient_loader.transport.worker_state import WorkerState
 
 _MAX_SECONDS = 15.0
 

@@ -5,13 +5,14 @@ from __future__ import annotations
 import contextlib
 import multiprocessing
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from resilient_loader.compat import linux
-from resilient_loader.errors import ReplayError, WorkerError, describe
+from resilient_loader.errors import ReplayError, ResourceError, WorkerError, describe
 from resilient_loader.fetch.batch import list_indices
 from resilient_loader.fetch.config import FetchConfig
+from resilient_loader.recovery.ladder import Trust
 from resilient_loader.reporting import Reporter, log
 from resilient_loader.resources.environment import Environment
 from resilient_loader.resources.manager import call_adapter, held_locks, waits_on_processes
@@ -33,7 +34,7 @@ from resilient_loader.transport.exceptions import unpack_error
 from resilient_loader.transport.messages import Task
 
 _COMPARED_SAMPLES = 32
-_LOCK_SECONDS = 0.5  # for other threads to leave their critical sections before a fork
+_LOCK_SECONDS = 60.0  # for another thread to finish what it does under a lock that the workers need
 _FORKS_FAIL = "forked workers keep stalling or crashing"
 _REMEDY = 'Pass multiprocessing_context="spawn", and make the settings that the dataset needs in worker_init_fn'
 _USE_NO_LIBRARY = "Change that, or leave the library that cannot be forked unused in the main process"
@@ -44,6 +45,7 @@ class LaunchHistory:
     """What a loader has learnt in earlier epochs."""
 
     forks_stall: bool = False
+    trust: Trust = field(default_factory=Trust)
     main_by_value: bool = False  # Spawned workers must be sent the code that `__main__` defines.
 
 
@@ -111,17 +113,32 @@ class LauncherSelector:
         environment, graph = (None, graph) if graph else (self._environment, self.object_graph())
         for node in graph.handles:
             call_adapter(node, "before_fork", self._reporter.advise)
-        # Acquiring the locks would be surer than waiting, but would deadlock with a user's own at-fork handler.
-        wait_until(lambda: not held_locks(graph, self._reporter.advise), _LOCK_SECONDS)
         with defer_interrupt():
             return self._own(
                 TemplateLauncher(self._context, self._config, self._user_objects, graph, self._modes, environment)
             )
 
+    def _wait_for_locks(self, *, with_globals: bool) -> None:
+        """A copy of the dataset that is made meanwhile would have its data half loaded."""
+        graph = self.object_graph()
+
+        def held() -> list[str]:
+            return [node.path for node in held_locks(graph) if with_globals or not node.is_global]
+
+        if not wait_until(lambda: not held(), 1.0):
+            log(f"waiting for another thread to release {', '.join(held())}, before the workers copy the dataset")
+            if not wait_until(lambda: not held(), _LOCK_SECONDS):
+                raise ResourceError(
+                    f"{', '.join(held())} has been held for {_LOCK_SECONDS:.0f} s, so a worker could see what it "
+                    "guards half changed. Finish that work before iterating"
+                )
+
     def _new_interpreter(self) -> Launcher:
+        self._wait_for_locks(with_globals=False)
         return self._own(InterpreterLauncher(self._config, self._user_objects, self._modes, self._environment))
 
     def _new_spawner(self) -> Launcher:
+        self._wait_for_locks(with_globals=False)
         by_value = self._history.main_by_value or not _main_is_run_again()
         return self._own(
             SpawnLauncher(self._context, self._config, self._user_objects, self._environment, main_by_value=by_value)
@@ -159,6 +176,11 @@ class LauncherSelector:
         """A fresh interpreter, unless it would change the data. In that case, a new template."""
         if isinstance(current, InterpreterLauncher):
             return current
+        if isinstance(request.launcher, TemplateLauncher) and request.launcher.held_locks:  # The forks wait for those.
+            if request.launcher not in self._successors:
+                self._wait_for_locks(with_globals=True)
+                self._successors[request.launcher] = self._new_template()
+            return self._successors[request.launcher]
         blocks_again = request.launcher is self._after_stalls and request.at_start
         if self.objection and blocks_again and not self.productive_workers:
             raise WorkerError(f"every forked worker hangs or crashes. {self.objection}.")

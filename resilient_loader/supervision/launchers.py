@@ -23,7 +23,8 @@ from resilient_loader.compat import linux, multiprocessing_internals
 from resilient_loader.fetch.config import FetchConfig
 from resilient_loader.resources.environment import Environment, VariableChanges, current_variables
 from resilient_loader.resources.isolation import Isolation
-from resilient_loader.resources.object_graph import ObjectGraph
+from resilient_loader.resources.manager import held_locks
+from resilient_loader.resources.object_graph import Node, ObjectGraph
 from resilient_loader.resources.pickled_objects import PickledObjects, PickledPerProcess
 from resilient_loader.resources.process_settings import ProcessSettings
 from resilient_loader.supervision.process_handles import ForkedProcess, InterpreterProcess, Process, wait_until
@@ -46,6 +47,13 @@ _INTERPRETER_MAIN = (
 _no_forks = threading.RLock()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(before=_no_forks.acquire, after_in_parent=_no_forks.release, after_in_child=_no_forks.release)
+
+
+_LOCK_SECONDS = 0.5
+
+_this_thread = threading.local()
+if hasattr(os, "register_at_fork"):  # Any earlier, and a system call would let another thread take a lock again.
+    os.register_at_fork(before=lambda: vars(_this_thread).pop("before_fork", int)())
 
 
 class TemplateGone(Exception):
@@ -80,7 +88,7 @@ class TemplateLauncher:
         environment: Environment | None,
     ) -> None:
         options = config.options
-        isolation = Isolation(graph, options.keep_shared) if options.isolate else None
+        self.isolation = isolation = Isolation(graph, options.keep_shared) if options.isolate else None
         identities = [multiprocessing_internals.reserve_identity(context) for _ in range(config.num_workers)]
         with contextlib.ExitStack() as always, contextlib.ExitStack() as on_failure:
             control, their_control = socket_pair()
@@ -94,7 +102,8 @@ class TemplateLauncher:
             self.process = context.Process(
                 target=run_template, args=(their_control, their_lifeline, args), name="Template", daemon=True
             )
-            _fork(self.process)
+            with _outside_critical_sections(graph) as self.held_locks:
+                _fork(self.process)
             self.pid: int = self.process.pid
             linux.die_with_peer(their_lifeline, self.pid)
             on_failure.pop_all()
@@ -155,6 +164,25 @@ def _require_descriptors() -> None:
         for _ in range(3):  # It needs two pipes, and a socket to reach a fork server.
             for end in os.pipe():
                 probe.callback(os.close, end)
+
+
+@contextlib.contextmanager
+def _outside_critical_sections(graph: ObjectGraph) -> Iterator[list[Node]]:
+    """Have this thread's next fork wait a moment for other threads to release the user's locks. Gives those still held.
+
+    Acquiring them would be surer, but would deadlock with a user's own at-fork handler.
+    """
+    held: list[Node] = []
+
+    def wait() -> None:
+        wait_until(lambda: not held_locks(graph), _LOCK_SECONDS)
+        held[:] = held_locks(graph)
+
+    _this_thread.before_fork = wait
+    try:
+        yield held
+    finally:
+        vars(_this_thread).clear()
 
 
 def _fork(process: Any) -> None:
@@ -256,7 +284,11 @@ class InterpreterLauncher:
     ) -> None:
         self._environment = environment
         self._pickled = PickledObjects(user_objects, main_by_value=True, keep_shared=config.options.keep_shared)
-        self._files = [_file_with(pickle.dumps((config.plain, ProcessSettings.capture(modes, environment))))]
+        self._files = [
+            _file_with(
+                pickle.dumps((config.plain, ProcessSettings.capture(ObjectGraph(user_objects), modes, environment)))
+            )
+        ]
         self._files.append(_file_with(self._pickled.payload))
         self._pickled.payload = b""
 

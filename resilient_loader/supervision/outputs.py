@@ -9,7 +9,8 @@ import torch
 
 from resilient_loader.events import Event
 from resilient_loader.supervision.launchers import Launcher
-from resilient_loader.transport.messages import Task, TaskResult, WorkerState
+from resilient_loader.transport.messages import Task, TaskResult
+from resilient_loader.transport.worker_state import WorkerState
 
 
 class ReceivedResult(NamedTuple):

@@ -13,15 +13,17 @@ from resilient_loader.compat.torch_internals import Pinner
 from resilient_loader.events import Event
 from resilient_loader.fetch.config import FetchConfig
 from resilient_loader.fetch.naming import outline
-from resilient_loader.fetch.state.dataset_state import is_stateful
+from resilient_loader.recovery.dataset_state import is_stateful
 from resilient_loader.reporting import Reporter
 from resilient_loader.resources.manager import waits_on_processes
 from resilient_loader.supervision.launcher_selector import LauncherSelector, LaunchHistory
+from resilient_loader.supervision.launchers import TemplateLauncher
 from resilient_loader.supervision.outputs import LauncherRequest, Output, ReceivedResult
 from resilient_loader.supervision.process_handles import Process
 from resilient_loader.supervision.restart_policy import PoolFacts
 from resilient_loader.supervision.supervisor import Supervisor
-from resilient_loader.transport.messages import Task, WorkerState
+from resilient_loader.transport.messages import Task
+from resilient_loader.transport.worker_state import WorkerState
 
 __all__ = ["LaunchHistory", "WorkerPool"]
 
@@ -44,6 +46,7 @@ class WorkerPool:
         self._config, self._reporter = config, reporter
         self._stateful, self._outline = is_stateful(user_objects["dataset"]), outline(user_objects["dataset"])
         self._launchers = LauncherSelector(config, user_objects, context, launch_history, reporter)
+        self._trust = launch_history.trust
         self._arrived: deque[Output] = deque()
         self._supervisor: Supervisor | None = None
 
@@ -53,7 +56,7 @@ class WorkerPool:
         facts = PoolFacts(
             self._launchers.forks, waits_on_processes(graph.handles), self._stateful, self._config.may_lose_items
         )
-        facts.outline = self._outline
+        facts.outline, facts.trust = self._outline, self._trust
         self._supervisor = Supervisor(
             self._config, launcher, self._reporter, states, pinner, facts=facts, after_stop=self._close_launchers
         )
@@ -111,6 +114,7 @@ class WorkerPool:
         if self._supervisor is None:
             self._close_launchers()
             return []
+        self._read_on_from_a_lone_worker(self._supervisor)
         self._supervisor.stop()
         outbox = self._supervisor.outbox
         left = list(self._arrived)
@@ -118,6 +122,12 @@ class WorkerPool:
             left.extend(iter(outbox.get_nowait, None))
         outbox.put(RuntimeError("the workers have been shut down"))  # This wakes any other thread in `wait`.
         return [output for output in left if isinstance(output, Event)]
+
+    def _read_on_from_a_lone_worker(self, supervisor: Supervisor) -> None:
+        """On torch's loader it shares the main process's offsets, so the next epoch's worker goes on from its place."""
+        worker = supervisor.slots[0].worker if self._config.num_workers == 1 else None
+        if worker and worker.pid and isinstance(worker.launcher, TemplateLauncher) and worker.launcher.isolation:
+            worker.launcher.isolation.take_offsets_of(worker.pid)
 
     def _close_launchers(self) -> None:
         self._launchers.close(self._supervisor.context.launcher if self._supervisor else None)

@@ -8,15 +8,13 @@ from __future__ import annotations
 import contextlib
 import contextvars
 import functools
-import operator
 import sys
 import threading
 import time
 import traceback
-from collections import deque
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
-from types import FrameType, ModuleType
+from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
@@ -25,8 +23,8 @@ from resilient_loader import random_state
 from resilient_loader.checksum import checksum_of
 from resilient_loader.compat import torch_internals
 from resilient_loader.fetch.config import FetchConfig, UserObjects
-from resilient_loader.resources.attribute_snapshot import ABSENT, assign
-from resilient_loader.resources.edges import attributes_of
+from resilient_loader.recovery.inventory import Places
+from resilient_loader.recovery.snapshot import Snapshot
 from resilient_loader.resources.object_graph import ObjectGraph
 from resilient_loader.resources.process_settings import GlobalName, fingerprint_of, globals_in
 from resilient_loader.torch_modes import TorchModes
@@ -73,20 +71,22 @@ class Probe:
 
     def rehearse(self) -> Reading | None:
         """Read, undo that, and read again. None if the samples differ: reading then does more than can be undone."""
-        snapshot, before, began = _Snapshot(self._graph()), random_state.save(), time.monotonic()
+        snapshot, before, began = Snapshot(Places.of(self._graph(), deep=True)), random_state.save(), time.monotonic()
         outcomes = []
         for outcome in self._read(self.indices):
             outcomes.append(outcome)
             if time.monotonic() - began > self.seconds / 8:
                 break
-        reading = Reading(outcomes, snapshot.changed(), random_state.save() != before)
-        snapshot.restore(reading.changed)
+        reading = Reading(
+            outcomes, frozenset(change.path for change in snapshot.changes()), random_state.save() != before
+        )
+        _undo(snapshot, reading.changed)
         random_state.restore(before)
         return reading if list(self._read(self.indices[: len(outcomes)])) == outcomes else None
 
     def repeat(self, rehearsal: Reading, seconds: float) -> list[Outcome]:
         """In the main process: read the rehearsal's samples, as many as the time allows, and undo that."""
-        snapshot, modes, late = _Snapshot(self._graph()), TorchModes.capture(), threading.Event()
+        snapshot, modes, late = Snapshot(Places.of(self._graph(), deep=True)), TorchModes.capture(), threading.Event()
         outcomes: list[Outcome] = []
 
         def read() -> None:
@@ -102,7 +102,7 @@ class Probe:
                 pass
             finally:
                 sys.setprofile(None)
-                snapshot.restore(rehearsal.changed)
+                _undo(snapshot, rehearsal.changed)
 
         context = contextvars.copy_context()  # It has decimal's and numpy's settings.
         thread = threading.Thread(target=context.run, args=(read,), name="resilient_loader.probe", daemon=True)
@@ -113,7 +113,7 @@ class Probe:
             finally:
                 late.set()
                 in_time = list(outcomes)
-                snapshot.restore(rehearsal.changed)
+                _undo(snapshot, rehearsal.changed)
         return in_time
 
     def _graph(self) -> ObjectGraph:
@@ -132,52 +132,9 @@ class Probe:
             yield outcome
 
 
-class _Snapshot:
-    """Shallow copies of the attributes, containers and generators in a graph, by their paths."""
-
-    def __init__(self, graph: ObjectGraph) -> None:
-        self._mappings: list[tuple[str, dict[Any, Any], dict[Any, Any]]] = []
-        self._sequences: list[tuple[str, Any, list[Any]]] = []
-        self._generators = [
-            (node.path, node.obj, random_state.state_of(node.obj))
-            for node in graph.generators
-            if random_state.is_own(node.obj)
-        ]
-        for node in graph.instances(object):
-            if node.adapter is None and not node.in_handle:
-                if type(node.obj) in (list, deque):
-                    self._sequences.append((node.path, node.obj, list(node.obj)))
-                else:
-                    live = node.obj if type(node.obj) is dict else attributes_of(node.obj)
-                    self._mappings.append((node.path, live, live.copy()))
-
-    def changed(self) -> frozenset[str]:
-        return frozenset(path for path, _ in self._changes())
-
-    def restore(self, paths: Collection[str]) -> None:
-        """Put back only these paths, because any other change is the work of another thread."""
-        for path, undo in list(self._changes()):
-            if path in paths:
-                undo()
-
-    def _changes(self) -> Iterator[tuple[str, Callable[[], None]]]:
-        for path, live, copy in self._mappings:
-            for key in live.keys() | copy.keys():
-                # An import cannot be undone: Python would not set the package's attribute a second time.
-                new, old = live.get(key, ABSENT), copy.get(key, ABSENT)
-                if new is not old and not issubclass(type(new), ModuleType):
-                    yield f"{path}[{key!r}]", functools.partial(assign, live, key, old)
-        for path, sequence, items in self._sequences:
-            if len(sequence) != len(items) or any(map(operator.is_not, list(sequence), items)):
-                yield path, functools.partial(_refill, sequence, items)
-        for path, generator, state in self._generators:
-            if random_state.state_of(generator) != state:
-                yield path, functools.partial(random_state.set_state_of, generator, state)
-
-
-def _refill(sequence: Any, items: list[Any]) -> None:
-    sequence.clear()
-    sequence.extend(items)
+def _undo(before: Snapshot, paths: Collection[str]) -> None:
+    """Put back only these paths, because any other change is the work of another thread."""
+    before.undo(change for change in before.changes() if change.path in paths)
 
 
 def _end_thread_if(late: threading.Event, frame: FrameType, event: str, function: Any) -> None:

@@ -12,14 +12,15 @@ import enum
 import math
 import signal
 from collections import Counter, deque
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from resilient_loader.resources.effects.files import has_unseen_end
-from resilient_loader.resources.effects.safety import Judgement, Recovery, Safety, judge
+from resilient_loader.recovery import ladder
+from resilient_loader.recovery.ladder import Finding, Trust
 from resilient_loader.transport.effects import Effect, EffectKind
-from resilient_loader.transport.messages import Attempts, RestartRequest, Task, TaskResult, WorkerState
+from resilient_loader.transport.messages import Attempts, RestartRequest, Task, TaskResult
 from resilient_loader.transport.status import BOOT, IDLE, SETUP, WHOLE_BATCH, ThreadState
+from resilient_loader.transport.worker_state import WorkerState
 
 _FIRST_BACKOFF, _MAX_BACKOFF = 0.25, 10.0  # seconds
 _CRASHES_IN_FORKS = 3  # before a fresh interpreter is tried, which takes seconds
@@ -51,6 +52,8 @@ class PoolFacts:
     stateful: bool = False  # The dataset has `state_dict`.
     may_lose_items: bool = False  # as `stream_recovery` may allow
     outline: Any = None  # of the dataset, for naming samples
+    trust: Trust = field(default_factory=Trust)  # the errors whose retries need no new worker
+    can_confirm: bool = True  # until a new worker has hung, or could not be checked
     lost_a_worker: bool = False
     objection: str | None = None  # to a fresh interpreter, if one has been considered
     start_seconds: float | None = None  # the longest that a first worker has taken to deliver its first batch
@@ -97,7 +100,7 @@ class RestartPolicy:
         assert task.number == result.number
         self.has_delivered |= result.batch is not None
         if result.changes:
-            self.worker_state = self.worker_state._replace(**result.changes)
+            self.worker_state = self.worker_state.with_changes(result.changes)
         if self.left_behind:
             self.left_behind = [effect for effect in self.left_behind if effect.task > task.number]
         if self.attempts:
@@ -132,30 +135,21 @@ class RestartPolicy:
             return sum(count for other, count in self._restart_counts.items() if other.task == unit.task)
         return self._restart_counts[unit]
 
-    @property
-    def is_last_chance(self) -> bool:
-        """Whether some work has ended several workers, and has no restart left."""
-        return self._max_restarts > 1 and self._max_restarts in self._restart_counts.values()
-
     def backoff_seconds(self, unit: WorkUnit) -> float:
         """The pause before the next launch, after a failure of the main process's own."""
         return min(_FIRST_BACKOFF * 2.0 ** min(self.restarts_for(unit), 10), _MAX_BACKOFF)
 
-    def obstacle_to_restart(self, effects: list[Effect], threads: list[ThreadState]) -> Effect | None:
-        """The effect, among those of a worker whose threads are at `threads`, that a replacement cannot get past."""
-        safety, decisive = self._judge_restart(effects, threads)
-        return decisive[0] if safety is Safety.UNSAFE else None
+    def obstacle_to_restart(self, effects: list[Effect], threads: list[ThreadState]) -> tuple[Finding, str] | None:
+        """What a replacement cannot get past, among the effects of a worker whose threads are at `threads`."""
+        return ladder.obstacle_among(self.undelivered(effects, threads), may_lose_items=self.facts.may_lose_items)
 
     def inherit(self, effects: list[Effect], threads: list[ThreadState]) -> None:
-        """Keep the effects of a dead worker that its replacement must check, and the files of the samples it was on."""
-        self.left_behind += self._judge_restart(effects, threads).effects
+        """Keep the pipes that a dead worker's replacement must check, and the files of the samples that it was on."""
+        self.left_behind += [it for it in self.undelivered(effects, threads) if it.kind is EffectKind.SHARED_ANSWER]
         units = [unit for unit in map(self.unit_at, threads) if unit.position >= 0 and not self._is_stream]
         opened = [Effect(EffectKind.OPENED_FILE, *unit, "") for unit in units]  # These ask it to note their files.
-        opened += [it for it in effects if it.kind is EffectKind.OPENED_FILE and (it.task, it.position) in units]
+        opened += [it for it in effects if it.kind is EffectKind.OPENED_FILE and it.stamp in units]
         self.left_behind += [effect for effect in opened if effect not in self.left_behind]
-
-    def _judge_restart(self, effects: list[Effect], threads: list[ThreadState]) -> Judgement:
-        return judge(Recovery.RESTART, self.undelivered(effects, threads), may_lose_items=self.facts.may_lose_items)
 
     def undelivered(self, effects: list[Effect], threads: list[ThreadState]) -> list[Effect]:
         """The effects of work that will be done again. A stream may be read again from its start."""
@@ -164,11 +158,10 @@ class RestartPolicy:
         return [
             # A sample that has ended has had its answer, even if that was read unseen.
             effect._replace(kind=EffectKind.SHARED_ANSWER)
-            if effect.kind is EffectKind.SHARED_QUESTION and (effect.task, effect.position) not in busy
+            if effect.kind is EffectKind.SHARED_QUESTION and effect.stamp not in busy
             else effect
             for effect in effects
-            if (replays or self.task(effect.task))
-            and ((effect.task, effect.position) in busy or not has_unseen_end(effect))
+            if (replays or self.task(effect.task)) and (replays or effect.stamp in busy or not effect.is_a_write)
         ]
 
     def judge_restart_request(self, unit: WorkUnit, request: RestartRequest) -> RestartVerdict:

@@ -7,20 +7,25 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple
 
+import torch
+
 from resilient_loader.errors import ReplayError, ResourceError, WorkerError
+from resilient_loader.recovery import check
+from resilient_loader.recovery.effects import abandoned
 from resilient_loader.reporting import log
-from resilient_loader.resources.effects import abandoned
 from resilient_loader.supervision import wording
 from resilient_loader.supervision.launchers import Launcher, TemplateGone
 from resilient_loader.supervision.outputs import LauncherProblem, LauncherRequest
 from resilient_loader.supervision.process_handles import Process, poll_interval
-from resilient_loader.supervision.restart_policy import START_UP, RestartPolicy, RestartVerdict
+from resilient_loader.supervision.restart_policy import START_UP, RestartPolicy, RestartVerdict, WorkUnit
 from resilient_loader.supervision.slot_context import SlotContext
 from resilient_loader.supervision.slot_outbox import SlotOutbox
 from resilient_loader.supervision.slot_state import CONNECTED, POLLED, SlotState, check_transition
 from resilient_loader.supervision.stalls.health import HealthCheck
 from resilient_loader.supervision.stalls.policy import FAILURES, StallVerdict
 from resilient_loader.supervision.stalls.watchdog import TICK, Alarm, give_up_seconds
+from resilient_loader.supervision.standby import Standby
+from resilient_loader.supervision.succession import Succession
 from resilient_loader.supervision.worker_process import WorkerProcess
 from resilient_loader.transport.buffers import BufferMap
 from resilient_loader.transport.channel import EarlyWrite
@@ -35,9 +40,10 @@ from resilient_loader.transport.messages import (
     TaskResult,
     UnpicklingFailed,
     WorkerInit,
-    WorkerState,
 )
-from resilient_loader.transport.status import IDLE, ThreadState
+from resilient_loader.transport.status import IDLE, ThreadState, Verdict
+from resilient_loader.transport.trials import Mismatch
+from resilient_loader.transport.worker_state import WorkerState
 
 _EXIT_SECONDS = 0.5  # for the exit code of a process that has closed its channel
 _RETIRE_SECONDS = 5.0  # for the user's finalizers in a process that is over its memory limit
@@ -69,7 +75,10 @@ class WorkerSlot:
             give_up_seconds=give_up_seconds(self._options),
             facts=context.facts,
         )
-        self._outbox = SlotOutbox(worker_id, self._policy, context)
+        self._succession = Succession(self._config, worker_state)
+        self._outbox = SlotOutbox(worker_id, self._policy, self._succession, context)
+        self._standby: Standby | None = None
+        self._last_error: bytes | None = None  # after which a worker has left, if no batch has come since
         self.state = SlotState.EMPTY
         self.worker: WorkerProcess | None = None
         self.latest_process: Process | None = None  # dead or alive
@@ -126,7 +135,7 @@ class WorkerSlot:
         if isinstance(launcher, OSError) and problem is not LauncherProblem.UNPICKLING_FAILED:
             self._handle_failure(wording.could_not_start(launcher), [], back_off=True)
         elif isinstance(launcher, BaseException):
-            self._outbox.fail_epoch(launcher)
+            self._return_to_standby() if self._standby else self._outbox.fail_epoch(launcher)
         elif problem is LauncherProblem.FORKS_STALL:
             self._candidate_launcher = launcher
         else:
@@ -155,12 +164,12 @@ class WorkerSlot:
             self.id,
             policy.worker_state,
             is_replacement,
-            effects,
-            policy.is_last_chance,
+            effects=effects,
+            reported=self._standby.result.doubt.stamps if self._standby and self._standby.result.doubt else (),
             attempts=policy.attempts,
             stays_at_one=policy.stays_at_one,
         )
-        for message in (init, *self._policy.pending):
+        for message in (self._succession.brief(init, list(policy.pending)), *policy.pending):
             worker.channel.post(message)
         if self._options.stall_seconds:
             self._health = HealthCheck(worker, init, self._config, self._policy, start, self._context.discard)
@@ -194,6 +203,10 @@ class WorkerSlot:
                 self._handle_exit(worker)
             return
         if self._health and (alarm := self._health.check(elapsed)):
+            if self._standby and not alarm.order:
+                self._context.facts.can_confirm = False
+                self._kill(then=self._return_to_standby)
+                return
             self._handle_alarm(alarm, worker, self._health)
 
     def poll(self) -> None:
@@ -206,7 +219,9 @@ class WorkerSlot:
         self._enter(SlotState.CLOSED)
         if (worker := self.worker) and any(thread.position != IDLE for thread in worker.status.thread_states()):
             abandoned.remember(self._policy.undelivered(worker.status.effects.effects(), worker.status.thread_states()))
-        abandoned.remember(self._policy.left_behind)
+        abandoned.remember(self._succession.unjudged_files())
+        if self._standby:
+            self._context.discard(self._standby.worker)
         self._release_worker()
 
     def _enter(self, state: SlotState, wait: _Wait | None = None) -> None:
@@ -233,11 +248,14 @@ class WorkerSlot:
         elif isinstance(message, NewBuffer):
             worker.buffers.add(message, worker.channel.descriptors.popleft())
         elif isinstance(message, SampleFailure):
+            self._last_error = message.error or self._last_error
             self._outbox.record_failure(message)
         elif isinstance(message, Advice):
             self._context.reporter.advise(*message)
         elif isinstance(message, RestartRequest):
             self._handle_restart_request(message, worker)
+        elif isinstance(message, Mismatch):
+            self._handle_mismatch(message, worker)
         elif isinstance(message, UnpicklingFailed):
             request = LauncherRequest(self.id, LauncherProblem.UNPICKLING_FAILED, worker.launcher, error=message.error)
             self._kill(then=lambda: self._request_launcher(request))
@@ -245,6 +263,69 @@ class WorkerSlot:
     def _handle_result(self, result: TaskResult, worker: WorkerProcess) -> None:
         storages = [worker.buffers.storage_for(*buffer) for buffer in result.batch.buffers] if result.batch else []
         worker.buffers.drop(result.dropped_buffers)
+        facts, state, standby = self._context.facts, self._policy.worker_state, self._standby
+        if standby and standby.is_better_than(result, state):
+            self._kill(then=self._return_to_standby)
+            return
+        if standby and standby.result.doubt:
+            for signature in standby.result.doubt.signatures:
+                facts.trust.add(signature, agreed=standby.agrees_with(result, state))
+            self._standby = None
+            self._context.discard(standby.worker)
+        if result.doubt:
+            is_trusted = all(signature in facts.trust for signature in result.doubt.signatures)
+            if not (is_trusted or standby or result.over_memory_limit) and facts.can_confirm:
+                self._ask_for_confirmation(
+                    Standby(worker, self._health, result, storages, self._policy.pending[-1].number)
+                )
+                return
+            worker.give_verdict(Verdict.TRUSTED if is_trusted else Verdict.GO_ON)
+        self._deliver(result, storages, worker)
+
+    def _ask_for_confirmation(self, standby: Standby) -> None:
+        for loss in standby.result.losses:
+            if loss.exhausted:  # Those attempts are not made all over again.
+                self._policy.mark_failed(WorkUnit(standby.result.number, loss.position), loss.error)
+        self._succession.add_end([], has_fetched=True)
+        self._enter(SlotState.EMPTY)
+        self._standby, self.worker = standby, None
+
+    def _return_to_standby(self) -> None:
+        """The new worker has gone, and has shown nothing against the batch of the one before."""
+        standby, self._standby = self._standby, None
+        assert standby is not None
+        self.worker, self.latest_process, self._health = standby.worker, standby.worker.process, standby.health
+        self._enter(SlotState.RUNNING)
+        for task in self._policy.pending:
+            if task.number > standby.last_task:
+                standby.worker.channel.post(task)
+        standby.worker.give_verdict(Verdict.GO_ON)
+        self._deliver(standby.result, standby.storages, standby.worker)
+
+    def _fail_epoch(self, error: BaseException) -> None:
+        if standby := self._standby:
+            self._standby = None
+            self._context.discard(standby.worker)
+        self._outbox.fail_epoch(error)
+
+    def _handle_mismatch(self, mismatch: Mismatch, worker: WorkerProcess) -> None:
+        """A trial changes its process, so each one that fails is thrown away."""
+        state = self._policy.worker_state
+
+        def act() -> None:
+            if self._succession.add_mismatch(mismatch, state, self._policy.pending[0].number):
+                return
+            if self._standby and not mismatch.is_unrepeatable:
+                self._context.facts.can_confirm = False
+                self._return_to_standby()
+            else:
+                cause = unpack_error(self._last_error) if self._last_error else None
+                self._fail_epoch(check.refusal(state, mismatch, is_stream=self._config.is_stream, cause=cause))
+
+        self._await_exit(SlotState.RETIRING, worker, _RETIRE_SECONDS, then=lambda: self._kill(then=act))
+
+    def _deliver(self, result: TaskResult, storages: list[torch.UntypedStorage], worker: WorkerProcess) -> None:
+        self._last_error = None
         if self._health and not self._policy.has_delivered:
             self._health.note_first_result()
         if self._candidate_launcher and result.batch and result.number >= self._stalled_task:
@@ -257,18 +338,24 @@ class WorkerSlot:
             self._await_exit(SlotState.RETIRING, worker, _RETIRE_SECONDS, then=self._kill)
 
     def _handle_restart_request(self, request: RestartRequest, worker: WorkerProcess) -> None:
+        if self._standby:
+            self._kill(then=self._return_to_standby)
+            return
         unit, error = self._policy.unit_at(ThreadState(request.task, request.position, 0)), unpack_error(request.error)
         verdict = self._policy.judge_restart_request(unit, request)
-        incident = self._outbox.describe(wording.asked_to_leave(request.reason), unit)
-        self._outbox.record("restart", f"{incident.summary}.", incident.sample, error)
+        if request.reason is not None:
+            incident = self._outbox.describe(wording.asked_to_leave(request.reason), unit)
+            self._outbox.record("restart", f"{incident.summary}.", incident.sample, error)
 
         def act() -> None:
             if verdict is not RestartVerdict.RETRY:
                 self._outbox.fail(unit, verdict, request.error)
 
-        self._await_exit(SlotState.RETIRING, worker, _RETIRE_SECONDS, then=lambda: self._kill(then=act))
+        self._await_exit(SlotState.RETIRING, worker, _RETIRE_SECONDS, then=lambda: self._kill(act, request=request))
 
     def _handle_exit(self, worker: WorkerProcess) -> None:
+        worker.note_final_counters()
+
         def handle_failure() -> None:
             code, suspects = worker.process.exitcode, worker.suspects()
             in_every_fork = self._policy.every_fork_crashes(suspects, code)
@@ -327,6 +414,9 @@ class WorkerSlot:
 
         `back_off` and `request` say what must come before the next launch, if the work is tried again.
         """
+        if self._standby:
+            self._kill(then=self._return_to_standby) if self.worker else self._return_to_standby()
+            return
         unit, verdict = self._policy.judge_failure(suspects, stalled_for=stalled_for)
         incident = self._outbox.describe(what, unit, stack)
 
@@ -354,22 +444,33 @@ class WorkerSlot:
     def _await_exit(self, state: SlotState, worker: WorkerProcess, seconds: float, then: Callable[[], None]) -> None:
         self._enter(state, _Wait(lambda: not worker.process.is_alive() or self._seconds_in_state() >= seconds, then))
 
-    def _kill(self, then: Callable[[], None] = lambda: None, incident: wording.Incident | None = None) -> None:
+    def _kill(
+        self,
+        then: Callable[[], None] = lambda: None,
+        incident: wording.Incident | None = None,
+        request: RestartRequest | None = None,
+    ) -> None:
         """Every process leaves the slot this way. Once it is dead, its effects decide whether another may follow it."""
         worker = self.worker
         assert worker is not None
 
         def empty() -> None:
             evidence = worker.status.effects.effects(), worker.status.thread_states()
+            writes = worker.writes(is_stream=self._config.is_stream)
+            if request:  # It knows better what the work that has failed wrote, but its exit may have flushed that.
+                writes = [it for it in writes if (it.task, it.position) != (request.task, request.position)]
+                writes += [it._replace(ended_at=time.time_ns()) for it in request.writes]
+            self._succession.add_end(writes, has_fetched=worker.has_fetched())
             self._release_worker()
             self._enter(SlotState.EMPTY)
             if obstacle := self._policy.obstacle_to_restart(*evidence):
                 text = (incident or wording.Incident(f"worker {self.id} has left", None, "")).cannot_restart(obstacle)
-                self._outbox.fail_epoch((ReplayError if self._config.is_stream else ResourceError)(text))
+                self._fail_epoch((ReplayError if self._config.is_stream else ResourceError)(text))
             else:
                 self._policy.inherit(*evidence)
                 then()
 
+        worker.note_final_counters()
         self._enter(SlotState.KILLING, _Wait(worker.try_kill, empty))
 
     def _release_worker(self) -> None:

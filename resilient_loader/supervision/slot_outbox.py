@@ -13,6 +13,7 @@ from resilient_loader.supervision.launchers import SpawnLauncher
 from resilient_loader.supervision.outputs import ReceivedResult
 from resilient_loader.supervision.restart_policy import START_UP, RestartPolicy, RestartVerdict, WorkUnit
 from resilient_loader.supervision.slot_context import SlotContext
+from resilient_loader.supervision.succession import Succession
 from resilient_loader.transport.batches import unpack
 from resilient_loader.transport.exceptions import pack_error, unpack_error
 from resilient_loader.transport.messages import SampleFailure, TaskResult
@@ -21,10 +22,12 @@ from resilient_loader.transport.messages import SampleFailure, TaskResult
 class SlotOutbox:
     """Sees that each of a slot's tasks gets one result, in order, whether from a worker or in its place."""
 
-    def __init__(self, worker_id: int, policy: RestartPolicy, context: SlotContext) -> None:
+    def __init__(self, worker_id: int, policy: RestartPolicy, succession: Succession, context: SlotContext) -> None:
+        self._succession = succession
         self._id, self._policy, self._context = worker_id, policy, context
 
     def deliver(self, result: TaskResult, storages: list[torch.UntypedStorage]) -> None:
+        self._succession.add_result(self._policy.pending[0], result)
         self._policy.add_result(result)
         self._context.emit(ReceivedResult(self._id, result, storages, self._policy.worker_state))
 

@@ -13,6 +13,9 @@ Every way passes through KILLING, which is over at once if the process is dead a
 a replacement never runs beside its predecessor. The one exception is a process that SIGKILL does not end, such as one
 stuck in a disk read: it runs no more of the user's code, and is abandoned.
 
+A worker that asks to be confirmed stands by, doing nothing, and the slot is EMPTY at once. If the next one fails, that
+one is killed, and the first is RUNNING again.
+
 An EMPTY slot that cannot launch yet goes to BACKING_OFF or AWAITING_LAUNCHER, and comes back.
 """
 
@@ -39,8 +42,8 @@ _ENDINGS = {SlotState.EXITING, SlotState.RETIRING, SlotState.KILLING}
 
 TRANSITIONS: dict[SlotState, set[SlotState]] = {
     SlotState.EMPTY: {SlotState.RUNNING, SlotState.BACKING_OFF, SlotState.AWAITING_LAUNCHER, SlotState.CLOSED},
-    SlotState.RUNNING: {SlotState.DUMPING_STACK, *_ENDINGS, SlotState.CLOSED},
-    SlotState.DUMPING_STACK: {SlotState.RUNNING, *_ENDINGS, SlotState.CLOSED},
+    SlotState.RUNNING: {SlotState.EMPTY, SlotState.DUMPING_STACK, *_ENDINGS, SlotState.CLOSED},
+    SlotState.DUMPING_STACK: {SlotState.EMPTY, SlotState.RUNNING, *_ENDINGS, SlotState.CLOSED},
     SlotState.EXITING: {SlotState.KILLING, SlotState.CLOSED},
     SlotState.RETIRING: {SlotState.KILLING, SlotState.CLOSED},
     SlotState.KILLING: {SlotState.EMPTY, SlotState.CLOSED},

@@ -32,7 +32,8 @@ from resilient_loader.transport.batches import unpack
 from resilient_loader.transport.buffers import BufferMap
 from resilient_loader.transport.channel import socket_pair
 from resilient_loader.transport.exceptions import pack_error
-from resilient_loader.transport.messages import Task, WorkerState
+from resilient_loader.transport.messages import Task
+from resilient_loader.transport.worker_state import WorkerState
 
 _EXIT_SECONDS = 5.0  # at shutdown, for each worker in turn as under torch, and then for SIGTERM to take effect
 _TICKS_PER_MEMORY_CHECK = 5

@@ -8,14 +8,13 @@ from typing import Any, NamedTuple
 from resilient_loader.errors import describe, name_index
 from resilient_loader.fetch.batch import BatchRequest, list_indices
 from resilient_loader.fetch.config import FetchConfig
-from resilient_loader.resources.effects.safety import explain, hazard
+from resilient_loader.recovery.ladder import Finding, explain, hazard
 from resilient_loader.supervision.process_handles import UNKNOWN_EXIT
 from resilient_loader.supervision.restart_policy import START_UP, RestartPolicy, WorkUnit
 from resilient_loader.supervision.stalls.condition import Condition
 from resilient_loader.supervision.stalls.policy import StallVerdict
 from resilient_loader.supervision.stalls.watchdog import Alarm
 from resilient_loader.transport.batches import unpack
-from resilient_loader.transport.effects import Effect
 from resilient_loader.transport.status import COLLATE, IDLE, RequestOrder
 
 _SET_A_NUMBER = "If that is not healthy, give the call a timeout, or set watchdog_timeout to a number of seconds"
@@ -45,7 +44,7 @@ class Incident(NamedTuple):
     def with_stack(self, text: str | None = None) -> str:
         return (text or f"{self.summary}.") + (f" It was here:\n{self.stack}" if self.stack else "")
 
-    def stalled(self, verdict: StallVerdict, alarm: Alarm, obstacle: Effect | None) -> str:
+    def stalled(self, verdict: StallVerdict, alarm: Alarm, obstacle: tuple[Finding, str] | None) -> str:
         if verdict is StallVerdict.END_REQUEST:
             return self.request_ended(alarm.order)
         if verdict is StallVerdict.KILL:
@@ -58,8 +57,8 @@ class Incident(NamedTuple):
         healthy = "If that is healthy, call resilient_loader.heartbeat() from it, or set watchdog_timeout to a number"
         return self.with_stack(f"{self.summary}, and will be replaced if that goes on. {healthy}.")
 
-    def _kept(self, verdict: StallVerdict, obstacle: Effect | None) -> str:
-        reason = hazard(obstacle) if obstacle and verdict is StallVerdict.KEEP_UNSAFE else _REASONS_TO_KEEP[verdict]
+    def _kept(self, verdict: StallVerdict, obstacle: tuple[Finding, str] | None) -> str:
+        reason = hazard(*obstacle) if obstacle and verdict is StallVerdict.KEEP_UNSAFE else _REASONS_TO_KEEP[verdict]
         return self.with_stack(f"{self.summary}. It is not replaced, because {reason}. {_SET_A_NUMBER}.")
 
     def cannot_be_ended(self) -> str:
@@ -70,8 +69,8 @@ class Incident(NamedTuple):
         sequel = "giving the sample up" if order is RequestOrder.GIVE_UP else "trying again"
         return self.with_stack(f"{self.summary}; ending the request, and {sequel}.")
 
-    def cannot_restart(self, obstacle: Effect) -> str:
-        return self.with_stack(f"DataLoader {self.summary}, and {explain(obstacle)}.")
+    def cannot_restart(self, obstacle: tuple[Finding, str]) -> str:
+        return self.with_stack(f"DataLoader {self.summary}, and {explain(*obstacle)}.")
 
     def failed(self, verdict: StallVerdict) -> str:
         return self.with_stack(f"DataLoader {self.summary}. {_FAILURES[verdict]}.")

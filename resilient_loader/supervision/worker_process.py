@@ -10,6 +10,7 @@ import time
 import psutil
 
 from resilient_loader.compat import linux, thread_waits
+from resilient_loader.compat.writes import Counters
 from resilient_loader.supervision import descendants
 from resilient_loader.supervision.launchers import Launcher, TemplateLauncher
 from resilient_loader.supervision.process_handles import ForkedProcess, process_tree
@@ -17,25 +18,36 @@ from resilient_loader.supervision.stacks import StackDump, format_dump
 from resilient_loader.supervision.stalls.condition import Activity
 from resilient_loader.transport.buffers import BufferMap
 from resilient_loader.transport.channel import Channel, socket_pair
+from resilient_loader.transport.effects import Writes
 from resilient_loader.transport.endpoints import WorkerEndpoints
 from resilient_loader.transport.status import (
     ALL_WAIT_FOR_LOCKS,
     AWAITS_ANSWER,
+    BOOT,
+    FINAL_TIME,
     FINISHED_A_SAMPLE,
     FINISHED_A_TASK,
     IDLE,
     MONITOR_THREAD,
     ORDER,
     PID,
+    POSITION,
     READER_THREAD,
+    SETUP,
     STARTED,
+    TASK,
     TCP_BYTES,
     THREAD,
+    VERDICT,
     WANTS_DUMP,
+    WHOLE_BATCH,
     Awaited,
     RequestOrder,
     StatusPage,
     ThreadState,
+    Verdict,
+    counters_in,
+    note_final_counters,
 )
 
 _DUMP_SECONDS = 1.0  # for a worker to write its stack
@@ -90,6 +102,31 @@ class WorkerProcess:
         """The threads that were in the user's code, or else the first thread."""
         thread_states = self.status.thread_states()
         return [thread_state for thread_state in thread_states if thread_state.position != IDLE] or thread_states[:1]
+
+    def has_fetched(self) -> bool:
+        return bool(self.status.header[FINISHED_A_TASK]) or self.status.thread_states()[0].position not in (BOOT, SETUP)
+
+    def note_final_counters(self) -> None:
+        """The template does this for its workers. Here it works only until the process is reaped."""
+        if not isinstance(self.process, ForkedProcess) and self.pid:
+            note_final_counters(self.status.header, self.pid)
+
+    def writes(self, *, is_stream: bool) -> list[Writes]:
+        """Once it is dead: what its threads' unfinished work has written. Its counters are those of all threads."""
+        header, effects, rows = self.status.header, self.status.effects.effects(), self.status.status_rows
+        final = Counters(*header[FINAL_TIME:VERDICT]) if header[FINAL_TIME] and len(rows) == 1 else None
+        has_dumped_core = (self.process.exitcode or 0) < 0 and self.process.exitcode != -getattr(signal, "SIGKILL", 9)
+        found = []
+        for row in rows:
+            left = Writes.of((row[TASK], row[POSITION]), effects, counters_in(row), final, is_stream=is_stream)
+            if row[POSITION] >= 0 or row[POSITION] == WHOLE_BATCH:
+                found.append(left._replace(ended=final._replace(dirtied=0)) if final and has_dumped_core else left)
+            elif left.files:
+                found.append(left.by_name_alone())
+        return found
+
+    def give_verdict(self, verdict: Verdict) -> None:
+        self.status.header[VERDICT] = verdict
 
     def activity(self) -> Activity:
         # Until the template has forked it, the template's activity counts: copying a large process takes time.

@@ -5,7 +5,11 @@ from __future__ import annotations
 import enum
 import json
 import threading
+import time
+from collections.abc import Iterable
 from typing import NamedTuple
+
+from resilient_loader.compat.writes import Counters
 
 _ENTRIES = 256
 _KIND, _TASK, _POSITION, _TEXT_SIZE = range(4)
@@ -15,14 +19,19 @@ _CELL_SPACE = 8 * _CELLS * _ENTRIES
 TABLE_SIZE = _CELL_SPACE + _TEXT_SPACE * _ENTRIES  # only the pages that are written to take memory
 
 
+Stamp = tuple[int, int]  # a task, and a position in it
+
+
 class EffectKind(enum.IntEnum):
-    UNFINISHED_FILE = 1  # a file was being written
-    OWN_QUESTION = 2  # a connection that only this process has still owes an answer
-    SHARED_QUESTION = 3  # so does a pipe that outlives this process
-    SHARED_ANSWER = 4  # an answer was read from such a pipe, perhaps not to its end
-    ITEM_TAKEN = 5  # an item was taken from a queue or a pipe, or is being waited for
-    OPENED_FILE = 6  # a file was opened for reading, which does no harm, but helps to name the sample
-    STATE_CHANGED = 7  # a container or an iterator of the dataset's was changed, and cannot be rewound
+    OPEN_FILE = enum.auto()  # a file is open for writing
+    BROKEN_FILE = enum.auto()  # an exception has closed it
+    CLOSED_FILE = enum.auto()  # it was closed in good order, or is a new folder
+    RENAMED_FILE = enum.auto()  # it has been given this name
+    PROGRAM = enum.auto()  # a program was started
+    SHARED_QUESTION = enum.auto()  # a pipe that outlives this process still owes an answer
+    SHARED_ANSWER = enum.auto()  # an answer was read from such a pipe, perhaps not to its end
+    ITEM_TAKEN = enum.auto()  # an item was taken from a queue or a pipe, or is being waited for
+    OPENED_FILE = enum.auto()  # a file was opened for reading, which does no harm, but helps to name the sample
 
 
 class Effect(NamedTuple):
@@ -30,7 +39,38 @@ class Effect(NamedTuple):
     task: int
     position: int
     name: str  # a file's path, or an object's attribute path
-    detail: str = ""  # for a file, the line that opened it
+    detail: str = ""  # for a file, its size as it was opened
+
+    @property
+    def stamp(self) -> Stamp:
+        return self.task, self.position
+
+    @property
+    def is_a_write(self) -> bool:
+        return self.kind <= EffectKind.PROGRAM
+
+
+class Writes(NamedTuple):
+    """What one piece of work has written to files."""
+
+    task: int
+    position: int
+    files: tuple[Effect, ...]
+    began: Counters
+    ended: Counters | None  # None if they are not known
+    ended_at: int  # by the clock of files' times
+
+    @classmethod
+    def of(
+        cls, stamp: Stamp, effects: Iterable[Effect], began: Counters, ended: Counters | None, *, is_stream: bool
+    ) -> Writes:
+        """A stream may write one file over many samples."""
+        unfinished = (EffectKind.OPEN_FILE, EffectKind.BROKEN_FILE) if is_stream else ()
+        files = tuple(it for it in effects if it.is_a_write and (it.stamp == stamp or it.kind in unfinished))
+        return cls(*stamp, files, began, ended, time.time_ns())
+
+    def by_name_alone(self) -> Writes:
+        return self._replace(ended=self.began, files=tuple(it for it in self.files if it.name))
 
 
 class EffectTable:

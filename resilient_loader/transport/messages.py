@@ -6,64 +6,10 @@ from operator import itemgetter
 from typing import Any, NamedTuple
 
 from resilient_loader.events import Kind
-from resilient_loader.random_state import GlobalRngState
-from resilient_loader.transport.effects import Effect
+from resilient_loader.transport.effects import Effect, Stamp, Writes
 from resilient_loader.transport.timings import Timings
-
-
-class HeldChecksums(NamedTuple):
-    """A checksum for each container of samples that a stream's iterator holds."""
-
-    samples: tuple[int, ...] = ()
-    buffers: tuple[int, ...] = ()  # of those that samples were seen to leave
-    sets: tuple[int, ...] = ()
-
-
-class StreamSnapshot(NamedTuple):
-    """A point between two batches of a stream, from which it can be run again."""
-
-    batches: int
-    samples: int
-    checksum: int
-    rng: GlobalRngState
-    saved: bytes | None  # the dataset's own state
-    attributes: bytes | None = None  # the generators and counters that the dataset holds
-    held: HeldChecksums = HeldChecksums()
-
-
-class StreamProgress(NamedTuple):
-    """How far a stream has come in an epoch, and the checksums that a replay must match."""
-
-    epoch: int
-    batches: int = 0
-    checksum: int = 0
-    first_checksum: int = 0
-    ended: bool = False
-    counts_epochs: bool = False  # iterating changes the dataset, so a new copy may not give the same epoch
-    # Where something outside the stream moved the global generators: the batches so far, their checksum, the new state.
-    rng_jumps: tuple[tuple[int, int, GlobalRngState], ...] = ()
-    checksum_version: int = 1  # of this epoch's checksums, those in the snapshots too
-
-
-class WorkerState(NamedTuple):
-    """What a replacement, or a resumed job, needs in order to go on after a batch."""
-
-    rng: GlobalRngState | None = None
-    saved: bytes | None = None  # a map-style dataset's own state, or a stream's that is taken over from torchdata
-    epoch_start: StreamSnapshot | None = None
-    previous: StreamSnapshot | None = None
-    latest: StreamSnapshot | None = None
-    progress: StreamProgress | None = None
-    attributes: bytes | None = None  # the generators and counters that the dataset holds
-    older: StreamSnapshot | None = None
-    # A checkpoint has neither of these.
-    state_dict_error: bytes | None = None  # why the dataset's own state is missing
-    unsaved: tuple[Payload, ...] = ()  # the indices of the batches that were fetched after all the above was taken
-
-    def changes_since(self, earlier: WorkerState) -> dict[str, Any]:
-        if self == earlier:
-            return {}
-        return {name: new for name, new, old in zip(self._fields, self, earlier, strict=True) if new != old}
+from resilient_loader.transport.trials import Trial
+from resilient_loader.transport.worker_state import WorkerState
 
 
 class Attempts(NamedTuple):
@@ -99,8 +45,12 @@ class WorkerInit(NamedTuple):
     worker: int
     state: WorkerState
     is_replacement: bool
+    trial: Trial | None = None  # how to take over, unless it starts from nothing
+    share: tuple[Task, ...] = ()  # for a replay
+    is_interrupted: bool = False  # An earlier worker may have begun its first task.
+    writes: tuple[Writes, ...] = ()  # of the work that earlier workers were doing as they ended
+    reported: tuple[Stamp, ...] = ()  # the work whose failures the worker to be confirmed has told of
     effects: tuple[Effect, ...] = ()  # what earlier workers left behind, which this one must check
-    is_last_chance: bool = False  # several have died at one place, which is given up if this one does too
     is_backup: bool = False
     attempts: tuple[Attempts, ...] = ()  # those of the workers that asked to be replaced
     stays_at_one: bool = False  # as a `RestartRequest` has asked
@@ -160,12 +110,13 @@ class Advice(NamedTuple):
 class RestartRequest(NamedTuple):
     """After an error, it is unsafe or useless to go on in this process. The worker has backed off, and is leaving."""
 
-    reason: str
+    reason: str | None  # None if this is a part of the retry, and no event of its own
     error: bytes
     task: int
     position: int
     gave_up: bool  # or else the work is to be tried again
     attempts: tuple[Attempts, ...]
+    writes: tuple[Writes, ...] = ()
     stays_at_one: bool = False  # Threads cannot share the dataset, so its replacements must have none.
 
 
@@ -173,6 +124,13 @@ class UnpicklingFailed(NamedTuple):
     """The dataset could not be unpickled."""
 
     error: bytes
+
+
+class Doubt(NamedTuple):
+    """A batch has been retried in place. Its worker waits for a `Verdict` on its status page."""
+
+    signatures: tuple[int | None, ...]  # of the errors
+    stamps: tuple[Stamp, ...]  # of the work that had failed
 
 
 class TaskResult(NamedTuple):
@@ -190,3 +148,5 @@ class TaskResult(NamedTuple):
     ready_at: float = 0.0  # by `time.perf_counter`, which is the same in all processes
     over_memory_limit: int = 0  # private bytes, if they are past `max_worker_memory`: the worker will exit
     concurrency: int = 0  # under "auto", the number that it has come to
+    seconds: float = 0.0  # that it has taken
+    doubt: Doubt | None = None

@@ -18,14 +18,19 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from resilient_loader.compat import linux
+from resilient_loader.compat.writes import Counters, counters_of
 from resilient_loader.transport.effects import TABLE_SIZE, EffectTable
 
 # The header's cells.
-_HEADER_CELLS = 15
+_HEADER_CELLS = 19
 (
     PID,
     EXITED,
     EXIT_CODE,
+    FINAL_TIME,  # These three are the kernel's counters at its death, if they are known.
+    FINAL_WRITTEN,
+    FINAL_DIRTIED,
+    VERDICT,  # a `Verdict` on the batch that it has asked to have confirmed
     STARTED,  # set once the worker can dump its stacks
     WANTS_DUMP,  # set by the main process, where no signal can ask for the stacks
     FINISHED_A_TASK,
@@ -41,10 +46,13 @@ _HEADER_CELLS = 15
 ) = range(_HEADER_CELLS)
 # A row's cells: the task's number, the position in it, a count of heartbeats, the kernel's id for its thread unless
 # that is the main one, an `Awaited`, the watchdog's `RequestOrder`, and its nanoseconds in `watchdog_paused`.
-_ROW_CELLS = 7
-TASK, POSITION, BEATS, THREAD, AWAITED, ORDER, PAUSED = range(_ROW_CELLS)
+# Then come the kernel's counters as its sample began.
+_ROW_CELLS = 10
+TASK, POSITION, BEATS, THREAD, AWAITED, ORDER, PAUSED, MARKED_AT, WRITTEN, DIRTIED = range(_ROW_CELLS)
 # A position is that of a sample in its batch or stream, or else one of these.
 IDLE, BOOT, SETUP, WHOLE_BATCH, COLLATE = range(-1, -6, -1)
+
+EARLIER_TASK = -1  # in the place of a task's number, while a new worker fetches an earlier batch again
 
 _DUMP_SPACE = 1 << 20
 
@@ -72,8 +80,6 @@ class Awaited(enum.IntEnum):
     RESPONSE_AFTER_SIDE_EFFECT = 2  # likewise, but its sample has also written or posted something
     SUBPROCESS = 3
     PROGRAM = 4  # any other request, or a file lock
-    HANDOVER = 5  # a queue, an event or a future that another thread has too
-    PRIVATE_LOCK = 6  # one of those, or a mutex, that no other thread can reach
 
     @property
     def is_response(self) -> bool:
@@ -86,6 +92,24 @@ class RequestOrder(enum.IntEnum):
     NONE = 0
     END_REQUEST = 1
     GIVE_UP = 2  # End it, and do not try the sample again.
+
+
+class Verdict(enum.IntEnum):
+    """What a worker that has retried in place is told. If a new worker takes over, it is told nothing."""
+
+    WAIT = 0
+    GO_ON = 1
+    TRUSTED = 2  # It need not ask again after the same errors.
+
+
+def counters_in(status_row: memoryview) -> Counters:
+    return Counters(*status_row[MARKED_AT:])
+
+
+def note_final_counters(header: memoryview, pid: int) -> None:
+    """Of a worker that has ended, and has not been reaped."""
+    if not header[FINAL_TIME] and (counters := counters_of(pid)):
+        header[FINAL_TIME], header[FINAL_WRITTEN], header[FINAL_DIRTIED] = counters
 
 
 def heartbeat() -> None:

@@ -15,15 +15,18 @@ from resilient_loader.compat import linux, torch_internals
 from resilient_loader.errors import ResourceError, annotate, describe
 from resilient_loader.fetch.batch import BatchRequest, FetchedBatch, WorkLabel, list_indices
 from resilient_loader.fetch.config import FetchConfig, UserObjects
-from resilient_loader.fetch.fetcher import Fetcher
-from resilient_loader.fetch.pipeline import build_fetcher
+from resilient_loader.fetch.pipeline import Host, TrackedFetcher, build_fetcher
 from resilient_loader.fetch.profiling.profiler import Profiler
-from resilient_loader.fetch.retrying.attempts import AttemptLog
 from resilient_loader.fetch.retrying.retrier import Retrier
-from resilient_loader.fetch.state.dataset_state import DatasetState
 from resilient_loader.fetch.waits.inspector import WaitInspector
-from resilient_loader.resources.attribute_snapshot import AttributeSnapshot
-from resilient_loader.resources.effects.tracker import NeedsNewWorker
+from resilient_loader.recovery import ladder
+from resilient_loader.recovery.check import Mismatched
+from resilient_loader.recovery.dataset_state import DatasetState
+from resilient_loader.recovery.effects.tracker import NeedsNewWorker
+from resilient_loader.recovery.in_place import Origin
+from resilient_loader.recovery.inventory import Places
+from resilient_loader.recovery.ladder import Finding
+from resilient_loader.recovery.snapshot import Snapshot
 from resilient_loader.resources.isolation import Isolation
 from resilient_loader.resources.manager import ResourceManager
 from resilient_loader.resources.object_graph import ObjectGraph
@@ -51,7 +54,9 @@ from resilient_loader.transport.status import (
     READER_THREAD,
     SETUP,
     TASK,
+    VERDICT,
     StatusPage,
+    Verdict,
 )
 from resilient_loader.transport.timings import Timings
 from resilient_loader.worker import backup_guard
@@ -61,6 +66,8 @@ from resilient_loader.worker.observations import Observations
 from resilient_loader.worker.rng_advice import RepeatedDrawDetector
 
 Inheritance = tuple[ObjectGraph, Isolation | None]  # what a fork has from its parent, and must make its own
+
+_VERDICT_POLL_SECONDS = 0.002
 
 
 class Worker:
@@ -75,22 +82,20 @@ class Worker:
             config = replace(config, options=config.options.without_threads())
         self._config, self._user_objects, self._channel, self._status = config, user_objects, channel, status
         self._dataset, self._status_row = user_objects["dataset"], status.status_rows[0]
-        self._id, self._sent_state, self._is_replacement = init.worker, init.state, init.is_replacement
-        self._left_behind, self._is_last_chance = init.effects, init.is_last_chance
-        self._is_backup = init.is_backup
+        self._init, self._id, self._sent_state, self._is_backup = init, init.worker, init.state, init.is_backup
+        self._retrier: Retrier | None = None
         self.inspector = WaitInspector(status, is_stream=config.is_stream, in_worker=True)
-        self._attempts = AttemptLog(init.attempts, is_stream=config.is_stream)
         self._began_with_replay = init.state.progress is not None and init.state.latest is None
         self._resources = ResourceManager(user_objects, lambda *advice: channel.send(Advice(*advice)), in_worker=True)
         self._dataset_state = DatasetState(self._dataset)
         self._unapplied: deque[ReleaseBuffers] = deque()  # read, perhaps by another thread
-        self._buffer_pool = BufferPool(channel.send_descriptor, self._releases) if config.shares_buffers else None
+        self._buffer_pool = BufferPool(channel.send_descriptor, self._releases) if linux.AVAILABLE else None
         self._collation = DirectCollation(self._buffer_pool)
         self._memory_limit = MemoryLimit(config.options.max_worker_memory)
         self.profiler = Profiler(in_worker=True)
         self._observations = Observations(self._dataset, config, self._id)
         self._repeated_draws: RepeatedDrawDetector | None = None
-        self._fetcher: Fetcher | None = None  # None if the set-up failed
+        self._fetcher: TrackedFetcher | None = None  # None if the set-up failed
         self._setup_error: bytes | None = None
         self._epoch = -1
 
@@ -98,10 +103,18 @@ class Worker:
         try:
             self._serve(inheritance)
         except NeedsNewWorker as need:
-            error, attempts = self._pack_error(need.error), self._attempts.to_carry()
-            self._channel.send(
-                RestartRequest(need.reason, error, *need.stamp, need.gave_up, attempts, need.stays_at_one)
-            )
+            self._channel.send(self._restart_request(need))
+        except Mismatched as ended:
+            self._status_row[POSITION] = IDLE
+            self._channel.send(ended.mismatch)
+
+    def _restart_request(self, need: NeedsNewWorker) -> RestartRequest:
+        assert self._retrier is not None
+        is_an_event = need.finding in (Finding.DEAD_CLIENT, Finding.OWN_QUESTION, Finding.SHARED_HANDLE)
+        reason = ladder.hazard(need.finding, need.name) if is_an_event else None
+        error, attempts = self._pack_error(need.error), self._retrier.attempts.to_carry()
+        stays_at_one = need.finding is Finding.SHARED_HANDLE
+        return RestartRequest(reason, error, *need.stamp, need.gave_up, attempts, tuple(need.writes), stays_at_one)
 
     def _serve(self, inheritance: Inheritance | None) -> None:
         self._status_row[POSITION] = SETUP
@@ -119,7 +132,9 @@ class Worker:
             self._status.header[FINISHED_A_TASK] = 1
             if result.batch is not None:
                 self._send_advice()
-            if result.timings:
+            if result.doubt:
+                self._await_verdict(result)
+            elif result.timings:
                 self.profiler.send(self._channel.send, result)
             else:
                 self._channel.send(result)
@@ -127,40 +142,36 @@ class Worker:
                 return
             heap.end_task()
 
-    def _set_up(self, inheritance: Inheritance | None) -> Fetcher:
+    def _set_up(self, inheritance: Inheritance | None) -> TrackedFetcher:
         config, state = self._config, self._sent_state
         if inheritance:
             self._resources.after_fork(*inheritance)
         graph = self._resources.first_graph
         if self._id == 0 and state.rng is None and (config.num_workers > 1 or not config.persistent):
             self._repeated_draws = RepeatedDrawDetector(graph)
-        return build_fetcher(
-            config,
+        host = Host(
             self._resources,
             self._dataset_state,
             self._status,
-            state=state,
-            report=self._channel.send,
-            inspector=self.inspector,
-            profiler=self.profiler,
-            collate=self._collate,
+            self._channel.send,
+            self.inspector,
+            self.profiler,
+            self._collate,
             serialize=lambda batch: batches.pickle_batch(batch, self._buffer_pool),
             initialize=lambda retrier: self._initialize(graph, retrier),
-            interrupted=self._is_replacement,
-            left_behind=self._left_behind,
-            is_last_chance=self._is_last_chance,
-            attempts=self._attempts,
         )
+        return build_fetcher(config, host, self._init, map(self._request_for, self._init.share))
 
     def _initialize(self, graph: ObjectGraph, retrier: Retrier) -> None:
         """Seed this process as torch would, and run the hooks and `worker_init_fn`."""
         config, worker_init_fn = self._config, self._user_objects["worker_init_fn"]
-        attributes = AttributeSnapshot([self._dataset])
+        self._retrier, before = retrier, None
+        if worker_init_fn is not None or self._resources.hooks(graph):  # A failed one may have sharded the dataset.
+            before = Snapshot(Places.of(graph))
         if self._is_backup:
             backup_guard.guard(self._status, retrier.effects)
 
         def attempt() -> None:
-            attributes.restore()  # a failed worker_init_fn may have sharded the dataset already
             torch_internals.become_worker(self._id, config.num_workers, config.base_seed, self._dataset)
             torch_internals.seed_pipe(self._dataset, config.pipe_seed)
             with random_state.preserved():
@@ -171,7 +182,8 @@ class Worker:
         try:
             attempt()
         except Exception as error:
-            retrier.retry(error, attempt, lambda: WorkLabel("the worker's start-up"), self._status_row, hooks=False)
+            redo, label = retrier.redo(Origin(before), None).note_failure(error), WorkLabel("the worker's start-up")
+            retrier.retry(error, attempt, redo, lambda: label, self._status_row, may_be_lost=False)
 
     def _tasks(self) -> Iterator[tuple[Task, BatchRequest | Exception]]:
         threaded = self._config.num_threads > 1 and self._fetcher is not None
@@ -208,14 +220,34 @@ class Worker:
 
     def _submit(self, task: Task) -> BatchRequest | Exception:
         try:
-            item, spares = batches.unpack(task.indices)
-            indices = list_indices(item, self._config.batched)
+            request = self._request_for(task)
         except Exception as error:
             return error
-        request = BatchRequest(task.number, item, indices, spares, dict(task.failed), task.one_at_a_time)
         if self._fetcher is not None:
             self._fetcher.submit(request)
         return request
+
+    def _request_for(self, task: Task) -> BatchRequest:
+        item, spares = batches.unpack(task.indices)
+        indices = list_indices(item, self._config.batched)
+        return BatchRequest(task.number, item, indices, spares, dict(task.failed), task.one_at_a_time)
+
+    def _await_verdict(self, result: TaskResult) -> None:
+        """Send a batch that a new worker may have to confirm, and do nothing meanwhile, on any thread."""
+        retrier, header = self._retrier, self._status.header
+        assert retrier is not None and result.doubt is not None
+        with retrier.hook_lock.exclusive(self._status_row):
+            header[VERDICT] = Verdict.WAIT
+            self._channel.send(result)
+            while header[VERDICT] == Verdict.WAIT:
+                if self._has_hung_up(_VERDICT_POLL_SECONDS):
+                    raise EOFError
+        if header[VERDICT] == Verdict.TRUSTED:
+            retrier.trusted.update(filter(None, result.doubt.signatures))
+
+    def _has_hung_up(self, seconds: float) -> bool:
+        time.sleep(seconds)
+        return False
 
     def _refuse_task(self, task: Task) -> TaskResult:
         """After a failed set-up, every batch raises its error. A stream raises it once, and then has ended."""
@@ -224,8 +256,9 @@ class Worker:
             self._setup_error = None
         return result
 
-    def _run_task(self, task: Task, request: BatchRequest | Exception, fetcher: Fetcher) -> TaskResult:
+    def _run_task(self, task: Task, request: BatchRequest | Exception, fetcher: TrackedFetcher) -> TaskResult:
         self.profiler.begin(is_first=task.epoch != self._epoch)
+        self._began = time.perf_counter()
         try:
             if isinstance(request, Exception):
                 raise request
@@ -240,7 +273,7 @@ class Worker:
             return self._without_batch(task, fetcher)
         return self._without_batch(task, fetcher)._replace(error=failure, tried=len(getattr(request, "indices", ())))
 
-    def _with_batch(self, task: Task, fetcher: Fetcher, fetched: FetchedBatch, batch: Payload) -> TaskResult:
+    def _with_batch(self, task: Task, fetcher: TrackedFetcher, fetched: FetchedBatch, batch: Payload) -> TaskResult:
         return TaskResult(
             task.number,
             self._state_changes(fetcher),
@@ -253,16 +286,18 @@ class Worker:
             timings=self._timings(fetched.samples) if self.profiler.is_timing else None,
             ready_at=time.perf_counter(),
             concurrency=fetched.concurrency,
+            seconds=time.perf_counter() - self._began,
+            doubt=fetcher.retrier.take_doubt(task.number) if fetcher.retrier.has_doubts else None,
         )
 
-    def _without_batch(self, task: Task, fetcher: Fetcher) -> TaskResult:
+    def _without_batch(self, task: Task, fetcher: TrackedFetcher) -> TaskResult:
         changes = self._state_changes(fetcher)
         return TaskResult(task.number, changes, dropped_buffers=self._buffer_pool.trim(0) if self._buffer_pool else ())
 
     def _timings(self, samples: int) -> Timings:
         return self._observations.add_to(self.profiler.finish(samples))
 
-    def _follow_epoch(self, task: Task, fetcher: Fetcher) -> None:
+    def _follow_epoch(self, task: Task, fetcher: TrackedFetcher) -> None:
         if task.epoch != self._epoch:
             self._epoch = task.epoch
             if task.epoch:
@@ -275,7 +310,7 @@ class Worker:
         with self._collation:
             return self._user_objects["collate_fn"](samples)
 
-    def _state_changes(self, fetcher: Fetcher) -> dict[str, Any]:
+    def _state_changes(self, fetcher: TrackedFetcher) -> dict[str, Any]:
         state = fetcher.state()
         if advice := self._dataset_state.take_advice():
             self._channel.send(advice)

@@ -11,8 +11,6 @@ import time
 from typing import Any
 
 from resilient_loader.fetch.map_style.rng_turns import SampleCancelled
-from resilient_loader.fetch.retrying.retrier import Retrier
-from resilient_loader.resources.object_graph import ObjectGraph
 from resilient_loader.transport.messages import TaskResult
 from resilient_loader.transport.status import IDLE, POSITION
 from resilient_loader.worker.loop import Worker
@@ -37,7 +35,6 @@ class HangUp:
 class StoppableWorker(Worker):
     """A worker that another thread can `stop`. It runs on the main thread, whose SIGINT handler it sets."""
 
-    _retrier: Retrier | None = None
     _stopping = _in_task = _saw_ctrl_c = False
 
     def run(self, *args: Any) -> None:
@@ -86,9 +83,8 @@ class StoppableWorker(Worker):
         elif self._in_task:
             raise KeyboardInterrupt
 
-    def _initialize(self, graph: ObjectGraph, retrier: Retrier) -> None:
-        self._retrier = retrier
-        super()._initialize(graph, retrier)
+    def _has_hung_up(self, seconds: float) -> bool:
+        return self._hang_up.wait(seconds) if hasattr(select, "poll") else super()._has_hung_up(seconds)
 
     def _run_task(self, *args: Any) -> TaskResult:
         self._in_task, self._saw_ctrl_c = True, False

@@ -21,7 +21,7 @@ from resilient_loader.resources.environment import Environment
 from resilient_loader.torch_modes import TorchModes
 from resilient_loader.transport.channel import Channel, close_in_forks
 from resilient_loader.transport.endpoints import WorkerEndpoints
-from resilient_loader.transport.status import EXIT_CODE, EXITED, PID, StatusPage
+from resilient_loader.transport.status import EXIT_CODE, EXITED, PID, StatusPage, note_final_counters
 from resilient_loader.worker.loop import Inheritance
 from resilient_loader.worker.main import serve
 from resilient_loader.worker.stopping import HangUp
@@ -108,10 +108,13 @@ def _run_worker(
 
 def _reap(children: dict[Any, StatusPage], ready: list[Any]) -> None:
     for child in list(children):
-        if child.sentinel in ready:
-            child.join()
+        header = children[child].header
+        with contextlib.suppress(ChildProcessError):  # Starting another worker has reaped it.
+            if not os.waitid(os.P_PID, child.pid, os.WEXITED | os.WNOWAIT | os.WNOHANG * (child.sentinel not in ready)):
+                continue
+            note_final_counters(header, child.pid)
         if child.exitcode is not None:
-            header = children.pop(child).header
+            del children[child]
             header[EXIT_CODE] = child.exitcode
             header[EXITED] = 1
             child.close()

@@ -6,7 +6,7 @@ import inspect
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-from resilient_loader.resources.effects import unseen_writes
+from resilient_loader.recovery.effects import unseen_writes
 
 
 def test_threads_can_read_source_together_while_collections_let_them_take_turns():

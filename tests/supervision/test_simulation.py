@@ -19,8 +19,9 @@ from resilient_loader.supervision.slot_context import SlotContext
 from resilient_loader.supervision.stalls.condition import Activity
 from resilient_loader.supervision.stalls.watchdog import LONGEST_TICK, TICK, Watchdog
 from resilient_loader.transport.batches import pack
-from resilient_loader.transport.messages import Task, WorkerState
+from resilient_loader.transport.messages import Task
 from resilient_loader.transport.status import COLLATE, IDLE, Awaited, ThreadState
+from resilient_loader.transport.worker_state import WorkerState
 from tests.support.simulated import START_UP, SimulatedWorker, advance
 
 SEEDED = settings(derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck))

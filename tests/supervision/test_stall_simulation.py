@@ -21,8 +21,9 @@ from resilient_loader.supervision.stalls.condition import Activity
 from resilient_loader.supervision.stalls.watchdog import LONGEST_TICK
 from resilient_loader.transport.batches import pack, unpack
 from resilient_loader.transport.channel import frame
-from resilient_loader.transport.messages import Payload, Task, TaskResult, WorkerState
+from resilient_loader.transport.messages import Payload, Task, TaskResult
 from resilient_loader.transport.status import IDLE, Awaited, RequestOrder
+from resilient_loader.transport.worker_state import WorkerState
 from tests.supervision.test_simulation import SEEDED
 from tests.support.simulated import SimulatedWorker
 

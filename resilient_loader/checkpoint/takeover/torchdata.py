@@ -22,9 +22,9 @@ from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, Itera
 from resilient_loader import random_state
 from resilient_loader.checkpoint.takeover.tracker import Takeover
 from resilient_loader.compat import torch_internals
-from resilient_loader.fetch.state.dataset_state import dump_state, is_stateful
+from resilient_loader.recovery.dataset_state import dump_state, is_stateful
 from resilient_loader.reporting import log
-from resilient_loader.transport.messages import StreamProgress, WorkerState
+from resilient_loader.transport.worker_state import StreamProgress, WorkerState
 
 _BATCH_SAMPLER_KEYS = {"samples_yielded", "sampler_state", "sampler_iter_state"}
 

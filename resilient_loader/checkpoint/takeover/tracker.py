@@ -18,7 +18,7 @@ from resilient_loader.iterators.base import BaseIterator
 from resilient_loader.iterators.context import EpochStart, IteratorContext
 from resilient_loader.iterators.factory import make_iterator
 from resilient_loader.reporting import log
-from resilient_loader.transport.messages import WorkerState
+from resilient_loader.transport.worker_state import WorkerState
 
 
 class Takeover(NamedTuple):

@@ -11,7 +11,7 @@ from typing import Any, Literal
 
 from resilient_loader.errors import WorkerError, describe
 from resilient_loader.integrations.patching import is_in_package
-from resilient_loader.resources.effects.opened import data_files
+from resilient_loader.recovery.effects.opened import data_files
 from resilient_loader.transport.exceptions import RemoteTraceback
 
 FailureKind = Literal["raised", "crashed", "hung", "collate"]

@@ -12,7 +12,7 @@ import torch
 
 from resilient_loader import random_state
 from resilient_loader.checksum import checksum_of
-from resilient_loader.fetch.state.attribute_state import AttributeState
+from resilient_loader.recovery.holdings import Holdings
 from resilient_loader.resources.object_graph import ObjectGraph
 from resilient_loader.worker.rng_advice import copy_of, goes_on_from, own_generators
 
@@ -34,8 +34,8 @@ class DrawWatcher:
     does not go on from its earlier state, and the second stands still after the first batch.
     """
 
-    def __init__(self, graph: ObjectGraph, attributes: AttributeState, *, is_stream: bool) -> None:
-        self._attributes, self._is_stream, self._batches = attributes, is_stream, 0
+    def __init__(self, graph: ObjectGraph, holdings: Holdings, *, is_stream: bool) -> None:
+        self._holdings, self._is_stream, self._batches = holdings, is_stream, 0
         self._generators = _GLOBAL | {node.path: node.obj for node in own_generators(graph)}
         self._at_start = {name: copy_of(generator) for name, generator in self._generators.items()}
         self._latest = self._states()
@@ -60,7 +60,9 @@ class DrawWatcher:
 
     def _states(self) -> dict[str, Any]:
         states = {name: random_state.state_of(generator) for name, generator in self._generators.items()}
-        return {name: checksum_of(it) for name, it in (self._attributes.snapshot().generators() | states).items()}
+        self._holdings.note(by_fetching=True)  # This finds those that have been built since.
+        own = {path: place.read() for path, place in self._holdings.view.generators.items()}
+        return {name: checksum_of(it) for name, it in (own | states).items()}
 
 
 class DrawComparison:

@@ -28,13 +28,14 @@ from resilient_loader.fetch.map_style.fetcher import BulkFetcher
 from resilient_loader.fetch.map_style.sample import SampleFetcher
 from resilient_loader.fetch.retrying.retrier import Retrier
 from resilient_loader.fetch.scanner import Serialize
-from resilient_loader.fetch.state.dataset_state import DatasetState
-from resilient_loader.fetch.state.rewind import RewindPoint
 from resilient_loader.fetch.streams.reader import StreamSource, stream_label
+from resilient_loader.recovery.dataset_state import DatasetState
+from resilient_loader.recovery.in_place import Origin
+from resilient_loader.recovery.snapshot import Snapshot
 from resilient_loader.retry.policy import Failure, GaveUp
 from resilient_loader.transport.exceptions import pack_error, unpack_error
-from resilient_loader.transport.messages import WorkerState
 from resilient_loader.transport.status import COLLATE, POSITION
+from resilient_loader.transport.worker_state import WorkerState
 
 _NOTICEABLE = 0.05  # seconds for one call of `__getitems__`
 _STANDS_OUT = 4  # times the usual
@@ -86,8 +87,8 @@ class Scanner:
     drop_last: bool
     tells_worker_id: bool  # to the dataset, as `worker_init_fn` can
 
-    def map_fetcher(self, *parts: Any, serialize: Serialize, in_bulk: bool) -> Fetcher:
-        return _MapScan(self, *parts, serialize=serialize, in_bulk=in_bulk)
+    def map_fetcher(self, *parts: Any, in_bulk: bool) -> Fetcher:
+        return _MapScan(self, *parts, in_bulk=in_bulk)
 
     def stream_fetcher(
         self, make: Callable[[StreamSource, Serialize], Fetcher], source: StreamSource, serialize: Serialize
@@ -119,7 +120,7 @@ class _Examiner:
         self._has_listed_handles = False
         self._draws = None
         if scanner.num_workers > 1:
-            self._draws = DrawWatcher(retrier.resources.graph(), dataset_state.attributes, is_stream=is_stream)
+            self._draws = DrawWatcher(retrier.resources.graph(), dataset_state.holdings, is_stream=is_stream)
 
     def collate(self, scan: BatchScan, samples: Any) -> None:
         """Raises only an error that is to be retried."""
@@ -195,10 +196,10 @@ class _Reader:
 
 
 class _MapScan(BulkFetcher):
-    def __init__(self, scanner: Scanner, *parts: Any, serialize: Serialize, in_bulk: bool) -> None:
+    def __init__(self, scanner: Scanner, *parts: Any, in_bulk: bool) -> None:
         super().__init__(*parts)
         self._examiner = _Examiner(
-            scanner, self._dataset_state, self._retrier, self._collate_fn, serialize, is_stream=False
+            scanner, self._dataset_state, self._retrier, self._collate_fn, self._serialize, is_stream=False
         )
         self._in_bulk, self._usual_seconds = in_bulk, 0.0
         source = _InLists(self._dataset_state.dataset) if in_bulk else self._samples.source
@@ -217,7 +218,7 @@ class _MapScan(BulkFetcher):
         """No batch is used, so a replacement need not have the dataset's own state."""
         return WorkerState(random_state.save())
 
-    def _attempt(self, request: BatchRequest, before: RewindPoint) -> FetchedBatch:
+    def _attempt(self, request: BatchRequest, before: Snapshot) -> FetchedBatch:
         self._scan = scan = BatchScan()
         if self._in_bulk:
             samples = self._read_in_bulk(request, before)
@@ -231,7 +232,7 @@ class _MapScan(BulkFetcher):
             self._examiner.collate(scan, samples)
         return FetchedBatch(None, len(request.indices), len(scan.positions))
 
-    def _read_in_bulk(self, request: BatchRequest, before: RewindPoint) -> Any:
+    def _read_in_bulk(self, request: BatchRequest, before: Snapshot) -> Any:
         """The samples of a batch that fails, or is unusually slow, are also read one at a time."""
         samples = None
         if not (request.failed or request.one_at_a_time or self._reader.is_outage):
@@ -346,9 +347,9 @@ class _StreamScan:
             attempt()
         except Exception as error:
             try:
-                self._source.retrier.retry(
-                    error, attempt, lambda: stream_label(scan.positions[0]), self._source.status_row
-                )
+                retrier, label = self._source.retrier, stream_label(scan.positions[0])
+                redo = retrier.redo(Origin(), None).note_failure(error)
+                retrier.retry(error, attempt, redo, lambda: label, self._source.status_row, may_be_lost=False)
             except Failure as failure:
                 scan.batch_error = pack_error(failure.error)
 

@@ -24,7 +24,7 @@ from resilient_loader.diagnostics.check.sharding import ShardComparison
 from resilient_loader.errors import describe
 from resilient_loader.fetch.batch import BatchRequest
 from resilient_loader.fetch.naming import name_sample
-from resilient_loader.resources.effects.opened import data_files
+from resilient_loader.recovery.effects.opened import data_files
 from resilient_loader.scrubbing import scrub
 from resilient_loader.transport.exceptions import unpack_error
 

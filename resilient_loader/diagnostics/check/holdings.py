@@ -45,12 +45,8 @@ class Holdings:
     def __init__(self, user_objects: UserObjects, options: Options, *, forks_unprotected: bool) -> None:
         graph = ObjectGraph(user_objects)
         self._kept = options.keep_shared
-        nodes = [node for node in graph.instances(object) if not node.in_handle]
+        nodes = [node for node in graph.instances(object) if not node.in_handle and _is_of_interest(node)]
         files = [node.path for node in graph.instances(io.FileIO) if _ask(node, "thread_unsafe")]
-        # Of a library's own globals, only those that `concurrency` refuses are any business of the user's.
-        known = len(graph.handles)
-        graph.follow_installed_datasets()
-        nodes += [node for node in graph.handles[known:] if not node.in_handle and _ask(node, "thread_unsafe")]
         alike: dict[tuple[str, type], list[Node]] = defaultdict(list)
         for node in nodes:
             if node.adapter or _is_bound_to_its_process(node) or _is_foreign(node) or _is(node, per_worker.PerWorker):
@@ -103,8 +99,17 @@ class Holdings:
 
 def held_by_worker(graph: ObjectGraph) -> list[Holding]:
     """In a worker that has fetched. A handle that it has opened for itself is safe however the worker starts."""
-    alike = {_ITEM.sub("[]", node.path): node for node in reversed(graph.handles) if not node.in_handle}
+    alike = {
+        _ITEM.sub("[]", node.path): node
+        for node in reversed(graph.handles)
+        if not node.in_handle and _is_of_interest(node)
+    }
     return [_holding(node, _SAFE, _SAFE) for node in alike.values()]
+
+
+def _is_of_interest(node: Node) -> bool:
+    """The globals that code names include many of a library's own. Those matter only if `concurrency` refuses them."""
+    return not node.is_global or _ask(node, "thread_unsafe") or connection_of(node) >= 0
 
 
 def _holding(node: Node, fork: str, spawn: str) -> Holding:

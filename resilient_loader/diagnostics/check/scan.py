@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import contextlib
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from torch.utils.data import DataLoader, Dataset, IterableDataset, IterDataPipe
+from torch.utils.data import DataLoader, IterableDataset, IterDataPipe
 
 from resilient_loader import random_state
 from resilient_loader.diagnostics.check.epoch import IndexSource, copy_loader
@@ -17,14 +17,14 @@ from resilient_loader.diagnostics.check.findings import Findings
 from resilient_loader.diagnostics.check.progress import ProgressBar
 from resilient_loader.fetch.batch import list_indices
 from resilient_loader.fetch.config import FetchConfig
-from resilient_loader.fetch.streams.rollback import DatasetRollback
 from resilient_loader.iterators.base import END, BaseIterator
 from resilient_loader.iterators.context import IteratorContext, LoaderHistory
 from resilient_loader.iterators.factory import check_concurrency
 from resilient_loader.iterators.multi_process import MultiProcessIterator
 from resilient_loader.iterators.single_process import SingleProcessIterator
 from resilient_loader.options import Options
-from resilient_loader.resources.attribute_snapshot import AttributeSnapshot
+from resilient_loader.recovery.inventory import Places
+from resilient_loader.recovery.snapshot import Snapshot
 from resilient_loader.resources.object_graph import ObjectGraph
 
 
@@ -42,7 +42,8 @@ class _Scanning(BaseIterator):
 
     def make_config(self, loader: DataLoader[Any], base_seed: int) -> FetchConfig:
         config = super().make_config(loader, base_seed)
-        return replace(config, scanner=self._scanner, snapshot_every=loader.batch_size or 1)
+        options = replace(config.options, verify=self.is_stream and config.options.verify)  # No batch is used.
+        return replace(config, options=options, scanner=self._scanner, snapshot_every=loader.batch_size or 1)
 
     def next_indices(self) -> tuple[Any, tuple[Any, ...]]:
         item, _ = super().next_indices()
@@ -78,8 +79,9 @@ def scan(loader: DataLoader[Any], options: Options, max_samples: int | None, *, 
         indices = None if is_stream else IndexSource(loader, max_samples)
         findings = Findings(loader, indices, max_samples)
         context = IteratorContext(options, LoaderHistory(findings.reporter))
-        if in_process:
-            stack.enter_context(_preserved(loader, context.history))
+        if in_process:  # Reading must leave the dataset as it was.
+            graph = ObjectGraph({"dataset": loader.dataset, "collate_fn": loader.collate_fn})
+            stack.callback(Snapshot(Places.of(graph, deep=True)).restore)
         try:
             copy = copy_loader(loader, indices, in_process=in_process)
             context = check_concurrency(copy, context)
@@ -115,16 +117,3 @@ def _read(iterator: _Scanning, findings: Findings, bar: ProgressBar) -> None:
         if findings.failures:
             bar.set_postfix_str(f"{len(findings.failures):,} failed", refresh=False)
         bar.update(findings.samples - bar.n)
-
-
-@contextlib.contextmanager
-def _preserved(loader: DataLoader[Any], history: LoaderHistory) -> Iterator[None]:
-    """Undo what reading in this process does to the dataset's attributes, counters, generators and file positions."""
-    datasets = [loader.dataset, *(node.obj for node in ObjectGraph({"dataset": loader.dataset}).instances(Dataset))]
-    rollback, assigned = DatasetRollback(loader.dataset), AttributeSnapshot(datasets)
-    try:
-        yield
-    finally:
-        history.state_of(loader.dataset).attributes.load(None)
-        rollback.restore(counters=True)
-        assigned.restore()

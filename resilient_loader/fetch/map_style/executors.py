@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
 import time
 from collections.abc import Callable, Iterable
 from typing import Any, Protocol
@@ -9,12 +11,14 @@ from typing import Any, Protocol
 from resilient_loader import random_state
 from resilient_loader.fetch.batch import BatchRequest
 from resilient_loader.fetch.map_style.sample import SampleFetcher, SampleRun
-from resilient_loader.fetch.state.attribute_state import NOTHING, AttributeState
-from resilient_loader.fetch.state.rewind import RewindPoint, take_snapshot
+from resilient_loader.recovery.dataset_state import DatasetState
+from resilient_loader.recovery.in_place import Origin
+from resilient_loader.recovery.snapshot import Snapshot
 from resilient_loader.transport.status import POSITION
 
-_WATCHED_SAMPLES = 1024
-_NEAR_FREE = 30e-6  # seconds: beside a cheaper sample, the 1 µs of saving the generators would show
+_WATCHED_SAMPLES = 64
+_WORTH_A_SNAPSHOT = 500e-6  # seconds: beside a quicker sample, one would show
+_WORTH_A_MARK = 30e-6  # likewise, for the microsecond of noting the global generators
 
 
 class Executor(Protocol):
@@ -24,13 +28,17 @@ class Executor(Protocol):
     def concurrency(self) -> int:
         """The number that "auto" has come to, or else 0."""
 
+    @property
+    def has_stray_draws(self) -> bool:
+        """Whether threads have drawn in whatever order they ran, so that no batch can be fetched the same again."""
+
     def submit(self, request: BatchRequest) -> None: ...
 
-    def begin(self, request: BatchRequest) -> RewindPoint:
-        """Returns the generators and counters as the batch finds them."""
+    def begin(self, request: BatchRequest) -> Snapshot:
+        """Returns the state as the batch finds it."""
 
-    def run(self, request: BatchRequest, before: RewindPoint) -> Iterable[Any]:
-        """Each sample or its `Lost`, in order. The iterable is lazy where samples may be lost."""
+    def run(self, request: BatchRequest, before: Snapshot) -> Iterable[Any]:
+        """Each sample or its `Lost`, in order. It is a list only if no sample is lost, and lazy otherwise."""
 
     def run_in_bulk(self, read: Callable[[], Any]) -> Any:
         """In the place of `run`: what `__getitems__` gives. `read` calls that on the caller's thread."""
@@ -38,86 +46,100 @@ class Executor(Protocol):
     def new_run(self) -> SampleRun:
         """A run for a sample that is fetched on the caller's thread."""
 
+    def snapshot(self) -> Snapshot:
+        """Of all that the caller's thread may put back."""
+
     def end(self, request: BatchRequest) -> None: ...
 
     def close(self) -> None: ...
 
 
-class RedoBatch(Exception):
-    """A sample failed, and the generators from before it were not saved. Its error is `args[0]`."""
-
-
 class SerialExecutor:
     """Runs samples in turn, on the caller's thread.
 
-    A retry needs a snapshot from just before its sample. One is taken before each, except while samples are near-free:
-    after the first thousand, it then has only what samples have moved, of the global generators and the
-    attributes. Thousands of attributes are left out too. A sample that lacks its snapshot is retried with its batch.
+    A retry needs a snapshot from just before its sample. Quick samples share that of their batch, and have only the
+    global generators noted. If such a sample fails after the dataset has changed, those before it are fetched again.
     """
 
-    concurrency = 0
+    concurrency, has_stray_draws = 0, False
 
-    def __init__(self, samples: SampleFetcher, attributes: AttributeState, status_row: memoryview) -> None:
-        self._samples, self.attributes, self._status_row = samples, attributes, status_row
-        self._seen, self._redoes_batch = attributes.seen, False
+    def __init__(self, samples: SampleFetcher, dataset_state: DatasetState, status_row: memoryview) -> None:
+        self._samples, self._status_row, self._effects = samples, status_row, samples.retrier.effects
+        self.holdings, self._seen = dataset_state.holdings, dataset_state.seen
+        self._verifies = samples.retrier.options.verify
 
     def submit(self, request: BatchRequest) -> None:
         pass
 
-    def begin(self, request: BatchRequest) -> RewindPoint:
-        self._before = RewindPoint(random_state.save(), self.attributes.ignore_changes())
+    def begin(self, request: BatchRequest) -> Snapshot:
+        self._before = self.snapshot()
+        self._effects.files.mark(self._status_row)
         self._began = time.perf_counter()
         return self._before
 
-    def run(self, request: BatchRequest, before: RewindPoint) -> Iterable[Any]:
-        if not request.failed and self._samples.on_error == "raise":
-            return self._run_without_losses(request, before)
-        return (self._samples.fetch(request, position, self.new_run()) for position in range(len(request.indices)))
+    def run(self, request: BatchRequest, before: Snapshot) -> Iterable[Any]:
+        seen = self._seen
+        is_slow = seen.sample_seconds > max(_WORTH_A_SNAPSHOT, 10 * self.holdings.cost)
+        if request.failed or is_slow or seen.samples < _WATCHED_SAMPLES or self._effects.has_inherited_writes:
+            return self._run_from(request, 0)
+        return self._run_quickly(request, before)
 
     def run_in_bulk(self, read: Callable[[], Any]) -> Any:
         return read()
 
     def new_run(self) -> SampleRun:
-        return SampleRun(self._status_row, self.attributes, take_snapshot(self.attributes))
+        return SampleRun(self._status_row, Origin(self.snapshot()), self.snapshot, self._effects)
+
+    def snapshot(self) -> Snapshot:
+        if not self._verifies:
+            return self.holdings.draws()
+        return self.holdings.snapshot(random_state.save(), seconds=self._seen.sample_seconds)
 
     def end(self, request: BatchRequest) -> None:
-        seen = self._seen
-        seen.samples += len(request.indices)
-        seen.drawn |= random_state.moved_since(self._before.rng)
-        if self._before.attributes is not NOTHING:
-            seen.moved_attributes |= self.attributes.has_moved_since(self._before.attributes)
-        slow = time.perf_counter() - self._began > _NEAR_FREE * len(request.indices)
-        seen.can_afford_saving, self._redoes_batch = slow or seen.samples < _WATCHED_SAMPLES, False
+        seen, count = self._seen, len(request.indices)
+        seen.sample_seconds = (time.perf_counter() - self._began) / (count or 1)
+        seen.samples += count
+        if self._before.rng is not None:
+            seen.drawn |= random_state.moved_since(self._before.rng)
+        del self._before
 
     def close(self) -> None:
         pass
 
-    def _run_without_losses(self, request: BatchRequest, before: RewindPoint) -> list[Any]:
-        """The usual case. The first attempt is made inline, because each call here shows beside near-free samples."""
-        source, status_row, attributes, samples = self._samples.source, self._status_row, self.attributes, []
-        seen = self._seen
-        saves_all = seen.can_afford_saving or self._redoes_batch
-        marker = random_state.EVERY_GENERATOR if saves_all else random_state.marker_for(seen.drawn)
-        take_mark = marker and marker.mark
-        saves_values = before.attributes is not NOTHING and (
-            self._redoes_batch or (attributes.is_cheap and (seen.can_afford_saving or seen.moved_attributes))
+    def _run_from(self, request: BatchRequest, start: int) -> Iterable[Any]:
+        return (self._samples.fetch(request, at, self.new_run()) for at in range(start, len(request.indices)))
+
+    def _run_quickly(self, request: BatchRequest, before: Snapshot) -> Iterable[Any]:
+        """The first attempt is made inline, because each call here shows beside near-free samples."""
+        source, status_row, samples, seen = self._samples.source, self._status_row, list[Any](), self._seen
+        marker = (
+            random_state.EVERY_GENERATOR if seen.sample_seconds > _WORTH_A_MARK else random_state.marker_for(seen.drawn)
         )
-        (rng, values), mark = before, None
-        for position, index in enumerate(request.indices):
-            status_row[POSITION] = position
-            if take_mark and position:
-                mark = take_mark()
-            if saves_values and position:
-                values = attributes.snapshot()
-            try:
+        take_mark, mark = marker and marker.mark, None
+        try:
+            for position, index in enumerate(request.indices):
+                status_row[POSITION] = position
+                if take_mark and position:
+                    mark = take_mark()
                 samples.append(source[index])
-            except Exception as error:
-                rng = marker.state_at(mark, rng) if marker and position else rng
-                unsaved = position > 0 and not random_state.moved_since(rng).issubset(marker.names if marker else ())
-                unsaved = unsaved or (position > 0 and not saves_values and attributes.has_moved_since(values))
-                if unsaved and self._samples.retrier.policy.is_retryable(error):
-                    self._redoes_batch = True
-                    raise RedoBatch(error) from None
-                run = SampleRun(status_row, attributes, RewindPoint(rng, values))
-                samples.append(self._samples.retry(request, position, run, error))
-        return samples
+            return samples
+        except Exception as error:
+            origin = self._origin_of(request.indices[: len(samples)], before, marker, mark)
+            run = SampleRun(status_row, origin, self.snapshot, self._effects)
+            samples.append(self._samples.recover(request, len(samples), run, error))
+        return itertools.chain(samples, self._run_from(request, len(samples)))
+
+    def _origin_of(
+        self, earlier: Iterable[Any], before: Snapshot, marker: random_state.Marker | None, mark: Any
+    ) -> Origin:
+        assert before.rng is not None
+        rng = marker.state_at(mark, before.rng) if marker and mark else before.rng
+        has_all_draws = random_state.moved_since(rng).issubset(marker.names if marker else ())
+        if not self._status_row[POSITION] or (has_all_draws and not before.changes()):
+            return Origin(before.with_rng(rng))
+        return Origin(before, functools.partial(_fetch_all, self._samples.source, earlier))
+
+
+def _fetch_all(source: Any, indices: Iterable[Any]) -> None:
+    for index in indices:
+        source[index]

@@ -6,21 +6,22 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
-from resilient_loader import random_state
+from resilient_loader.checksum import VERSION, Checksums, checksums_of
 from resilient_loader.errors import annotate
 from resilient_loader.fetch.batch import BatchRequest, FetchedBatch, WorkLabel
 from resilient_loader.fetch.config import FetchConfig
 from resilient_loader.fetch.losses import Lost, limit_losses
 from resilient_loader.fetch.map_style.bulk import WholeBatches
-from resilient_loader.fetch.map_style.executors import Executor, RedoBatch
+from resilient_loader.fetch.map_style.executors import Executor
 from resilient_loader.fetch.map_style.sample import SampleFetcher, labelled
 from resilient_loader.fetch.retrying.retrier import Retrier
-from resilient_loader.fetch.state.dataset_state import DatasetState
-from resilient_loader.fetch.state.rewind import Rewind, RewindPoint, take_snapshot
-from resilient_loader.fetch.state.variables import Variable
+from resilient_loader.recovery.dataset_state import DatasetState
+from resilient_loader.recovery.in_place import Origin, Redo
+from resilient_loader.recovery.snapshot import Snapshot
 from resilient_loader.retry.policy import Failure, Fatal, GaveUp
-from resilient_loader.transport.messages import SampleFailure, WorkerState
+from resilient_loader.transport.messages import SampleFailure
 from resilient_loader.transport.status import COLLATE, POSITION, WHOLE_BATCH
+from resilient_loader.transport.worker_state import WorkerState
 
 
 class MapFetcher:
@@ -38,10 +39,14 @@ class MapFetcher:
         collate: Callable[[Any], Any],
         retrier: Retrier,
         status_row: memoryview,
+        serialize: Callable[[Any], Any],
     ) -> None:
         self._dataset_state, self._config, self._samples, self._executor = dataset_state, config, samples, executor
         self._collate_fn, self._retrier, self._status_row = collate, retrier, status_row
-        self._attributes = dataset_state.attributes
+        self._serialize, self._holdings = serialize, dataset_state.holdings
+        self.takes_checksums, self.checksum_version = False, VERSION
+        self.checksums: Checksums | None = None  # of the latest batch
+        self.is_recorded = False  # If so, another fetcher takes note of the dataset's changes.
 
     def begin_epoch(self, epoch: int) -> None:
         pass
@@ -50,68 +55,55 @@ class MapFetcher:
         self._executor.submit(request)
 
     def fetch(self, request: BatchRequest) -> FetchedBatch:
-        before = self._executor.begin(request)
-        self._attributes.is_fetching = True
+        if not self.is_recorded and self._holdings.is_note_due:
+            self._holdings.note(by_fetching=True)
+        before, self.checksums = self._executor.begin(request), None
         try:
-            fetched = self._fetch_with_retries(request, before)
-            while seeded := self._attributes.seeded_again(before.attributes):
-                self._rewind(before, keep=seeded).undo()
-                self._attributes.load_waiting()
-                before = take_snapshot(self._attributes)
-                fetched = self._fetch_with_retries(request, before)
-            return fetched
+            try:
+                return self._attempt(request, before)
+            except Failure:
+                raise
+            except Exception as error:
+                return self._retry_batch(request, before, error)
         except Failure as failure:
             users_error = failure.error
         except KeyboardInterrupt:
-            self._rewind(before).undo()  # without workers, the next call fetches this batch again
+            before.restore()  # without workers, the next call fetches this batch again
             raise
         finally:
             self._executor.end(request)
-            self._attributes.batches += 1
-            self._attributes.is_fetching = False
         try:
             raise _without_stop_iteration(users_error)
         finally:
             del users_error  # or the traceback would keep its own error, and the iterator, alive
 
     def state(self) -> WorkerState:
-        rng = random_state.save() if self._config.in_worker else None
-        return WorkerState(rng, self._dataset_state.save(), attributes=self._attributes.save())
+        return WorkerState()
 
     def close(self) -> None:
         self._executor.close()
 
-    def _rewind(self, before: RewindPoint, keep: Iterable[Variable] = ()) -> Rewind:
-        return Rewind(self._attributes, before, one_sample=False, counters=not self._retrier.has_threads, keep=keep)
-
-    def _fetch_with_retries(self, request: BatchRequest, before: RewindPoint) -> FetchedBatch:
-        try:
-            return self._attempt(request, before)
-        except Failure:
-            raise
-        except Exception as error:
-            return self._retry_batch(request, before, error.args[0] if isinstance(error, RedoBatch) else error)
-
-    def _retry_batch(self, request: BatchRequest, before: RewindPoint, error: Exception) -> FetchedBatch:
+    def _retry_batch(self, request: BatchRequest, before: Snapshot, error: Exception) -> FetchedBatch:
         """A collate function may read what the samples left open, or edit them, so they are fetched again too."""
-        rewind = self._rewind(before)
-
-        def fetch_again() -> FetchedBatch:
-            return self._attempt(request, take_snapshot(self._attributes))
 
         def attempt() -> FetchedBatch:
             try:
-                return rewind.redo(fetch_again, self._retrier.may_repeat)
+                return self._attempt(request, self._executor.snapshot())
             except GaveUp as failure:
                 raise Fatal(failure.error) from None
 
+        redo: Redo[FetchedBatch] = self._retrier.redo(Origin(before), lambda _: self.checksums or {})
+        redo.note_failure(error)
+        took_checksums, self.takes_checksums = self.takes_checksums, True
         try:
-            return self._retrier.retry(error, attempt, request.label, self._status_row)
+            return self._retrier.retry(error, attempt, redo, request.label, self._status_row, may_be_lost=False)
         except GaveUp as failure:
             annotate(failure.error, f"Raised while collating or sending {request.label().name}.")
             raise
+        finally:
+            self.takes_checksums = took_checksums
 
-    def _attempt(self, request: BatchRequest, before: RewindPoint) -> FetchedBatch:
+    def _attempt(self, request: BatchRequest, before: Snapshot) -> FetchedBatch:
         for position in request.failed:
             if position < 0:  # the batch as a whole has used up its restarts
                 raise Fatal(request.failure_at(position).error)
@@ -119,12 +111,15 @@ class MapFetcher:
         self._status_row[POSITION] = COLLATE
         with self._retrier.hooks_kept_out(self._status_row):
             batch = self._collate_fn(samples if self._config.batched else samples[0])
+            if self.takes_checksums and not self._executor.has_stray_draws:
+                self.checksums = checksums_of(batch, self.checksum_version)
+            batch = self._serialize(batch)
         return FetchedBatch(batch, len(request.indices), count, losses, self._executor.concurrency)
 
-    def _read(self, request: BatchRequest, before: RewindPoint) -> tuple[Any, int, tuple[SampleFailure, ...]]:
+    def _read(self, request: BatchRequest, before: Snapshot) -> tuple[Any, int, tuple[SampleFailure, ...]]:
         """What the collate function is given, the number of samples in that, and the losses."""
         outcomes = self._executor.run(request, before)
-        if self._samples.on_error == "raise":
+        if self._samples.on_error == "raise" or type(outcomes) is list:
             return list(outcomes), len(request.indices), ()
         return self._apply_losses(request, outcomes, self._samples)
 
@@ -148,7 +143,7 @@ class MapFetcher:
 class BulkFetcher(MapFetcher):
     """For a dataset with `__getitems__`. It may return whatever `collate_fn` takes, so it is retried whole."""
 
-    def _read(self, request: BatchRequest, before: RewindPoint) -> tuple[Any, int, tuple[SampleFailure, ...]]:
+    def _read(self, request: BatchRequest, before: Snapshot) -> tuple[Any, int, tuple[SampleFailure, ...]]:
         if not request.failed and not request.one_at_a_time:
             try:
                 read = partial(self._read_together, request, request.item, before)
@@ -162,13 +157,13 @@ class BulkFetcher(MapFetcher):
             probe.fetch(request, position, self._executor.new_run()) for position in range(len(request.indices))
         )
         indices, count, losses = self._apply_losses(request, outcomes, probe)
-        self._rewind(before).undo()
+        before.restore()
         try:
             return self._read_together(request, indices, before), count, losses
         except GaveUp as failure:
             raise labelled(failure, request.label()) from None
 
-    def _read_together(self, request: BatchRequest, indices: Any, before: RewindPoint) -> Any:
+    def _read_together(self, request: BatchRequest, indices: Any, before: Snapshot) -> Any:
         def read() -> Any:
             self._status_row[POSITION] = WHOLE_BATCH
             with self._retrier.hooks_kept_out(self._status_row):
@@ -177,13 +172,13 @@ class BulkFetcher(MapFetcher):
         try:
             return read()
         except Exception as error:
-            attempt = partial(self._rewind(before).redo, read, self._retrier.may_repeat)
-            return self._retrier.retry(error, attempt, request.label, self._status_row)
+            redo = self._retrier.redo(Origin(before), checksums_of).note_failure(error)
+            return self._retrier.retry(error, read, redo, request.label, self._status_row)
 
     def _find_culprit(self, request: BatchRequest, failure: GaveUp) -> WorkLabel:
         """The first sample that raises the same error by itself, or else the whole batch."""
         if not failure.exhausted and len(request.indices) > 1:
-            before = take_snapshot(self._attributes)
+            before = self._executor.snapshot()
             try:
                 for position, index in enumerate(request.indices):
                     try:
@@ -194,7 +189,7 @@ class BulkFetcher(MapFetcher):
                         if type(error) is type(failure.error):
                             return request.label(position)
             finally:
-                self._rewind(before).undo()
+                before.restore()
         return request.label()
 
 

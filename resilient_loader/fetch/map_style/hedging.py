@@ -17,10 +17,9 @@ from resilient_loader.fetch.map_style.hedge_policy import HedgePolicy
 from resilient_loader.fetch.map_style.race import Race, RacingRun
 from resilient_loader.fetch.map_style.thread_pool import FetchThreadPool, Work
 from resilient_loader.fetch.retrying.retrier import Retrier
-from resilient_loader.fetch.state.variables import Variables
-from resilient_loader.resources.effects.files import Stamp, without_markers
-from resilient_loader.resources.effects.safety import Recovery, Safety, judge
+from resilient_loader.resources.object_graph import ObjectGraph
 from resilient_loader.resources.pending_requests import requests_in, stack_of
+from resilient_loader.transport.effects import Stamp
 from resilient_loader.transport.messages import Advice, SampleFailure
 
 _SUPPLIES = {list, deque, set, dict, type(iter([0])), type(iter((0,))), type(iter(range(0)))}
@@ -40,9 +39,10 @@ class Candidate(NamedTuple):
 class Hedger:
     """The fetch threads `follow` their samples, and the thread that waits for them calls `hedge_slow_samples`."""
 
-    def __init__(self, pool: FetchThreadPool, retrier: Retrier, variables: Variables) -> None:
+    def __init__(self, pool: FetchThreadPool, retrier: Retrier, graph: ObjectGraph) -> None:
         self._pool, self._retrier, self._policy = pool, retrier, HedgePolicy()
-        self._supplies = [(node, length_hint(node.obj)) for node in variables.members() if type(node.obj) in _SUPPLIES]
+        members = (node for node in graph.nodes if not (node.is_global or node.deferred or node.in_handle))
+        self._supplies = [(node, length_hint(node.obj)) for node in members if type(node.obj) in _SUPPLIES]
         self._lock = threading.RLock()
         self._candidates: dict[Race, Candidate] = {}  # oldest first
         self.runs: set[RacingRun] = set()  # all that have a thread
@@ -80,7 +80,7 @@ class Hedger:
             if not self._pool.has_spare or steps.helper_wrote_since(race.began - _WRITING_SECONDS):
                 return
             race.is_contested = True  # From here on, an effect that `_is_safe` does not see settles the race.
-            if self._candidates.pop(race, None) and self._is_safe(candidate.stamp) and race.winner is None:
+            if self._candidates.pop(race, None) and self._is_safe(candidate) and race.winner is None:
                 self._start(candidate, now - began)
 
     def losers(self) -> list[RacingRun]:
@@ -107,17 +107,16 @@ class Hedger:
             with self._lock:
                 self._policy.add_hedge()
 
-    def _is_safe(self, stamp: Stamp) -> bool:
+    def _is_safe(self, candidate: Candidate) -> bool:
         """A second try is a retry that nothing is renewed for, and that nothing is checked after."""
         effects = self._retrier.effects
         if obstacle := self._obstacle():
             self._retrier.report(Advice("hedge", f"hedge has no effect: the dataset {obstacle}"))
             return False
-        if effects.requests.is_polling or effects.requests.had_side_effect(stamp):
+        if effects.requests.is_polling or effects.requests.had_side_effect(candidate.stamp):
             return False
-        files = effects.files.unfinished(TimeoutError(), lambda obj: False, transient=False)
-        own = [it for it in (*files, *effects.channels.effects(lambda obj: True)) if (it.task, it.position) == stamp]
-        return judge(Recovery.RETRY, without_markers(own)).safety is Safety.SAFE
+        own = (*effects.files.effects_of(candidate.run.status_row), *effects.channels.effects(lambda obj: True))
+        return all(effect.stamp != candidate.stamp for effect in own)
 
     def _obstacle(self) -> str | None:
         """Why no sample of this dataset may run twice."""

@@ -13,7 +13,8 @@ from resilient_loader.fetch.map_style import steps
 from resilient_loader.fetch.map_style.thread_pool import FetchThreadPool
 from resilient_loader.fetch.map_style.tuning import ConcurrencyTuner
 from resilient_loader.fetch.retrying.retrier import Retrier
-from resilient_loader.resources.effects.tracker import NeedsNewWorker
+from resilient_loader.recovery.effects.tracker import NeedsNewWorker
+from resilient_loader.recovery.ladder import Finding
 from resilient_loader.resources.pending_requests import stack_of
 from resilient_loader.resources.thread_safety import stays_at_one
 from resilient_loader.retry.policy import Fatal
@@ -92,11 +93,10 @@ class Pacer:
         """The threads may have damaged the handle, so only a new worker can go on, and only if no misread is out."""
         effects = self._retrier.effects
         is_contained = is_in_time and not effects.requests.has_side_effects
-        if not (self._tuner and is_contained and self._retrier.may_be_replaced(refusal)):
+        if not (self._tuner and is_contained and self._retrier.can_replace()):
             return Fatal(refusal)
         self._retrier.report(Advice(*stays_at_one(refusal)))
-        reason = "its threads may have shared a handle that the dataset has just opened"
-        return NeedsNewWorker(refusal, reason, effects.stamp(), gave_up=False, stays_at_one=True)
+        return NeedsNewWorker(refusal, Finding.SHARED_HANDLE, "", effects.stamp())
 
     def on_step(self, event: str) -> None:
         """botocore may ask a server for credentials while it builds a client."""

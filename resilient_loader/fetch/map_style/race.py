@@ -22,7 +22,7 @@ from typing import Any, NoReturn
 from resilient_loader.fetch.map_style import steps
 from resilient_loader.fetch.map_style.rng_turns import OnRead, RngTurns, SampleCancelled, ThreadedRun
 from resilient_loader.fetch.retrying.retrier import Retrier
-from resilient_loader.resources.effects.requests import package_of
+from resilient_loader.recovery.effects.requests import package_of
 from resilient_loader.resources.pending_requests import stack_of
 from resilient_loader.retry.transient import is_throttling
 from resilient_loader.transport.status import IDLE, POSITION, watchdog_paused
@@ -82,7 +82,7 @@ class RacingRun(ThreadedRun):
     def __init__(
         self, status_row: memoryview, ticket: int, turns: RngTurns, retrier: Retrier, on_read: OnRead, race: Race
     ) -> None:
-        super().__init__(status_row, ticket, turns, retrier.hook_lock, on_read)
+        super().__init__(status_row, ticket, turns, retrier, on_read)
         self.thread, self.has_lost, self.has_failed = threading.get_ident(), False, False
         self._retrier, self._race, self._is_second = retrier, race, race.is_contested
         self._refusals, self.gave_kept_dict = 0, False

@@ -5,13 +5,16 @@ from __future__ import annotations
 import threading
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
+from resilient_loader import random_state
 from resilient_loader.fetch import ordering
 from resilient_loader.fetch.map_style.sample import SampleRun
-from resilient_loader.fetch.retrying.hook_lock import HookLock
-from resilient_loader.fetch.state.attribute_state import AttributeState
-from resilient_loader.fetch.state.rewind import Rewind, RewindPoint, take_snapshot
+from resilient_loader.fetch.retrying.retrier import Retrier
+from resilient_loader.recovery.holdings import Holdings
+from resilient_loader.recovery.in_place import Origin
+from resilient_loader.recovery.snapshot import Snapshot
 from resilient_loader.transport.messages import Advice
 from resilient_loader.transport.status import IDLE, POSITION, watchdog_paused
 
@@ -32,9 +35,10 @@ class SampleCancelled(BaseException):
 class RngTurns:
     """Each sample has a ticket. Its turn comes when all earlier ones are done and its batch is being waited for."""
 
-    def __init__(self, attributes: AttributeState, report: Callable[[Advice], None]) -> None:
-        self.attributes = attributes
-        self.expected = take_snapshot(attributes)  # the generators as the latest turn left them
+    def __init__(self, holdings: Holdings, report: Callable[[Advice], None]) -> None:
+        self._holdings = holdings
+        self.has_stray_draws = False
+        self.expected = holdings.draws()  # the generators as the latest turn left them
         self._report = report
         self._lock = threading.Lock()
         self._next = self._open_until = 0
@@ -78,12 +82,13 @@ class RngTurns:
 
     def accept_draws(self) -> None:
         """The draws since the latest turn were in order."""
-        self.expected = take_snapshot(self.attributes)
+        self.expected = self._holdings.draws()
 
-    def check_draws(self) -> RewindPoint:
+    def check_draws(self) -> Snapshot:
         """Warn if a thread has drawn outside its turn. Returns the generators as they are now."""
-        now = take_snapshot(self.attributes)
+        now = self._holdings.draws()
         if not now.has_same_draws(self.expected):
+            self.has_stray_draws = True
             self._report(_STRAY_DRAWS)
         self.expected = now
         return now
@@ -101,11 +106,12 @@ class ThreadedRun(SampleRun):
     `on_read` is told when the latest attempt began, once the sample ends or has only its turn left to wait for.
     """
 
-    def __init__(
-        self, status_row: memoryview, ticket: int, turns: RngTurns, hook_lock: HookLock, on_read: OnRead
-    ) -> None:
-        super().__init__(status_row, turns.attributes, None)
-        self._ticket, self._turns, self._hook_lock, self._on_read = ticket, turns, hook_lock, on_read
+    def __init__(self, status_row: memoryview, ticket: int, turns: RngTurns, retrier: Retrier, on_read: OnRead) -> None:
+        self._ticket, self._turns, self._hook_lock, self._on_read = ticket, turns, retrier.hook_lock, on_read
+        super().__init__(
+            status_row, Origin(alone=partial(self._hook_lock.exclusive, status_row)), _none, retrier.effects
+        )
+        self._before: Snapshot | None = None  # the generators as its turn began
         self.requests = 0  # that it has sent while too few others could
         ordering.current.take_turn = self._take_turn
 
@@ -115,11 +121,17 @@ class ThreadedRun(SampleRun):
 
     def read(self, source: Any, index: Any) -> Any:
         with self._hook_lock.shared(self.status_row):
+            if self._before is not None:
+                self._before.restore()
             self.began = time.monotonic()
             return source[index]
 
-    def rewind(self) -> Rewind | None:
-        return self._before and Rewind(self._attributes, self._before, one_sample=False, counters=False)
+    def begin_another(self) -> None:
+        """As without threads, a lost sample keeps only what it has drawn from the dataset's own generators."""
+        if self._before is not None and self._before.rng is not None:
+            random_state.rewind(self._before.rng)
+            self._turns.accept_draws()
+            self._before = self._turns.expected
 
     def finish(self) -> None:
         if self.has_turn:
@@ -137,3 +149,7 @@ class ThreadedRun(SampleRun):
                 self._turns.wait(self._ticket)
                 self._hook_lock.acquire_shared()
             self._before = self._turns.check_draws()
+
+
+def _none() -> None:
+    return None

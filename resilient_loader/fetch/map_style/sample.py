@@ -3,20 +3,21 @@
 from __future__ import annotations
 
 import itertools
-from functools import partial
+from collections.abc import Callable
 from typing import Any
 
 from torch.utils.data import Subset
 
+from resilient_loader.checksum import checksums_of
 from resilient_loader.errors import annotate
 from resilient_loader.fetch.batch import BatchRequest, WorkLabel
 from resilient_loader.fetch.config import FetchConfig
 from resilient_loader.fetch.losses import Lost, limit_losses
 from resilient_loader.fetch.retrying.retrier import Retrier
-from resilient_loader.fetch.state.attribute_state import AttributeState
-from resilient_loader.fetch.state.rewind import Rewind, RewindPoint, take_snapshot
+from resilient_loader.recovery.effects.tracker import EffectTracker
+from resilient_loader.recovery.in_place import Origin
+from resilient_loader.recovery.snapshot import Snapshot
 from resilient_loader.retry.policy import Fatal, GaveUp
-from resilient_loader.transport.status import POSITION
 
 
 class SampleRun:
@@ -24,19 +25,20 @@ class SampleRun:
 
     began: float | None = None  # when the latest attempt began, if other threads fetch too
 
-    def __init__(self, status_row: memoryview, attributes: AttributeState, before: RewindPoint | None) -> None:
-        self.status_row, self._attributes, self._before = status_row, attributes, before
+    def __init__(
+        self, status_row: memoryview, origin: Origin, snapshot: Callable[[], Snapshot | None], effects: EffectTracker
+    ) -> None:
+        self.status_row, self.origin, self._snapshot, self._effects = status_row, origin, snapshot, effects
+
+    def begin(self, position: int) -> None:
+        self._effects.begin_sample(self.status_row, position)
 
     def read(self, source: Any, index: Any) -> Any:
         return source[index]
 
-    def rewind(self) -> Rewind | None:
-        """Right after a failed attempt, the way back to before it. None if there is nothing to undo."""
-        return self._before and Rewind(self._attributes, self._before, one_sample=True)
-
     def begin_another(self) -> None:
         """A sample that replaces a lost one begins from what that one has left."""
-        self._before = self._before and take_snapshot(self._attributes)
+        self.origin = self.origin._replace(snapshot=self._snapshot(), catch_up=None)
 
 
 class SampleFetcher:
@@ -49,33 +51,11 @@ class SampleFetcher:
 
     def fetch(self, request: BatchRequest, position: int, run: SampleRun) -> Any:
         """The sample, or `Lost`. Raises `GaveUp` under `on_error="raise"`."""
-        outcome = self._try(request, position, run)
-        if type(outcome) is Lost and self.on_error == "replace":
-            return Lost(outcome.failure, [self.replacement(request, position, outcome, run)])
-        return outcome
+        return self._or_replacement(request, position, run, self._try(request, position, run))
 
-    def retry(self, request: BatchRequest, position: int, run: SampleRun, error: Exception) -> Any:
-        """The sample, whose first attempt raised `error`. Raises `GaveUp`."""
-        rewind, read = run.rewind(), partial(run.read, self.source, request.index_at(position))
-
-        def attempt() -> Any:
-            nonlocal rewind
-            self.retrier.effects.opened.forget((request.number, position))
-            if rewind is not None:
-                return rewind.redo(read, self.retrier.may_repeat)
-            try:
-                return read()
-            except Exception:
-                rewind = run.rewind()  # among threads, this attempt may be the first to get as far as its turn
-                raise
-
-        try:
-            return self.retrier.retry(error, attempt, lambda: request.label(position), run.status_row, run.began)
-        except GaveUp as failure:
-            if rewind is not None and self.on_error != "raise":
-                rewind.undo_global_draws()
-                run.begin_another()
-            raise labelled(failure, request.label(position)) from None
+    def recover(self, request: BatchRequest, position: int, run: SampleRun, error: Exception) -> Any:
+        """Like `fetch`, for a sample whose first attempt has raised `error`."""
+        return self._or_replacement(request, position, run, self._retry(request, position, run, error))
 
     def replacement(self, request: BatchRequest, position: int, lost: Lost, run: SampleRun) -> Any:
         """Another sample that the sampler gave, and the same one in every run."""
@@ -91,19 +71,37 @@ class SampleFetcher:
         annotate(lost.failure.error, "No other sample could be had in its place.")
         raise Fatal(lost.failure.error)
 
+    def _or_replacement(self, request: BatchRequest, position: int, run: SampleRun, outcome: Any) -> Any:
+        if type(outcome) is Lost and self.on_error == "replace":
+            return Lost(outcome.failure, [self.replacement(request, position, outcome, run)])
+        return outcome
+
     def _try(self, request: BatchRequest, position: int, run: SampleRun) -> Any:
+        if position in request.failed:
+            return self._lose(request.failure_at(position), request.label(position))
+        run.begin(position)
         try:
-            if position in request.failed:
-                raise labelled(request.failure_at(position), request.label(position))
-            run.status_row[POSITION] = position
-            try:
-                return run.read(self.source, request.index_at(position))
-            except Exception as error:
-                return self.retry(request, position, run, error)
+            return run.read(self.source, request.index_at(position))
+        except Exception as error:
+            return self._retry(request, position, run, error)
+
+    def _retry(self, request: BatchRequest, position: int, run: SampleRun, error: Exception) -> Any:
+        def attempt() -> Any:
+            self.retrier.effects.opened.forget((request.number, position))
+            return run.read(self.source, request.index_at(position))
+
+        redo = self.retrier.redo(run.origin, checksums_of).note_failure(error)
+        try:
+            return self.retrier.retry(error, attempt, redo, lambda: request.label(position), run.status_row, run.began)
         except GaveUp as failure:
-            if self.on_error == "raise":
-                raise
-            return Lost(failure)
+            if self.on_error != "raise":
+                run.begin_another()
+            return self._lose(failure, request.label(position))
+
+    def _lose(self, failure: GaveUp, label: WorkLabel) -> Lost:
+        if self.on_error == "raise":
+            raise labelled(failure, label) from None
+        return Lost(labelled(failure, label))
 
 
 def labelled(failure: GaveUp, label: WorkLabel) -> GaveUp:

@@ -12,7 +12,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from resilient_loader.resources.effects.requests import SEND_EVENT
+from resilient_loader.recovery.effects.requests import SEND_EVENT
 
 RESPONSE = "resilient_loader.http_response"  # with the status
 CONNECTS = frozenset({"socket.connect", "socket.getaddrinfo"})

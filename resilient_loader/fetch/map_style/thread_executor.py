@@ -25,8 +25,8 @@ from resilient_loader.fetch.map_style.rng_turns import RngTurns, ThreadedRun
 from resilient_loader.fetch.map_style.sample import SampleFetcher, SampleRun
 from resilient_loader.fetch.map_style.thread_pool import FetchThreadPool
 from resilient_loader.fetch.retrying.retrier import Retrier
-from resilient_loader.fetch.state.attribute_state import AttributeState
-from resilient_loader.fetch.state.rewind import RewindPoint, take_snapshot
+from resilient_loader.recovery.in_place import Origin
+from resilient_loader.recovery.snapshot import Snapshot
 from resilient_loader.resources import per_worker
 from resilient_loader.retry.transient import THROTTLING_STATUSES
 from resilient_loader.transport.status import FINISHED_A_SAMPLE, IDLE, POSITION, TASK, WHOLE_BATCH, StatusPage
@@ -53,8 +53,8 @@ class _Job(NamedTuple):
 class _CallersRun(SampleRun):
     """The attempts at a sample on the caller's thread, while those of later batches may fail and run the hooks."""
 
-    def __init__(self, status_row: memoryview, attributes: AttributeState, retrier: Retrier) -> None:
-        super().__init__(status_row, attributes, take_snapshot(attributes))
+    def __init__(self, status_row: memoryview, snapshot: Callable[[], Snapshot], retrier: Retrier) -> None:
+        super().__init__(status_row, Origin(snapshot()), snapshot, retrier.effects)
         self._retrier = retrier
 
     def read(self, source: Any, index: Any) -> Any:
@@ -81,7 +81,7 @@ class ThreadExecutor:
     ) -> None:
         self._serial, self._samples, self._retrier, self._in_bulk = serial, samples, retrier, in_bulk
         self._status_row, self._in_worker = status.status_rows[0], config.in_worker
-        self._turns = RngTurns(serial.attributes, retrier.report)
+        self._turns = RngTurns(serial.holdings, retrier.report)
         self._header = status.header
         self._next_ticket = self._most_started = 0
         self._started: dict[int, _StartedBatch] = {}
@@ -94,7 +94,7 @@ class ThreadExecutor:
         self._wakeups: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._wake = partial(_wake, self._wakeups)
         self._pool = FetchThreadPool(status.status_rows[1:], self._set_up_thread)
-        self._hedger = Hedger(self._pool, retrier, serial.attributes.variables) if config.options.hedge else None
+        self._hedger = Hedger(self._pool, retrier, serial.holdings.view.graph) if config.options.hedge else None
         self._pacer = Pacer(config, self._pool, retrier, self._wake)
         retrier.on_throttling = [listener.add_throttling for listener in (self._pacer, self._hedger) if listener]
         if config.options.hedge or config.options.concurrency == "auto":
@@ -104,6 +104,10 @@ class ThreadExecutor:
     def concurrency(self) -> int:
         return self._pacer.found_level
 
+    @property
+    def has_stray_draws(self) -> bool:
+        return self._turns.has_stray_draws
+
     def submit(self, request: BatchRequest) -> None:
         """Nothing starts while a batch that is to be fetched on the caller's thread is still ahead of it."""
         with self._submitting:
@@ -112,7 +116,7 @@ class ThreadExecutor:
             else:
                 self._start(request)
 
-    def begin(self, request: BatchRequest) -> RewindPoint:
+    def begin(self, request: BatchRequest) -> Snapshot:
         self._current, self._gathered = self._started.pop(request.number, None), False
         self._is_timed = self._current is None and self._pacer.is_serial and not request.one_at_a_time
         if self._current is None:
@@ -126,7 +130,7 @@ class ThreadExecutor:
         self._turns.open_until(self._current.tickets.stop)
         return before
 
-    def run(self, request: BatchRequest, before: RewindPoint) -> Iterable[Any]:
+    def run(self, request: BatchRequest, before: Snapshot) -> Iterable[Any]:
         is_first_run, self._gathered = not self._gathered, True
         if is_first_run and self._current is not None:
             return self._gather(self._current.futures)
@@ -144,7 +148,11 @@ class ThreadExecutor:
         return samples
 
     def new_run(self) -> SampleRun:
-        return _CallersRun(self._status_row, self._serial.attributes, self._retrier)
+        return _CallersRun(self._status_row, self.snapshot, self._retrier)
+
+    def snapshot(self) -> Snapshot:
+        """What other threads have changed must stay."""
+        return self._serial.snapshot() if self._pacer.is_serial else self._serial.holdings.draws()
 
     def end(self, request: BatchRequest) -> None:
         if (batch := self._current) is None:
@@ -272,7 +280,7 @@ class ThreadExecutor:
     def _begin_run(self, job: _Job, race: Race | None, status_row: memoryview) -> ThreadedRun:
         ticket, on_read = job.tickets[0], self._pacer.add_sample
         if self._hedger is None:
-            return ThreadedRun(status_row, ticket, self._turns, self._retrier.hook_lock, on_read)
+            return ThreadedRun(status_row, ticket, self._turns, self._retrier, on_read)
         is_first, race = race is None, race or self._hedger.new_race()
         run = RacingRun(status_row, ticket, self._turns, self._retrier, on_read, race)
         self._hedger.runs.add(run)

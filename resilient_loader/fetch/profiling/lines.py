@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import random
+import re
 import sys
 import threading
 import traceback
@@ -10,7 +11,8 @@ from collections import deque
 from types import FrameType
 
 from resilient_loader.compat import cpython
-from resilient_loader.resources.edges import is_user_module, package_of
+from resilient_loader.resources.edges import package_of
+from resilient_loader.resources.named_code import is_followed
 from resilient_loader.transport.status import BOOT, COLLATE, IDLE, POSITION, SETUP, THREAD, StatusPage
 from resilient_loader.transport.timings import Line
 
@@ -19,6 +21,7 @@ _EAGER_LOOKS = 150  # After these, the watching thread's own pace is enough.
 _THREADS_PER_LOOK = 4
 _CALLERS = ("resilient_loader.iterators.", "resilient_loader.worker.")  # Beyond these lies the training script.
 _PROFILER = "resilient_loader.fetch.profiling.profiler"  # It calls `collate_fn`.
+_INSTALLED = re.compile(r"[/\\](site|dist)-packages[/\\]")  # This only chooses the line to show.
 _PLUMBING = {"resilient_loader", *sys.stdlib_module_names}
 
 
@@ -64,6 +67,6 @@ def _users_line(top: FrameType, *, is_collating: bool) -> Line | None:
     else:
         if is_collating:  # `collate_fn` has returned, and the batch is being sent.
             return None
-    own = [line for module, line in called if is_user_module(module)]
+    own = [line for module, line in called if is_followed(module) and not _INSTALLED.search(line.file)]
     libraries = [line for module, line in reversed(called) if package_of(module) != "torch"]
     return next(iter(own or libraries or [line for _, line in called]), None)

@@ -23,7 +23,9 @@ class HookLock:
     def acquire_shared(self, *, overtake: bool = False) -> None:
         """With `overtake`, it passes a hook that is still waiting, perhaps for the very sample that this will end."""
         with self._changed:
-            self._changed.wait_for(lambda: self._writer is None or (overtake and self._readers))
+            self._changed.wait_for(
+                lambda: self._writer in (None, threading.get_ident()) or (overtake and self._readers)
+            )
             self._readers.add(threading.get_ident())
 
     def release_shared(self, thread: int | None = None) -> None:

@@ -5,30 +5,31 @@ from __future__ import annotations
 import contextlib
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from resilient_loader import random_state
+from resilient_loader.checksum import Checksums
 from resilient_loader.errors import ReplayError, annotate, describe
 from resilient_loader.fetch.batch import WorkLabel
 from resilient_loader.fetch.config import FetchConfig
-from resilient_loader.fetch.map_style.carry_check import can_fetch_again
-from resilient_loader.fetch.retrying.attempts import AttemptLog, ClientEvidence, UncarriedState, carries_over
+from resilient_loader.fetch.retrying.attempts import AttemptLog, ClientEvidence
 from resilient_loader.fetch.retrying.hook_lock import HookLock
+from resilient_loader.recovery import ladder
+from resilient_loader.recovery.effects.tracker import EffectTracker, NeedsNewWorker
+from resilient_loader.recovery.holdings import Holdings
+from resilient_loader.recovery.in_place import Origin, Redo, Surroundings
+from resilient_loader.recovery.ladder import Finding, Step
 from resilient_loader.resources.adapters import reopening
 from resilient_loader.resources.credentials import holds_credentials
-from resilient_loader.resources.effects.files import without_markers
-from resilient_loader.resources.effects.safety import Recovery
-from resilient_loader.resources.effects.tracker import EffectTracker, NeedsNewWorker
-from resilient_loader.resources.manager import ResourceManager
-from resilient_loader.resources.object_graph import ObjectGraph
+from resilient_loader.resources.manager import ResourceManager, meets_other_processes
 from resilient_loader.resources.thread_safety import ThreadSafety
 from resilient_loader.retry.policy import Failure, Fatal, GaveUp, RetryPolicy
 from resilient_loader.retry.transient import ended_its_connection, forget_failures, is_throttling
-from resilient_loader.transport.effects import Effect
+from resilient_loader.transport.effects import Stamp
 from resilient_loader.transport.exceptions import pack_error
-from resilient_loader.transport.messages import Advice, SampleFailure, WorkerState
+from resilient_loader.transport.messages import Advice, Doubt, SampleFailure
 from resilient_loader.transport.status import BEATS, watchdog_paused
 
 T = TypeVar("T")
@@ -45,19 +46,22 @@ class Retrier:
         config: FetchConfig,
         resources: ResourceManager,
         effects: EffectTracker,
+        holdings: Holdings,
         report: Callable[[SampleFailure | Advice], None],
-        state: WorkerState,
         attempts: AttemptLog,
     ) -> None:
         self.options = options = replace(config.options, retry_on=resources.user_objects["retry_on"])
         self.resources, self.effects, self.report, self.attempts = resources, effects, report, attempts
-        self.latest_state = state  # what a replacement would start from
-        self.uncarried: UncarriedState | None = None  # once the worker has been set up
-        self.has_fetched = config.has_delivered or (config.in_worker and state.rng is not None)
+        self.has_fetched = config.has_delivered
+        self.is_set_up = False
+        self.reported: Collection[Stamp] = ()  # the work whose failures an earlier worker has told of
+        self.trusted: set[int] = set()  # the signatures of the errors after which no new worker is asked
+        self._doubts: dict[Stamp, int | None] = {}  # the work that has been retried in place, with those signatures
         self._config, self._has_given_up = config, False
         self.policy = RetryPolicy(
             options, lambda: effects.requests.was_ended(effects.stamp()), self._has_had_credentials
         )
+        self.surroundings = Surroundings(holdings, effects, self.policy.is_retryable, self.can_replace, options.verify)
         self.hook_lock = HookLock()
         self.thread_safety = ThreadSafety(resources.user_objects, config.num_threads - 1, resources.warn)
         self.has_threads = False  # whether other threads may be in the dataset
@@ -66,63 +70,85 @@ class Retrier:
         self._renewing = threading.Lock()
         self._renewed_at = self._pools_renewed_at = -_POOL_RENEWAL_INTERVAL
 
+    def redo(self, origin: Origin, checksums: Callable[[Any], Checksums] | None) -> Redo[Any]:
+        return Redo(self.surroundings, origin, checksums)
+
     def retry(
         self,
         error: Exception,
-        attempt: Callable[[], T],
+        work: Callable[[], T],
+        redo: Redo[T],
         label: Callable[[], WorkLabel],
         status_row: memoryview,
         began: float | None = None,
         *,
         progress: Callable[[], int] = lambda: 0,
-        hooks: bool = True,
+        may_be_lost: bool = True,
     ) -> T:
-        """The result of `attempt`, whose first try raised `error`. Raises `GaveUp` or `Fatal`.
+        """The result of `work`, whose first try raised `error`. Raises `GaveUp`, `Fatal` or `NeedsNewWorker`.
 
         Args:
             began: When the failed try began, if other threads fetch too.
             progress: The count of attempts starts anew whenever this grows.
-            hooks: False for a worker's start-up, whose `attempt` runs the hooks itself.
+            may_be_lost: Whether `on_error` applies to it.
         """
-        work = _RetriedWork(self, label, status_row, began, hooks)
-        earlier = self.attempts.take_inherited(self.effects.stamp())
+        steps, stamp = _RetriedWork(self, label, status_row, began), self.effects.stamp()
+        earlier = self.attempts.take_inherited(stamp)
         try:
-            result = self.policy.recover(error, attempt, work, progress, earlier)
-        except Failure as failure:
-            if isinstance(failure, GaveUp) or isinstance(failure.error, ReplayError):
-                work.raise_if_connection_was_cut(error)
-            if isinstance(failure, GaveUp):
-                if not failure.exhausted:
-                    work.leave_if_client_died(failure.error)
-                self._has_given_up = True
-                if earlier or work.failures:
-                    self.attempts.give_up(self.effects.stamp(), failure.error)
-                # A permanent error in a retry may come from reading what the first attempt left.
-                self.effects.check(work.unfinished_files, error, redone=not failure.exhausted)
-                if self.options.on_error != "raise" or earlier:
-                    self.effects.check(self.effects.ask(Recovery.SKIP, failure.error), failure.error, redone=False)
+            try:
+                result = self.policy.recover(error, lambda: redo.attempt(work), steps, progress, earlier)
+            except Failure as failure:
+                if isinstance(failure, GaveUp) or isinstance(failure.error, ReplayError):
+                    steps.raise_if_connection_was_cut(error)
+                if isinstance(failure, GaveUp):
+                    self._give_up(failure, steps, has_failed_before=bool(earlier))
+                    if may_be_lost and self.options.on_error != "raise":
+                        redo.give_up(work)
+                raise
+        except NeedsNewWorker as need:
+            need.writes = [each.writes for each in redo.leftovers]
             raise
-        self.effects.check(work.unfinished_files, error)
+        if ladder.step_for(redo.finding, can_replace=self._can_confirm()) is Step.CONFIRM:
+            self._doubts[stamp] = redo.signature
         return result
+
+    def take_doubt(self, task: int) -> Doubt | None:
+        """After a batch: what a new worker is to confirm, if anything."""
+        due = {stamp: self._doubts.pop(stamp) for stamp in list(self._doubts) if stamp[0] <= task}
+        signatures = tuple(set(due.values()) - self.trusted)
+        return Doubt(signatures, tuple(due)) if signatures else None
+
+    @property
+    def has_doubts(self) -> bool:
+        return bool(self._doubts)
+
+    def can_replace(self) -> bool:
+        """Whether a new worker can be had. It could not take again what this one has taken from a queue or a pipe."""
+        has_spares = self._config.in_worker and self.options.max_restarts > 0 and self.is_set_up
+        return has_spares and not self._config.for_comparison and not self.effects.channels.has_taken()
+
+    def _can_confirm(self) -> bool:
+        """A second worker beside this one could upset a barrier, or the answers in a pipe."""
+        if self._config.is_stream or not (self.options.verify and self.can_replace()):
+            return False
+        return not (
+            self.effects.channels.channels or meets_other_processes(self.surroundings.holdings.view.graph.handles)
+        )
+
+    def _give_up(self, failure: GaveUp, steps: _RetriedWork, *, has_failed_before: bool) -> None:
+        if not failure.exhausted:
+            steps.leave_if_client_died(failure.error)
+        self._has_given_up = True
+        if has_failed_before or steps.failures:
+            self.attempts.give_up(self.effects.stamp(), failure.error)
+        if self.options.on_error != "raise" or has_failed_before:
+            self.effects.ask(failure.error, is_retry=False, can_replace=self.can_replace)
 
     def note_throttling(self, began: float | None) -> None:
         """A server has asked for fewer requests, in its answer to an attempt that `began` among other threads."""
         if began is not None:
             for listener in self.on_throttling:
                 listener(began, time.monotonic())
-
-    def may_repeat(self, error: Exception) -> bool:
-        """Whether work that has raised `error` may run again at once, with no renewal and no check afterwards."""
-        return self.policy.is_retryable(error) and not self.effects.ask(Recovery.RETRY, error)
-
-    def may_be_replaced(self, error: BaseException) -> bool:
-        """Whether a new worker could take over after `error`, and would give the same batches."""
-        if not (self._config.in_worker and self.options.max_restarts):
-            return False
-        graph = self.resources.graph()
-        if not (carries_over(self.latest_state, graph, is_stream=self._config.is_stream) and self._may_forget(graph)):
-            return False
-        return self.effects.allows_restart(error, graph)
 
     def hooks_kept_out(self, status_row: memoryview) -> contextlib.AbstractContextManager[None]:
         """For the thread that gathers the batches. It overtakes, since only it can hedge what a hook waits for."""
@@ -139,12 +165,12 @@ class Retrier:
                 raise
             raise Fatal(error) from None
 
-    def renew(self, error: BaseException, hooks: bool, status_row: memoryview) -> None:
+    def renew(self, error: BaseException, status_row: memoryview) -> None:
         graph = self.resources.graph(error)
         self.resources.renew_pools(graph)
         self.resources.rebuild_per_worker_clients(graph, shared=True)
-        with random_state.preserved():
-            self._run_hooks_exclusively(self.resources.hooks(graph) if hooks else [], status_row)
+        with random_state.preserved():  # A worker's start-up runs the hooks itself.
+            self._run_hooks_exclusively(self.resources.hooks(graph) if self.is_set_up else [], status_row)
 
     def renew_among_threads(self, error: BaseException, began: float, repeated: bool, status_row: memoryview) -> None:
         """A burst of failures renews once: a call that began before the latest renewal has been served by it."""
@@ -162,12 +188,6 @@ class Retrier:
                 self._pools_renewed_at = time.monotonic()
             self._run_hooks_exclusively(self.resources.hooks(graph), status_row)
             self._renewed_at = time.monotonic()
-
-    def _may_forget(self, graph: ObjectGraph) -> bool:
-        """False if a map-style dataset's samples may depend on those that this worker has fetched."""
-        if self._config.is_stream or self.latest_state.saved is not None:
-            return True
-        return can_fetch_again(graph, self.effects) and not (self.uncarried and self.uncarried.may_decide_samples())
 
     def _has_had_credentials(self) -> bool:
         """A job that has read a sample has had whatever credentials it needs."""
@@ -190,8 +210,6 @@ class _RetriedWork:
     label: Callable[[], WorkLabel]
     status_row: memoryview
     began: float | None
-    hooks: bool
-    unfinished_files: list[Effect] = field(default_factory=list)
     failures: int = 0  # of this work so far, in all workers
     evidence: ClientEvidence = field(default_factory=ClientEvidence)
 
@@ -206,6 +224,8 @@ class _RetriedWork:
         self.failures = attempt
         self.retrier.attempts.note(self.retrier.effects.stamp(), attempt)
         self.evidence.add(error, self.retrier.effects.connects)
+        if self.retrier.effects.stamp() in self.retrier.reported:
+            return
         label, limit = self.label(), self.retrier.options.max_attempts
         message = f"{label.name} failed (attempt {attempt} of {limit}), trying again in {delay:.2f} s: "
         self.retrier.report(SampleFailure(message + describe(error), label.packed_index(), pack_error(error)))
@@ -215,11 +235,11 @@ class _RetriedWork:
             self._leave_if_possible(error, "retries in that process keep failing")
         forget_failures(error)
         if self.began is None:
-            self.retrier.renew(error, self.hooks, self.status_row)
+            self.retrier.renew(error, self.status_row)
         else:
             self.retrier.renew_among_threads(error, self.began, attempt > 2, self.status_row)
             self.began = time.monotonic()
-        self.unfinished_files += self.retrier.effects.ask(Recovery.RETRY, error)
+        self.retrier.effects.ask(error, is_retry=True, can_replace=self.retrier.can_replace)
         self.heartbeat()
 
     def is_given_up(self) -> bool:
@@ -240,8 +260,8 @@ class _RetriedWork:
             self._leave_if_possible(error, "a fault may have left one of its clients dead")
 
     def _leave_if_possible(self, error: BaseException, reason: str) -> None:
-        if self.hooks and not without_markers(self.unfinished_files) and self.retrier.may_be_replaced(error):
-            raise NeedsNewWorker(error, reason, self.retrier.effects.stamp(), gave_up=False)
+        if ladder.step_for(Finding.DEAD_CLIENT, can_replace=self.retrier.can_replace()) is Step.NEW_WORKER:
+            raise NeedsNewWorker(error, Finding.DEAD_CLIENT, reason, self.retrier.effects.stamp())
 
     def raise_if_connection_was_cut(self, error: BaseException) -> None:
         """No retry helps against a connection that isolation has cut and that does not reconnect."""

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 from resilient_loader import random_state
-from resilient_loader.checksum import VERSION
 from resilient_loader.fetch.config import FetchConfig
-from resilient_loader.fetch.state.dataset_state import DatasetState
-from resilient_loader.transport.messages import StreamProgress, StreamSnapshot, WorkerState
+from resilient_loader.recovery.dataset_state import DatasetState
+from resilient_loader.transport.worker_state import Point, StreamProgress, StreamSnapshot, WorkerState
 
 
 def begin_at_given_state(state: WorkerState, dataset_state: DatasetState, config: FetchConfig) -> WorkerState:
@@ -18,8 +17,8 @@ def begin_at_given_state(state: WorkerState, dataset_state: DatasetState, config
             _load_after_end(state.saved, dataset_state)
         return state
     # A start after one sample or more is always loaded. How many there really were is unknown.
-    start = StreamSnapshot(0, 1, 0, random_state.save(), state.saved, dataset_state.attributes.save())
-    return WorkerState(epoch_start=start, progress=StreamProgress(0, checksum_version=VERSION))
+    start = StreamSnapshot(0, 1, {}, Point(random_state.save(), state.saved))
+    return WorkerState(epoch_start=start, progress=StreamProgress(0))
 
 
 def keep_given_end(state: WorkerState, start: WorkerState | None) -> WorkerState:

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from resilient_loader import random_state
+from resilient_loader.checksum import Checksums
 from resilient_loader.fetch.streams.reader import StreamReader
 from resilient_loader.random_state import GlobalRngState
-from resilient_loader.transport.messages import StreamProgress
+from resilient_loader.transport.worker_state import StreamProgress
 
 _KEPT, _SHIPPED = 4096, 4  # in this process, and in a state
 
-Jumps = tuple[tuple[int, int, GlobalRngState], ...]
+Jumps = tuple[tuple[int, Checksums, GlobalRngState], ...]
 
 
 class RngJumps:
@@ -25,14 +26,14 @@ class RngJumps:
 
     def add(self, before: StreamProgress, rng: GlobalRngState) -> Jumps:
         """Returns the jumps for the next state."""
-        self._by_batch[before.batches] = before.checksum, rng
+        self._by_batch[before.batches] = before.checksums, rng
         if len(self._by_batch) > _KEPT:
             del self._by_batch[next(iter(self._by_batch))]
-        return (*before.rng_jumps, (before.batches, before.checksum, rng))[-_SHIPPED:]
+        return (*before.rng_jumps, (before.batches, before.checksums, rng))[-_SHIPPED:]
 
     def apply(self, reader: StreamReader) -> None:
-        if not reader.tried and reader.batches in self._by_batch:
+        if reader.batches in self._by_batch:
             checksum, rng = self._by_batch[reader.batches]
             random_state.restore(rng)
             if reader.batches == self.known_from:
-                reader.checksum = checksum  # the check begins again here
+                reader.checksums = checksum  # the check begins again here

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import sys
 import threading
 import weakref
 from collections.abc import Sequence
@@ -12,13 +11,11 @@ from types import FrameType
 from resilient_loader.compat import cpython, tcp, thread_waits
 from resilient_loader.fetch.map_style.thread_pool import thread_of
 from resilient_loader.fetch.waits import stack_waits
-from resilient_loader.fetch.waits.wakers import classify_wait
-from resilient_loader.resources.effects.requests import RequestLog, package_of
+from resilient_loader.recovery.effects.requests import RequestLog, package_of
 from resilient_loader.resources.pending_requests import PendingRequest, coroutine_frames, requests_in, stack_of
 from resilient_loader.transport.status import AWAITED, IDLE, ORDER, Awaited, RequestOrder, StatusPage, ThreadState
 
 SILENCE_SECONDS = 1.0
-_FIRST_SEARCH = 4  # calls of `inspect` for which a thread has stood still
 
 # These wait for another process by sleeping in a loop.
 _LOCK_MODULES = ("filelock", "fasteners", "portalocker", "torch.utils.file_baton")
@@ -33,7 +30,6 @@ class WaitInspector:
     def __init__(self, status: StatusPage, *, is_stream: bool, in_worker: bool) -> None:
         self._status, self._is_stream, self._in_worker = status, is_stream, in_worker
         self._before: list[ThreadState] = []
-        self._lock_waits: dict[ThreadState, tuple[int, Awaited]] = {}  # with how often each has been looked at
         self._log: weakref.ref[RequestLog] | None = None
         self._silences: dict[int, stack_waits.SilenceClock] = {}  # by row
         self.all_wait_for_locks = False  # as far as the stacks show, if the kernel does not tell
@@ -56,7 +52,6 @@ class WaitInspector:
     def _show_waits(
         self, still: list[bool], tops: dict[int, FrameType], log: RequestLog | None, first_thread: int | None
     ) -> None:
-        self._lock_waits = {state: wait for state, wait in self._lock_waits.items() if state in self._before}
         self._silences = {row: clock for row, clock in self._silences.items() if still[row]}
         fetching: dict[int, Awaited] = {}
         for row, (status_row, thread_state) in enumerate(zip(self._status.status_rows, self._before, strict=True)):
@@ -65,8 +60,6 @@ class WaitInspector:
                 stack = stack_of(tops.get(thread := thread_of(status_row) or first_thread or 0))
                 requests = self._silent_requests(row, self._frames_at_work(stack, tops))
                 awaited = self._classify(stack, requests, thread_state, log)
-                if awaited is Awaited.UNKNOWN and self._in_worker and stack:
-                    awaited = self._classify_lock_wait(stack, tops, thread_state)
                 fetching[thread] = awaited
                 if order and awaited.is_response and ThreadState.of(status_row) == thread_state:
                     log.on_ended(thread_state[:2], give_up=order is RequestOrder.GIVE_UP)
@@ -98,17 +91,6 @@ class WaitInspector:
         others = [frame for thread, top in tops.items() if thread not in fetching for frame in stack_of(top)]
         return [*others, *coroutine_frames(others)]
 
-    def _classify_lock_wait(
-        self, stack: list[FrameType], tops: dict[int, FrameType], thread_state: ThreadState
-    ) -> Awaited:
-        """The search takes time, so it is repeated ever less often."""
-        looks, awaited = self._lock_waits.get(thread_state, (1, Awaited.UNKNOWN))
-        if looks >= _FIRST_SEARCH and looks.bit_count() == 1:
-            others = (stack_of(top) for top in tops.values() if top is not stack[0])
-            awaited = classify_wait(stack, filter(_may_wake, others))
-        self._lock_waits[thread_state] = looks + 1, awaited
-        return awaited
-
     def _classify(
         self, stack: list[FrameType], silent: Sequence[PendingRequest], thread_state: ThreadState, log: RequestLog
     ) -> Awaited:
@@ -122,9 +104,3 @@ class WaitInspector:
         if log.is_polling or any(not each.is_repeatable or (each.is_endless and self._is_stream) for each in silent):
             return Awaited.PROGRAM
         return Awaited.RESPONSE_AFTER_SIDE_EFFECT if log.had_side_effect(thread_state[:2]) else Awaited.RESPONSE
-
-
-def _may_wake(stack: Sequence[FrameType]) -> bool:
-    """The loader's own threads reach the whole dataset, but use it only while they run a sample."""
-    packages = [package for package in map(package_of, stack) if package not in sys.stdlib_module_names]
-    return packages[:1] != ["resilient_loader"]

@@ -8,22 +8,16 @@ from collections.abc import Mapping, Sequence
 from types import FrameType
 
 from resilient_loader.compat import thread_waits
-from resilient_loader.compat.bytecode import names_in_call
-from resilient_loader.resources.effects.requests import package_of
+from resilient_loader.recovery.effects.requests import package_of
 from resilient_loader.transport.status import Awaited
 
-_TAKES_A_LOCK = {"acquire", "__enter__"}
 _WAITS_FOR_A_THREAD = ("threading", "concurrent")
-_WAITS_FOR_A_DESCRIPTOR = {
-    *("read", "readline", "readinto", "recv", "recv_into", "recvfrom", "recvmsg", "recv_bytes", "accept"),
-    *("select", "poll", "flock", "lockf"),
-}
 _WOKEN_BY_TIMERS = ("selectors", "asyncio.base_events", "threading")
 
 
 def may_wait_for_a_program(top: FrameType) -> bool:
-    """Whether a thread is in a call that another program may answer, through a pipe, a socket or a file lock."""
-    return package_of(top) == "selectors" or not _WAITS_FOR_A_DESCRIPTOR.isdisjoint(names_in_call(top))
+    """Whether a thread may be in a call that another program answers. A call into C has no frame to tell by."""
+    return package_of(top) not in _WAITS_FOR_A_THREAD
 
 
 def all_wait_for_locks(tops: Mapping[int, FrameType], fetching: Mapping[int, Awaited]) -> bool:
@@ -37,10 +31,9 @@ def all_wait_for_locks(tops: Mapping[int, FrameType], fetching: Mapping[int, Awa
         if package_of(top) in _WAITS_FOR_A_THREAD:  # With a timeout, it may be pausing between two requests.
             return thread not in fetching or (sees_all and top.f_locals.get("timeout") in (None, -1))
         is_ours = thread not in fetching and package_of(top) == "resilient_loader"
-        return is_ours or thread == threading.get_ident() or not _TAKES_A_LOCK.isdisjoint(names_in_call(top))
+        return is_ours or thread == threading.get_ident()
 
-    others_matter = set(fetching.values()) != {Awaited.PRIVATE_LOCK}
-    return all(waits(thread, top) for thread, top in tops.items() if others_matter or thread in fetching)
+    return all(waits(thread, top) for thread, top in tops.items())
 
 
 class SilenceClock:

@@ -92,6 +92,7 @@ ADAPTERS = (
         "Condition",
         parts=lambda condition: [condition._lock],
         after_fork=lambda condition: condition._waiters.clear(),
+        held=lambda condition: _is_held(condition._lock),
         reduce=lambda condition: by_state(condition, _waiters=deque()),
     ),
     Adapter(
@@ -99,6 +100,7 @@ ADAPTERS = (
         "BoundedSemaphore",
         parts=lambda semaphore: [semaphore._cond],
         after_fork=_refill,
+        held=lambda semaphore: not semaphore._value,
         reduce=lambda semaphore: by_state(semaphore, _value=semaphore._initial_value),
     ),
     Adapter("threading", "Thread", reduce=refuse("a thread runs in one process only")),

@@ -37,6 +37,7 @@ class Client:
         borrowed: The same for other packages' classes that the client raises. Such a rule sees every error of that
             class, so it must recognize its own.
         reconnects_unseen: It connects anew by itself, in native code or in another program.
+        is_native: It connects in native code, but not anew by itself.
         forget_failures: Clears a cache that would repeat a failure without asking the server again.
     """
 
@@ -44,6 +45,7 @@ class Client:
     errors: Mapping[str, Rule] = field(default_factory=dict)
     borrowed: Mapping[str, Rule] = field(default_factory=dict)
     reconnects_unseen: bool = False
+    is_native: bool = False
     forget_failures: Callable[[], None] | None = None
 
     def rule_for(self, cls: type) -> Rule | None:

@@ -48,9 +48,10 @@ CLIENTS = (
     Client(
         "psycopg",
         {"ConnectionTimeout": TRANSIENT, "InternalError": _postgres_error, "OperationalError": _postgres_error},
+        is_native=True,
     ),
     Client("psycopg_pool", {"PoolTimeout": TRANSIENT}, reconnects_unseen=True),
-    Client("psycopg2", {"Error": _postgres_error}),
+    Client("psycopg2", {"Error": _postgres_error}, is_native=True),
     Client(
         "pymysql",
         {"InterfaceError": lambda error: transient_if(error.args[0] == 0), "OperationalError": _mysql_error},

@@ -23,7 +23,7 @@ _ROUTE_ERRNOS = _errnos("EADDRNOTAVAIL", "EHOSTDOWN", "EHOSTUNREACH", "ENETDOWN"
 _CONNECTION_ERRNOS = _errnos(
     "ECONNABORTED", "ECONNREFUSED", "ECONNRESET", "ENOTCONN", "EPIPE", "ESHUTDOWN", "ETIMEDOUT"
 )
-_FILE_SYSTEM_ERRNOS = _errnos("EAGAIN", "ECOMM", "EIO", "EREMOTEIO", "ESTALE")
+FILE_SYSTEM_ERRNOS = _errnos("EAGAIN", "ECOMM", "EIO", "EREMOTEIO", "ESTALE")
 _BAD_TLS_SETUP = re.compile(
     r"CERTIFICATE|UNKNOWN_CA|X509|PEM lib|KEY_VALUES_MISMATCH|TOO_SMALL|TOO_WEAK|UNRECOGNIZED_NAME|UNSAFE_LEGACY"
     r"|WRONG_VERSION_NUMBER|PROTOCOL_VERSION|UNSUPPORTED_PROTOCOL|NO_PROTOCOLS|CIPHER|HANDSHAKE_FAILURE"
@@ -31,7 +31,7 @@ _BAD_TLS_SETUP = re.compile(
 
 
 def by_errno(error: OSError) -> Verdict:
-    if error.errno in _FILE_SYSTEM_ERRNOS:
+    if error.errno in FILE_SYSTEM_ERRNOS:
         # s3fs turns every answer that it does not know into EIO. The answer itself decides then.
         return transient_if(not any(map(status_of, causes(error))))
     return transient_if(error.errno in _ROUTE_ERRNOS or error.errno in _CONNECTION_ERRNOS)

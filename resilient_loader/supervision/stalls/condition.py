@@ -61,15 +61,13 @@ def diagnose(
         or (talked and own.wait is not Wait.LOCK)  # It may be asking a server for the next item.
     ):
         return Condition.WORKING
-    if awaited is Awaited.PRIVATE_LOCK and own.wait is was.wait is Wait.LOCK:
-        return Condition.BLOCKED
     on_child = now.has_children and (own.wait is Wait.PIPE or awaited is Awaited.SUBPROCESS)
     if not on_child and (
         awaited is Awaited.PROGRAM
         or now.awaits_answer
         or own.wait in (Wait.PEER, Wait.PIPE, Wait.POLL)
-        or (awaited is Awaited.HANDOVER and talked)
-        or _another_listens(before, now, count_polls=is_stream or awaited is Awaited.HANDOVER)
+        or (own.wait is Wait.LOCK and talked)  # Another thread may be receiving its samples.
+        or _another_listens(before, now, count_polls=is_stream)
     ):
         return Condition.AWAITS_PROGRAM
     return Condition.BLOCKED if own.wait is was.wait is Wait.LOCK else Condition.IDLE

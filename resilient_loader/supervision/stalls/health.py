@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 
 from resilient_loader.fetch.config import FetchConfig
-from resilient_loader.resources.effects.files import without_markers
+from resilient_loader.recovery.ladder import Finding
 from resilient_loader.supervision.launchers import TemplateGone
 from resilient_loader.supervision.restart_policy import RestartPolicy
 from resilient_loader.supervision.stalls.backup import Backup
@@ -16,9 +16,9 @@ from resilient_loader.supervision.stalls.policy import StallVerdict, allows_back
 from resilient_loader.supervision.stalls.request_timer import RequestTimer
 from resilient_loader.supervision.stalls.watchdog import LONGEST_TICK, Alarm, Watchdog
 from resilient_loader.supervision.worker_process import WorkerProcess
-from resilient_loader.transport.effects import Effect
 from resilient_loader.transport.messages import WorkerInit
 from resilient_loader.transport.status import IS_POLLING
+from resilient_loader.transport.trials import Trial, Way
 
 
 class HealthCheck:
@@ -82,7 +82,7 @@ class HealthCheck:
     def still_holds(self, alarm: Alarm) -> bool:
         return self._worker.status.thread_states()[alarm.row] == alarm.thread_state
 
-    def judge(self, alarm: Alarm) -> tuple[StallVerdict, Effect | None]:
+    def judge(self, alarm: Alarm) -> tuple[StallVerdict, tuple[Finding, str] | None]:
         """The verdict, and the effect that stands in the way of a restart, if one does."""
         worker, status = self._worker, self._worker.status
         obstacle = self._policy.obstacle_to_restart(status.effects.effects(), status.thread_states())
@@ -107,11 +107,13 @@ class HealthCheck:
 
     def _start_backup(self, suspect: Alarm) -> None:
         status, policy = self._worker.status, self._policy
-        effects = without_markers(policy.undelivered(status.effects.effects(), status.thread_states()))
+        effects = policy.undelivered(status.effects.effects(), status.thread_states())
         if not allows_backup(policy.facts, effects, is_polling=bool(status.header[IS_POLLING])):
             self.close()
             return
-        init = self._init._replace(state=policy.worker_state, is_replacement=True, effects=(), is_last_chance=False)
+        init = self._init._replace(
+            state=policy.worker_state, is_replacement=True, effects=(), trial=Trial(Way.UNCHECKED)
+        )
         try:
             process = self._launch()
         except (OSError, EOFError, TemplateGone):

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import enum
+import os
 from collections.abc import Sequence
 
-from resilient_loader.resources.effects.safety import Recovery, Safety, judge
+from resilient_loader.recovery.ladder import Finding
 from resilient_loader.supervision.restart_policy import PoolFacts, RestartPolicy
 from resilient_loader.supervision.stalls.condition import Condition
 from resilient_loader.supervision.stalls.watchdog import Alarm
-from resilient_loader.transport.effects import Effect
+from resilient_loader.transport.effects import Effect, EffectKind
 from resilient_loader.transport.status import BOOT, IDLE
 
 
@@ -29,7 +30,7 @@ FAILURES = (StallVerdict.FAIL_ABANDONED_LOCK, StallVerdict.FAIL_LATE_START)
 
 
 def judge_alarm(
-    alarm: Alarm, policy: RestartPolicy, obstacle: Effect | None, *, auto: bool, is_starting: bool
+    alarm: Alarm, policy: RestartPolicy, obstacle: tuple[Finding, str] | None, *, auto: bool, is_starting: bool
 ) -> StallVerdict:
     """A number for `watchdog_timeout` is the user's leave to kill. Under "auto", healthy work must come to no harm.
 
@@ -63,4 +64,16 @@ def judge_alarm(
 
 def allows_backup(facts: PoolFacts, effects: Sequence[Effect], *, is_polling: bool) -> bool:
     """A backup is killed wherever it is. It must not meet anything that the worker has half done, or take an item."""
-    return not (facts.shares_locks or is_polling or judge(Recovery.RESTART, effects).safety is not Safety.SAFE)
+    return not (facts.shares_locks or is_polling or any(map(_is_half_done, effects)))
+
+
+def _is_half_done(effect: Effect) -> bool:
+    """An empty file is a marker, or has nothing in it to be misread."""
+    if effect.kind is EffectKind.OPEN_FILE:
+        return bool(os.path.isfile(effect.name) and os.path.getsize(effect.name))
+    return effect.kind in (
+        EffectKind.BROKEN_FILE,
+        EffectKind.SHARED_QUESTION,
+        EffectKind.SHARED_ANSWER,
+        EffectKind.ITEM_TAKEN,
+    )

@@ -1,0 +1,99 @@
+"""Version 3 of the checksum, the current one: a cheap number for each field of a batch.
+
+A field that is drawn with no seed can then be left out of a comparison. Each field is read as in version 2, except that
+a large array counts by pieces from all along it.
+"""
+
+from __future__ import annotations
+
+import ctypes
+from collections import UserDict
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from xxhash import xxh3_64_intdigest
+
+from resilient_loader.checksum.objects import attributes_in
+from resilient_loader.checksum.version_2 import checksum_of
+
+Checksums = Mapping[str, int]  # by the path of a field
+
+_MAX_FIELDS, _MAX_DEPTH = 64, 3
+_MAX_PARTS = 16  # of a tuple or a list that is taken for a sample, and not for a row of values
+_PIECES, _PIECE_BYTES = 512, 64
+_EXACT_IN_JSON = 2**53 - 1
+_MEMORY = ctypes.c_char * (1 << 46)  # a view of any length is sliced from this
+_ARRAYS = (torch.Tensor, np.ndarray)
+
+
+def checksums_of(batch: Any) -> Checksums:
+    checksums: dict[str, int] = {}
+    _add_fields(batch, "", _MAX_DEPTH, checksums, is_column=False)
+    return checksums
+
+
+def fold(running: Checksums, batch: Checksums) -> Checksums:
+    """The checksums of a stream so far, with one more batch. Its fields may have other names each time."""
+    folded = dict(running)
+    for path, checksum in batch.items():
+        path = path if path in folded or len(folded) < _MAX_FIELDS else "..."
+        folded[path] = xxh3_64_intdigest(checksum.to_bytes(8, "little"), folded.get(path, 0)) & _EXACT_IN_JSON
+    return folded
+
+
+def _add_fields(value: Any, path: str, depth: int, checksums: dict[str, int], *, is_column: bool) -> None:
+    """A column is a list with one field of each sample."""
+    if (cls := type(value)) is torch.Tensor or cls is np.ndarray:
+        checksums[path] = _of_array(value)
+        return
+    fields, are_columns = _split(value, is_column=is_column) if depth else (None, False)
+    if fields and len(checksums) + len(fields) <= _MAX_FIELDS:
+        for key, field in fields.items():
+            _add_fields(field, f"{path}[{key!r}]", depth - 1, checksums, is_column=are_columns)
+    elif cls is list and value and type(value[0]) in _ARRAYS:
+        checksums[path] = checksum_of([_of_array(it) if type(it) in _ARRAYS else checksum_of(it) for it in value])
+    else:
+        checksums[path] = checksum_of(value)
+
+
+def _split(value: Any, *, is_column: bool) -> tuple[Mapping[Any, Any] | None, bool]:
+    """The fields of a value, if it has any, and whether they are columns."""
+    if issubclass(type(value), list | tuple) and value and len(set(map(type, value))) == 1:
+        samples = list(map(_parts_of, value))
+        if (first := samples[0]) and all(sample is not None and sample.keys() == first.keys() for sample in samples):
+            return {key: [sample[key] for sample in samples if sample] for key in first}, True
+    return None if is_column else _parts_of(value), False
+
+
+def _parts_of(value: Any) -> Mapping[Any, Any] | None:
+    cls: Any = type(value)
+    if issubclass(cls, list | tuple):
+        return dict(enumerate(value)) if len(value) <= _MAX_PARTS else None
+    if issubclass(cls, dict):
+        parts = value if cls is dict else dict(dict.items(value))
+    elif UserDict in cls.__mro__:
+        parts = attributes_in(value)["data"]
+    elif hasattr(cls, "__dataclass_fields__"):
+        parts = attributes_in(value)
+    else:
+        return None
+    return parts if len(parts) <= _MAX_FIELDS and {str, int}.issuperset(map(type, parts)) else None
+
+
+def _of_array(array: Any) -> int:
+    if type(array) is np.ndarray:
+        if array.dtype.hasobject or not array.flags.c_contiguous or not array.size:
+            return checksum_of(array)
+        memory: Any = array.reshape(-1).view(np.uint8).data
+    elif array.is_cpu and array.layout is torch.strided and not array.is_nested and array.is_contiguous():
+        if array.is_conj() or array.is_neg() or array.is_quantized or not (address := array.data_ptr()):
+            return checksum_of(array)
+        memory = memoryview(_MEMORY.from_address(address))[: array.nbytes]
+    else:
+        return checksum_of(array)
+    if (size := len(memory)) > 2 * _PIECES * _PIECE_BYTES:
+        step = ((size - _PIECE_BYTES) // (_PIECES - 1) - 1) | 1  # An odd step meets every part of a sample.
+        memory = np.ndarray((_PIECES, _PIECE_BYTES), np.uint8, memory, strides=(step, 1)).tobytes()
+    return xxh3_64_intdigest(memory, size) & _EXACT_IN_JSON

@@ -1,0 +1,83 @@
+"""What Linux tells about writes to files, whoever has made them: Python, a C library, or a program that has ended."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import os
+import stat
+import struct
+import sys
+import time
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from resilient_loader.compat import linux
+
+if sys.platform == "linux":
+    import resource
+
+_REALTIME_COARSE = 5  # the clock of files' times
+_BLOCK = 512
+_IN_ACCESS, _IN_CLOSE_NOWRITE = 0x1, 0x10
+_EVENT = struct.Struct("iIII")  # watch, mask, cookie, and the length of a name
+
+
+class Counters(NamedTuple):
+    time: int = 0  # in nanoseconds
+    written: int = 0  # bytes. This is exact, but counts TLS and pipes too.
+    dirtied: int = 0  # bytes of whole pages on a disk. This misses tmpfs.
+
+
+def counters_of(pid: int | str) -> Counters | None:
+    """A process's totals, with those of the children that it has waited for. A zombie still has them."""
+    fields = linux.read_holding_gil(f"/proc/{pid}/io".encode()).split()
+    return Counters(time.clock_gettime_ns(_REALTIME_COARSE), int(fields[3]), int(fields[11])) if fields else None
+
+
+def own_counters(*, is_alone: bool) -> Counters:
+    """Unless this thread `is_alone` in the process, the pages that the others have dirtied are left out."""
+    if (counters := counters_of("self")) is None or is_alone:
+        return counters or Counters(time.time_ns())
+    blocks = (resource.getrusage(who).ru_oublock for who in (resource.RUSAGE_THREAD, resource.RUSAGE_CHILDREN))
+    return counters._replace(dirtied=_BLOCK * sum(blocks))
+
+
+def reads_so_far() -> int:
+    """This thread's calls to read a file or a pipe, those that have failed too."""
+    fields = linux.read_holding_gil(b"/proc/thread-self/io").split()
+    return int(fields[5]) if fields else 0
+
+
+def open_logs() -> list[os.stat_result]:
+    """The files that this process has open for writing alone."""
+    files = (
+        [(fd, info) for fd, info in linux.open_descriptors() if stat.S_ISREG(info.st_mode)] if linux.AVAILABLE else []
+    )
+    logs = []
+    for fd, info in files:
+        with contextlib.suppress(OSError):  # Another thread has closed it.
+            logs += [info] if linux.is_write_only(fd) or linux.appends(fd) or fd in (1, 2) else []
+    return logs
+
+
+class ReadWatch:
+    """Tells which of some files have been read since it was made, by any code. It sees nothing without inotify."""
+
+    def __init__(self, paths: Iterable[str]) -> None:
+        paths, libc = list(paths), ctypes.CDLL(None) if linux.AVAILABLE else None
+        self._fd = libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC) if libc and paths else -1
+        self._paths: dict[int, str] = {}
+        for path in paths if libc and self._fd >= 0 else ():
+            assert libc is not None
+            self._paths[libc.inotify_add_watch(self._fd, os.fsencode(path), _IN_ACCESS | _IN_CLOSE_NOWRITE)] = path
+
+    def close(self) -> set[str]:
+        """Returns the paths."""
+        fd, self._fd, events = self._fd, -1, b""
+        if fd >= 0:
+            with contextlib.suppress(BlockingIOError):
+                events = os.read(fd, _EVENT.size << 12)
+            os.close(fd)
+        reads = (watch for watch, mask, _, _ in _EVENT.iter_unpack(events) if mask & (_IN_ACCESS | _IN_CLOSE_NOWRITE))
+        return {self._paths[watch] for watch in reads if watch in self._paths}

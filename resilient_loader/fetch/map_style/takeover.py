@@ -1,0 +1,243 @@
+"""Bring a new worker or a resumed job to where a map-style dataset was, and check that it has got there.
+
+The batches in which something first changed are fetched again, which repeats each first use: a client, a seed, a kept
+draw. Then the last batch is fetched from the state before it, and must give what was delivered.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+from resilient_loader import random_state
+from resilient_loader.checksum import VERSION, Checksums
+from resilient_loader.errors import WorkerError, describe
+from resilient_loader.fetch.batch import BatchRequest, FetchedBatch, list_indices
+from resilient_loader.fetch.config import FetchConfig
+from resilient_loader.fetch.map_style.recording import FirstFetch, RecordingFetcher
+from resilient_loader.fetch.retrying.retrier import Retrier
+from resilient_loader.recovery import check
+from resilient_loader.recovery.check import Mismatched
+from resilient_loader.recovery.dataset_state import DatasetState
+from resilient_loader.recovery.holdings import How
+from resilient_loader.recovery.inventory import Places
+from resilient_loader.recovery.ladder import Takeover
+from resilient_loader.recovery.snapshot import Snapshot
+from resilient_loader.transport.batches import unpack
+from resilient_loader.transport.exceptions import pack_error, unpack_error
+from resilient_loader.transport.messages import Advice, Payload
+from resilient_loader.transport.status import EARLIER_TASK, TASK
+from resilient_loader.transport.trials import Mismatch, Trial, Way
+from resilient_loader.transport.worker_state import Point, Record, WorkerState
+
+Takes = Callable[[str], bool]  # whether to load the values with a pattern
+
+_OTHER_DATA = Advice(
+    "other data",
+    "the last batch before the checkpoint now has other data than it had. If the dataset or its transforms were not "
+    "changed on purpose, the same indices may stand for other samples, as after another order of os.listdir()",
+)
+
+
+class _Refetched(NamedTuple):
+    checksums: Checksums
+    error: Exception | None
+    changed: set[str]  # patterns
+    draws: Snapshot
+
+
+class MapTakeover:
+    """Goes on from `state`. A worker makes the one `trial` that it is given, and the main process makes them all.
+
+    Args:
+        is_interrupted: An earlier worker may have begun the first request.
+        share: For a replay, all the batches that this worker's predecessors have delivered.
+    """
+
+    def __init__(
+        self,
+        state: WorkerState,
+        dataset_state: DatasetState,
+        config: FetchConfig,
+        retrier: Retrier,
+        trial: Trial | None,
+        *,
+        is_interrupted: bool = False,
+        share: Iterable[BatchRequest] = (),
+    ) -> None:
+        self._state, self._dataset_state, self._holdings = state, dataset_state, dataset_state.holdings
+        self._config, self._retrier, self._trial = config, retrier, trial
+        self._is_interrupted, self._share = is_interrupted, share
+        self._made_here: set[str] = set()
+
+    def __call__(self, recorder: RecordingFetcher, request: BatchRequest | None) -> FirstFetch | None:
+        self._recorder, self._request, state = recorder, request, self._state
+        if state.state_dict_error is not None:
+            cause = unpack_error(state.state_dict_error)
+            message = f"a new worker cannot go on without the dataset's state_dict(), which raised {describe(cause)}"
+            raise WorkerError(message) from cause
+        self._first_saved = self._dataset_state.save()
+        status_row = self._retrier.effects.row()
+        task, status_row[TASK] = status_row[TASK], EARLIER_TASK
+        try:
+            self._attempt(self._trial) if self._trial else self._in_this_process()
+        finally:
+            status_row[TASK] = task
+        needs_control = (
+            self._is_interrupted and self._config.options.verify and not (state.last and state.last.checksums)
+        )
+        return self._fetch_as_a_control if needs_control else None
+
+    def _in_this_process(self) -> None:
+        state, before = self._state, Snapshot(Places.of(self._holdings.walk(), deep=True))
+        takeover = Takeover(check.ways_for_batches(state, self._config.options), state.noise, is_resume=True)
+
+        def undo() -> None:
+            before.restore()
+            self._made_here.clear()
+            self._holdings.note(by_fetching=False)
+
+        with random_state.preserved():
+            mismatch = check.in_this_process(takeover, self._attempt, undo)
+        if mismatch is not None:
+            raise check.refusal(state, mismatch, is_stream=False)
+
+    def _attempt(self, trial: Trial) -> None:
+        state = self._state
+        if trial.way is Way.REPLAY:
+            with self._watch(trial) as is_repeatable:
+                checksums = self._replay()
+            trial = self._compare(trial, Mismatch(checksums=checksums), is_repeatable)
+            self._recorder.latest = self._recorder.latest._replace(noise=tuple(sorted(trial.noise)))
+            return
+        takes: Takes = self._all_values
+        with self._watch(trial) as is_repeatable:
+            self._repeat_first_uses(trial.way)
+            if state.last and trial.way is Way.COUNTERS:
+                takes, found = self._find_counters(state.last)
+            elif state.last and (trial.way is Way.VALUES or state.is_behind or state.last.first_changed):
+                found = _mismatch_of(self._fetch_again(state.last, takes))
+        if trial.way is not Way.UNCHECKED:
+            trial = self._compare(trial, found, is_repeatable)
+        elif trial.control and not trial.control.has_other_shared_memory:
+            self._retrier.report(_OTHER_DATA)
+        if not state.is_behind:
+            self._load(state.point, takes)
+        self._holdings.adopt(state.carried)
+        if state.last is None:  # It has been loaded already, or there is no more to it.
+            records = self._dataset_state.records
+            state = state._replace(last=records.last, first_uses=records.first_uses or state.first_uses)
+        self._recorder.latest = state._replace(noise=tuple(sorted(trial.noise)), rng=state.rng or self._own_rng())
+
+    def _own_rng(self) -> random_state.GlobalRngState | None:
+        return random_state.save() if self._config.in_worker else None
+
+    def _compare(self, trial: Trial, found: Mismatch, is_repeatable: Callable[[], bool]) -> Trial:
+        last = self._state.last
+        assert last is not None
+        found = found._replace(has_other_shared_memory=last.shared != self._holdings.shared_checksum())
+        trial = check.compare(trial, last.checksums, found, is_repeatable)
+        if found.keeps_draws:
+            raise Mismatched(found._replace(checksums=None, noise=trial.noise))
+        return trial
+
+    def _watch(self, trial: Trial) -> contextlib.AbstractContextManager[Callable[[], bool]]:
+        return check.watch_control(trial, self._retrier.surroundings, is_thrown_away=self._config.in_worker)
+
+    def _how(self, pattern: str) -> int:
+        return self._state.carried.changed.get(pattern, How.REPEATEDLY)
+
+    def _all_values(self, pattern: str) -> bool:
+        """What has changed only once, and has done so here too, may be this process's own, as its id is."""
+        return bool(self._how(pattern) & How.REPEATEDLY) or pattern not in self._made_here
+
+    def _repeat_first_uses(self, way: Way) -> None:
+        takes = (lambda pattern: False) if way is Way.COUNTERS else self._all_values
+        for record in self._state.first_uses:
+            is_needed = (
+                not all(self._how(it) & How.REPEATEDLY for it in record.first_changed) or not record.first_changed
+            )
+            if is_needed and (record != self._state.last or way is Way.COUNTERS):
+                self._fetch_again(record, takes)
+
+    def _find_counters(self, last: Record) -> tuple[Takes, Mismatch]:
+        """A counter changes again when the same batch is fetched again. A note on what has been loaded does not."""
+        known, counters = self._state.carried.changed, set[str]()
+
+        def takes(pattern: str) -> bool:
+            return pattern in counters or pattern not in known
+
+        cold, warm = self._fetch_again(last, takes), self._fetch_again(last, takes)
+        pairs, untouched = [(cold, warm)], {it for it, how in known.items() if how & How.REPEATEDLY} - cold.changed
+        for record in self._state.first_uses:
+            if untouched.intersection(record.first_changed):
+                pairs.append((self._fetch_again(record, takes), self._fetch_again(record, takes)))
+        counters.update(*(second.changed for _, second in pairs))
+        counters -= {pattern for pattern, how in known.items() if how & How.UNCARRIED}
+        final = self._fetch_again(last, takes) if counters or len(pairs) > 1 else warm
+        keeps_draws = not all(first.draws.has_same_draws(second.draws) for first, second in pairs)
+        has_state = self._state.saved or any(how & (How.REPEATEDLY | How.ALTERED) for how in known.values())
+        is_stateless = not (has_state or keeps_draws) and not check.differences(cold.checksums, final.checksums) - set(
+            self._state.noise
+        )
+        return takes, _mismatch_of(final)._replace(keeps_draws=keeps_draws, is_stateless=is_stateless)
+
+    def _replay(self) -> Checksums:
+        self._recorder.latest = WorkerState(random_state.save())
+        for request in self._share:
+            self._recorder.inner.submit(request := dataclasses.replace(request, number=EARLIER_TASK))
+            with contextlib.suppress(Exception):  # So it did the first time, or the comparison will show.
+                self._recorder.record(request)
+        last = self._recorder.latest.last
+        return (last and last.checksums) or {}
+
+    def _fetch_again(self, record: Record, takes: Takes) -> _Refetched:
+        """A record without batches stands for the next one: format 2 did not keep those that had seeded generators."""
+        fetcher, error = self._recorder.inner, None
+        upcoming = ((self._request.item, None),) if self._request else ()
+        with self._holdings.as_the_script_had_set(record.start.carried):
+            self._load(record.start._replace(saved=record.start.saved or self._first_saved), takes)
+            fetcher.checksum_version, fetcher.checksums = record.checksum_version, None
+            try:
+                for item, rng in record.batches or upcoming:
+                    item = unpack(item) if type(item) is Payload else item.copy() if type(item) is list else item
+                    random_state.restore(rng or random_state.GlobalRngState(None, None, None))
+                    fetcher.submit(
+                        request := BatchRequest(EARLIER_TASK, item, list_indices(item, self._config.batched))
+                    )
+                    fetcher.fetch(request)
+            except Exception as raised:
+                error, fetcher.checksums = raised, None
+            finally:
+                fetcher.checksum_version = VERSION
+            changed = set(self._holdings.note(by_fetching=True))
+        self._made_here |= changed
+        return _Refetched(fetcher.checksums or {}, error, changed, self._holdings.draws())
+
+    def _load(self, point: Point, takes: Takes) -> None:
+        self._holdings.load(point.carried, takes)
+        if point.saved is not None:
+            self._dataset_state.load(point.saved)
+            self._holdings.note(by_fetching=False)
+        if point.rng is not None:
+            random_state.restore(point.rng)
+
+    def _fetch_as_a_control(self, request: BatchRequest) -> FetchedBatch:
+        """With no batch to go by, two new workers must agree on the next."""
+        trial, recorder = self._trial, self._recorder
+        assert trial is not None
+        with self._watch(trial) as is_repeatable:
+            fetched = recorder.record(request)
+        self._retrier.effects.end_task(request.number, has_finished=True)
+        if (checksums := recorder.inner.checksums) is not None:
+            noise = check.compare(
+                trial, None, Mismatch(checksums=checksums, has_judged_files=True), is_repeatable
+            ).noise
+            recorder.latest = recorder.latest._replace(noise=tuple(sorted(noise)))
+        return fetched
+
+
+def _mismatch_of(refetched: _Refetched) -> Mismatch:
+    return Mismatch(checksums=refetched.checksums, error=pack_error(refetched.error) if refetched.error else None)

@@ -1,1 +1,0 @@
-"""What a dataset keeps for itself, rewound for a retry and carried to another process."""

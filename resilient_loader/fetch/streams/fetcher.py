@@ -1,0 +1,385 @@
+"""Fetch batches from an iterable dataset, and keep what is needed to find the place again.
+
+After an error a worker leaves, and a new one comes back by the `Way` that its supervisor names. Without workers, and in
+a new worker that fails too, the dataset is put back as the epoch found it, and the stream is opened again in place.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import torch
+
+from resilient_loader import random_state
+from resilient_loader.checksum import checksum_of
+from resilient_loader.compat import torch_internals
+from resilient_loader.errors import annotate
+from resilient_loader.fetch.batch import BatchRequest, FetchedBatch, WorkLabel
+from resilient_loader.fetch.config import FetchConfig
+from resilient_loader.fetch.streams.reader import LingeringLoad, Outcome, StreamReader, StreamSource, stream_label
+from resilient_loader.fetch.streams.rng_jumps import RngJumps
+from resilient_loader.fetch.streams.snapshots import Snapshots
+from resilient_loader.fetch.streams.way_back import WayBack
+from resilient_loader.recovery import check, ladder
+from resilient_loader.recovery.check import Mismatched
+from resilient_loader.recovery.effects.tracker import NeedsNewWorker
+from resilient_loader.recovery.holdings import How, uncarried
+from resilient_loader.recovery.in_place import Origin, Redo
+from resilient_loader.recovery.inventory import Places
+from resilient_loader.recovery.ladder import Finding, Step, Takeover
+from resilient_loader.recovery.places import Change
+from resilient_loader.recovery.snapshot import Snapshot, redo
+from resilient_loader.retry.policy import Failure, Fatal, GaveUp
+from resilient_loader.transport.messages import SampleFailure
+from resilient_loader.transport.trials import Mismatch, Trial, Way
+from resilient_loader.transport.worker_state import Point, StreamProgress, StreamSnapshot, WorkerState
+
+T = TypeVar("T")
+
+_AS_THEY_ARE = random_state.GlobalRngState(None, None, None)
+
+
+class StreamFetcher:
+    """A `Fetcher` for one process's share of a stream. It goes on from `state`, and the next batch finds the place.
+
+    Args:
+        trial: In a worker that takes over, the one trial that it is to make.
+        is_interrupted: An earlier worker may have read on from `state`.
+    """
+
+    def __init__(
+        self,
+        source: StreamSource,
+        config: FetchConfig,
+        serialize: Callable[[Any], Any],
+        state: WorkerState,
+        trial: Trial | None,
+        *,
+        is_interrupted: bool,
+    ) -> None:
+        self._source, self._config, self._serialize, self._trial = source, config, serialize, trial
+        self._dataset_state, self._retrier = source.dataset_state, source.retrier
+        self._holdings, self._restarts_anew = source.dataset_state.holdings, config.options.stream_recovery == "restart"
+        self._inherited = state if state.progress else None  # until this process has caught up
+        self._progress, self._carried, self._noise = state.progress or StreamProgress(-1), state.carried, state.noise
+        self._reader: StreamReader | None = None
+        self._at_start: Snapshot | None = None  # the dataset as this epoch found it
+        self._earlier: list[Change] = []  # what the script had changed before the work that is being done again
+        self._is_interrupted = is_interrupted
+        self._is_lost = is_interrupted or state.progress is not None  # It has to find its place.
+        self._error: Exception | None = None  # the one that is being recovered from
+        self._furthest_sample = self._furthest_in_replay = self._restarts = 0
+        self._rng_at_fetch = self._rng_after_batch = state.rng or random_state.save()
+        start = state.epoch_start or StreamSnapshot(0, 0, {}, Point(_AS_THEY_ARE, None, state.carried))
+        self._set_snapshots(Snapshots(start, state.older, state.previous, state.latest))
+
+    def state(self) -> WorkerState:
+        kept = self._snapshots
+        state = WorkerState(random_state.save(), None, self._carried, self._noise, progress=self._progress)
+        return state._replace(epoch_start=kept.start, older=kept.older, previous=kept.previous, latest=kept.latest)
+
+    def submit(self, request: BatchRequest) -> None:
+        pass
+
+    def close(self) -> None:
+        self._at_start = None
+
+    def begin_epoch(self, epoch: int) -> None:
+        if epoch == self._progress.epoch:
+            return
+        try:
+            if self._inherited is not None:
+                self._finish_inherited_epoch(self._inherited)
+            self._is_lost = self._is_interrupted
+            self._progress, self._reader, self._error, self._furthest_sample = StreamProgress(epoch), None, None, 0
+            self._holdings.note(by_fetching=self._config.in_worker)
+            self._carried = self._holdings.save()
+            start = Point(random_state.save(), self._dataset_state.save(), self._carried)
+            self._set_snapshots(Snapshots(StreamSnapshot(0, 0, {}, start)))
+            self._at_start, self._rng_at_fetch = self._take_snapshot(), random_state.save()
+            self._with_retries(self._open_epoch)
+        except Exception:
+            self._progress = StreamProgress(epoch, ended=True)
+            raise
+        self._rng_after_batch = random_state.save()
+
+    def fetch(self, request: BatchRequest) -> FetchedBatch | None:
+        if self._progress.ended or self._has_had_its_length():
+            self._progress = self._progress._replace(ended=True)
+            return None
+        self._rng_at_fetch = random_state.save()
+        if self._config.for_checkpoints and not self._config.in_worker and self._holdings.is_note_due:
+            self._holdings.note(by_fetching=False)
+        try:
+            self._become_as_at_start()
+            outcome: Outcome = self._with_retries(self._advance)
+        except Exception:
+            self._progress = self._progress._replace(ended=True)
+            random_state.rewind(self._rng_at_fetch)
+            raise
+        self._record(outcome)
+        if not isinstance(outcome, Exception):
+            return outcome and outcome._replace(batch=self._serialize(outcome.batch))
+        try:
+            raise outcome
+        finally:
+            del outcome
+
+    def _set_snapshots(self, snapshots: Snapshots) -> None:
+        self._snapshots, self._rng_jumps = snapshots, RngJumps(self._progress.rng_jumps)
+        self._way_back = WayBack(self._source, snapshots, self._rng_jumps, in_worker=self._config.in_worker)
+
+    def _take_snapshot(self) -> Snapshot:
+        """A first worker leaves after an error. It is spared the copies, which would unshare its parent's pages."""
+        view = self._holdings.view
+        is_deep = view.places.bulk and not self._leaves_after_an_error()
+        return Snapshot(Places.of(view.graph, deep=True) if is_deep else view.places)
+
+    def _leaves_after_an_error(self) -> bool:
+        is_checked = not self._config.may_lose_items and self._trial is None
+        return (
+            is_checked
+            and ladder.step_for(Finding.STREAM_ENDED, can_replace=self._retrier.can_replace()) is Step.NEW_WORKER
+        )
+
+    def _become_as_at_start(self) -> None:
+        """In a new process, whose dataset has not been iterated."""
+        if self._at_start is None:
+            carried = (
+                self._inherited.carried
+                if self._restarts_anew and self._inherited
+                else self._snapshots.start.point.carried
+            )
+            self._with_retries(lambda: self._way_back.load(carried))
+            self._at_start = self._take_snapshot()
+
+    def _finish_inherited_epoch(self, state: WorkerState) -> None:
+        """Leave the dataset as another process's last epoch did, since the next one may go on from there."""
+        must_replay = uncarried(state.carried, How.REPEATEDLY, How.ALTERED) and not self._config.may_lose_items
+        if self._restarts_anew or not (state.latest or (must_replay and state.epoch_start)):
+            self._with_retries(lambda: self._way_back.load(state.carried))
+        else:
+            self._become_as_at_start()
+            with random_state.preserved(), self._holdings.as_the_script_had_set(self._snapshots.start.point.carried):
+                self._with_retries(lambda: self._run_to_the_end(is_checked=state.latest is None))
+            self._holdings.load(state.carried)
+        self._holdings.adopt(state.carried)
+        self._inherited = None
+
+    def _run_to_the_end(self, *, is_checked: bool) -> None:
+        """A saved state is trusted here, because `set_epoch` may have changed the stream since it was taken."""
+        reader = self._by_trials(self._come_back) if is_checked else self._come_back(Trial(Way.UNCHECKED))
+        if self._progress.ended:
+            reader.read_batch()
+
+    def _with_retries(self, work: Callable[[], T]) -> T:
+        """Without workers, the script may have changed the dataset between batches. That must outlive a replay."""
+        before_work = None if self._config.in_worker else self._holdings.snapshot()
+        second_try: Redo[T] | None = None
+        if self._retrier.attempts.has_inherited:
+            second_try = self._retrier.redo(self._origin(), None)
+        try:
+            try:
+                return (
+                    second_try.attempt(lambda: self._noting_errors(work)) if second_try else self._noting_errors(work)
+                )
+            except Failure:
+                raise
+            except Exception as error:
+                second_try = second_try or self._retrier.redo(self._origin(), None).note_failure(error)
+                with self._keeping_earlier_changes(before_work):
+                    again = self._leave if self._leaves_after_an_error() else lambda: self._noting_errors(work)
+                    return self._retrier.retry(
+                        error,
+                        again,
+                        second_try,
+                        self._label,
+                        self._source.status_row,
+                        progress=self._headway,
+                        may_be_lost=False,
+                    )
+        except Failure as failure:
+            if isinstance(failure, GaveUp) and failure.exhausted:
+                annotate(failure.error, f"Raised for {self._label().name}, which ends with it.")
+            raise failure.error from failure.error.__cause__
+
+    def _origin(self) -> Origin:
+        return Origin(None if self._restarts_anew or self._leaves_after_an_error() else self._at_start)
+
+    @contextlib.contextmanager
+    def _keeping_earlier_changes(self, before_work: Snapshot | None) -> Iterator[None]:
+        if before_work and self._at_start:
+            by_work = set(map(_place_of, before_work.changes()))
+            self._earlier = [change for change in self._at_start.changes() if _place_of(change) not in by_work]
+        try:
+            yield
+        finally:
+            self._put_earlier_changes_back()
+            self._earlier = []
+
+    def _put_earlier_changes_back(self) -> None:
+        """Those that the replay has not made again."""
+        if self._earlier and self._at_start:
+            by_replay = set(map(_place_of, self._at_start.changes()))
+            redo(change for change in self._earlier if _place_of(change) not in by_replay)
+
+    def _leave(self) -> Any:
+        assert self._error is not None
+        raise NeedsNewWorker(self._error, Finding.STREAM_ENDED, "", self._retrier.effects.stamp())
+
+    def _noting_errors(self, work: Callable[[], T]) -> T:
+        self._retrier.effects.files.mark(self._source.status_row)
+        try:
+            return work()
+        except Exception as error:
+            if (reader := self._reader or self._way_back.reader) is not None:
+                if reader.samples < self._furthest_sample:
+                    self._furthest_in_replay = max(self._furthest_in_replay, reader.samples)
+                self._furthest_sample = max(self._furthest_sample, reader.samples)
+            self._error, self._reader, self._way_back.reader, self._is_lost = error, None, None, True
+            raise
+
+    def _headway(self) -> int:
+        """The attempts are counted anew whenever this grows, so errors all along a replay do not add up."""
+        return self._furthest_sample + self._furthest_in_replay
+
+    def _label(self) -> WorkLabel:
+        return stream_label(self._furthest_sample)
+
+    def _open_epoch(self) -> None:
+        """If anything has failed, the first batch opens the stream, and checks it."""
+        if not self._is_lost or self._restarts_anew:
+            self._reader = self._open_here()
+            self._reader.refuse_a_lingering_load()
+        elif not self._config.in_worker:  # As on torch, `__iter__` has run before the training loop draws.
+            self._reader = StreamReader(self._source, self._snapshots.start, load=False)
+            self._rng_at_fetch = random_state.save()
+
+    def _open_here(self) -> StreamReader:
+        """The global generators are left alone, because the training loop may be drawing on another thread."""
+        progress = self._progress
+        here = StreamSnapshot(
+            progress.batches, progress.batches * (self._source.batch_size or 1), progress.checksums, Point(_AS_THEY_ARE)
+        )
+        return StreamReader(self._source, here, load=False, version=progress.checksum_version)
+
+    def _advance(self) -> Outcome:
+        if not self._is_lost and self._reader is not None:
+            return self._read(self._reader)
+        if self._restarts_anew:
+            self._reader = self._reader or self._restart()
+            return self._read(self._reader)
+        if self._reader is not None and self._at_start is not None:
+            self._at_start.restore()
+        return self._by_trials(self._read_on)
+
+    def _read(self, reader: StreamReader) -> Outcome:
+        with contextlib.suppress(LingeringLoad):
+            return reader.read_batch()
+        assert self._at_start is not None
+        self._at_start.restore()
+        self._dataset_state.undo_loads()
+        self._at_start = self._take_snapshot()
+        self._reader = StreamReader(self._source, self._snapshots.start, load=False)
+        return self._reader.read_batch()
+
+    def _by_trials(self, attempt: Callable[[Trial], T]) -> T:
+        if self._trial is not None and self._retrier.can_replace():
+            return attempt(self._trial)
+        assert self._at_start is not None
+        state, results = self.state(), list[T]()
+        takeover = Takeover(check.ways_for_stream(state, self._config.options), self._noise)
+        mismatch = check.in_this_process(takeover, lambda trial: results.append(attempt(trial)), self._at_start.restore)
+        if mismatch is not None:
+            raise Fatal(check.refusal(state, mismatch, is_stream=True, cause=self._error))
+        return results[0]
+
+    def _come_back(self, trial: Trial) -> StreamReader:
+        self._reader = None
+        self._reader, trial = self._way_back.follow(trial, self._progress)
+        self._noise = tuple(sorted(trial.noise))
+        self._trial = self._trial and trial
+        return self._reader
+
+    def _read_on(self, trial: Trial) -> Outcome:
+        if not self._progress.batches and trial.way is not Way.UNCHECKED and (self._error or self._config.in_worker):
+            return self._read_first_batch(trial)
+        reader = self._come_back(trial)
+        self._put_earlier_changes_back()
+        self._holdings.adopt(self._carried)
+        if self._progress.batches or not self._config.in_worker:
+            random_state.restore(self._rng_at_fetch)
+        return reader.read_batch()
+
+    def _read_first_batch(self, trial: Trial) -> Outcome:
+        """With no batch to go by, two trials must agree, if the failed one may have used something up."""
+        is_thrown_away = self._trial is not None and self._retrier.can_replace()
+        with check.watch_control(
+            trial, self._retrier.surroundings, is_thrown_away=is_thrown_away, always=True
+        ) as is_repeatable:
+            reader = self._come_back(trial._replace(control=None))
+            if not self._config.in_worker:
+                random_state.restore(self._rng_at_fetch)
+            reader.refuse_a_lingering_load()
+            outcome = self._read(reader)
+        if not is_repeatable():
+            if outcome is None and not is_thrown_away:
+                raise Mismatched(Mismatch(is_unrepeatable=True))
+            check.compare(trial, None, Mismatch(checksums=(self._reader or reader).checksums), is_repeatable)
+        return outcome
+
+    def _restart(self) -> StreamReader:
+        self._restarts += 1
+        if (worker := torch.utils.data.get_worker_info()) is not None:
+            # A stream that takes its seed from `get_worker_info` would otherwise give the same samples again.
+            place = [self._config.base_seed, self._progress.epoch, self._progress.batches, self._restarts]
+            torch_internals.become_worker(worker.id, worker.num_workers, checksum_of(place) % 2**62, worker.dataset)
+        return self._open_here()
+
+    def _has_had_its_length(self) -> bool:
+        """A restart must not lengthen an epoch that webdataset's `with_epoch` has fixed: ranks that differ deadlock."""
+        dataset = self._dataset_state.dataset
+        if not self._restarts_anew or not any(
+            cls.__module__.startswith("webdataset.") for cls in type(dataset).__mro__
+        ):
+            return False
+        length, size, batches = vars(dataset).get("nsamples"), self._source.batch_size or 1, self._progress.batches
+        if not isinstance(length, int) or length <= 0:
+            return False
+        return (batches + 1) * size > length if self._source.drop_last else batches * size >= length
+
+    def _record(self, outcome: Outcome) -> None:
+        reader, progress, now = self._reader, self._progress, random_state.save()
+        assert reader is not None
+        if self._is_lost and self._config.options.stream_recovery != "exact" and (self._error or self._inherited):
+            self._report_inexact_recovery()
+        self._is_lost = self._is_interrupted = False
+        self._inherited = self._trial = self._error = None
+        self._furthest_sample, self._furthest_in_replay = reader.samples, 0
+        if self._rng_at_fetch != self._rng_after_batch and self._rng_at_fetch != now:
+            progress = progress._replace(rng_jumps=self._rng_jumps.add(progress, self._rng_at_fetch.where_moved(now)))
+        self._rng_after_batch = now
+        if reader.batches == 1 and outcome is not None:
+            signature = checksum_of(outcome.batch if isinstance(outcome, FetchedBatch) else "error")
+            progress = progress._replace(first_checksums=reader.checksums, signature=signature)
+        self._progress = progress._replace(batches=reader.batches, checksums=reader.checksums, ended=outcome is None)
+        is_due = outcome is not None and not reader.batches % self._config.snapshot_every and self._dataset_state.is_due
+        if is_due and not self._restarts_anew and (snapshot := reader.snapshot(now)):
+            self._snapshots.add(snapshot)
+            self._carried = snapshot.point.carried
+        elif outcome is None or self._config.persistent or self._holdings.is_note_due:
+            self._holdings.note(by_fetching=True)
+            self._carried = self._holdings.save()
+
+    def _report_inexact_recovery(self) -> None:
+        how = "from its latest state_dict()" if self._snapshots.latest else "by reading as many samples again"
+        how = "by starting anew" if self._restarts_anew else how
+        label = stream_label(self._progress.batches * (self._source.batch_size or 1))
+        message = f"recovered at {label.name} {how}, unchecked: samples may be lost or repeated"
+        self._retrier.report(SampleFailure(message, label.packed_index(), b"", kind="inexact"))
+
+
+def _place_of(change: Change) -> tuple[int, Any]:
+    return id(change.place.node.obj), change.key

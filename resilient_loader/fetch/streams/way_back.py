@@ -1,0 +1,180 @@
+"""Open a stream again, and bring it to the batch after the last that was delivered.
+
+An iterator that has raised is finished, so a new one is opened at an earlier snapshot and read on from there. What it
+gives on the way must match the checksums of what was delivered, unless the way is `Way.UNCHECKED`.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections.abc import Callable, Iterator
+
+from resilient_loader import random_state
+from resilient_loader.fetch.streams.reader import StreamReader, StreamSource
+from resilient_loader.fetch.streams.rng_jumps import RngJumps
+from resilient_loader.fetch.streams.snapshots import Snapshots
+from resilient_loader.recovery import check
+from resilient_loader.recovery.check import Mismatched
+from resilient_loader.recovery.dataset_state import state_checksum
+from resilient_loader.recovery.holdings import How, uncarried
+from resilient_loader.recovery.inventory import Places
+from resilient_loader.recovery.snapshot import Snapshot
+from resilient_loader.retry.policy import Failure
+from resilient_loader.transport.exceptions import pack_error
+from resilient_loader.transport.messages import Advice
+from resilient_loader.transport.trials import Mismatch, Trial, Way
+from resilient_loader.transport.worker_state import Carried, StreamProgress, StreamSnapshot
+
+_LONG_REPLAY = 2 * check.LOOK_BACK  # samples
+_SLOW_REPLAY = 5.0  # seconds
+
+
+class WayBack:
+    """For one epoch. Each call of `follow` must find the dataset as it was at the start of that epoch."""
+
+    def __init__(self, source: StreamSource, snapshots: Snapshots, rng_jumps: RngJumps, *, in_worker: bool) -> None:
+        self._source, self._snapshots, self._rng_jumps, self._in_worker = source, snapshots, rng_jumps, in_worker
+        self._dataset_state, self._retrier = source.dataset_state, source.retrier
+        self._holdings = source.dataset_state.holdings
+        self.reader: StreamReader | None = None  # the latest
+        self._shortcut: StreamSnapshot | None = None  # where to go on after an error in a replay
+        self._takes_shortcuts = True
+
+    def follow(self, trial: Trial, goal: StreamProgress) -> tuple[StreamReader, Trial]:
+        """A reader that stands at `goal`, and the trial with the noise that it has found. Raises `Mismatched`."""
+        shortcut = self._shortcut if self._takes_shortcuts and trial.way is not Way.UNCHECKED else None
+        try:
+            with self._watch(trial) as is_repeatable:
+                reader = self._open(trial.way, goal, shortcut)
+                trial = self._replay(reader, trial, goal, is_repeatable)
+            if trial.way is not Way.UNCHECKED and reader.batches > reader.opened_at.batches:
+                trial = check.compare(trial, goal.checksums, Mismatch(goal.batches, reader.checksums), is_repeatable)
+                _refuse_noise_in_the_order(trial, reader)
+        except Mismatched:
+            self._shortcut, self._takes_shortcuts = None, self._takes_shortcuts and shortcut is None
+            raise
+        reader.checksums, self._shortcut = goal.checksums, None
+        return reader, trial
+
+    def load(self, carried: Carried) -> None:
+        """Give a new process the generators and values. What the stream builds on first use needs a sample."""
+        made_here: set[str] = set()
+        if self._holdings.lacks_generators(carried) or any(
+            not how & How.REPEATEDLY for how in carried.changed.values()
+        ):
+            self._holdings.note(by_fetching=False)
+            with random_state.preserved(), self._only_transient_errors():
+                next(iter(self._dataset_state.dataset), None)
+            made_here = set(self._holdings.note(by_fetching=True))
+        if uncarried(carried, How.REPEATEDLY):  # A flag or a container may then stand for data that is missing here.
+            carried = carried._replace(
+                values={path: it for path, it in carried.values.items() if type(it) in (int, float)}
+            )
+        self._holdings.load(
+            carried, lambda it: it not in made_here or bool(carried.changed.get(it, How.REPEATEDLY) & How.REPEATEDLY)
+        )
+
+    def _watch(self, trial: Trial) -> contextlib.AbstractContextManager[Callable[[], bool]]:
+        return check.watch_control(
+            trial, self._retrier.surroundings, is_thrown_away=self._in_worker and self._retrier.can_replace()
+        )
+
+    def _open(self, way: Way, goal: StreamProgress, shortcut: StreamSnapshot | None) -> StreamReader:
+        kept = self._snapshots
+        if way is Way.UNCHECKED:
+            snapshot = kept.to_trust(self._source.batch_size or 1)
+        else:
+            snapshot = shortcut or (kept.to_check_from(self._rng_jumps.known_from) if way is Way.SAVED else kept.start)
+        if snapshot is not kept.start:
+            self.load(_within_the_epoch(snapshot, kept))
+        is_unchecked = way is Way.UNCHECKED or not goal.batches
+        load = snapshot.samples > 0 or way is Way.LOADED_START or (is_unchecked and self._start_needs_load())
+        self.reader = None
+        try:
+            self.reader = StreamReader(self._source, snapshot, load=load, version=goal.checksum_version)
+        except Exception as error:
+            if isinstance(error, Failure) or way is Way.UNCHECKED or self._retrier.policy.is_retryable(error):
+                raise
+            raise Mismatched(Mismatch(error=pack_error(error))) from None
+        return self.reader
+
+    def _start_needs_load(self) -> bool:
+        """A state from before `__iter__` ran may be the end of the pass before, and would leave this epoch empty.
+
+        With nothing to check against, it is loaded unless the stream starts over by itself each time.
+        """
+        start = self._snapshots.start
+        if state_checksum(start.point.saved) in (0, state_checksum(self._dataset_state.save())):
+            return False
+        before, states = Snapshot(Places.of(self._holdings.walk(), deep=True), random_state.save()), set[int]()
+        try:
+            for _ in range(2):
+                self._holdings.load(start.point.carried, lambda pattern: False)
+                reader = StreamReader(self._source, start, load=False)
+                states.add(
+                    state_checksum(reader.save()) if next(reader.iterator, reader) is not reader else len(states)
+                )
+        finally:
+            before.restore()
+        return len(states) > 1
+
+    def _replay(
+        self, reader: StreamReader, trial: Trial, goal: StreamProgress, is_repeatable: Callable[[], bool]
+    ) -> Trial:
+        count, began = (goal.batches - reader.batches) * (self._source.batch_size or 1), time.monotonic()
+        is_checked, has_loaded = trial.way is not Way.UNCHECKED, reader.samples > 0
+        # A shortcut is a load, and is put to the test by all that follows it. So the first must come early.
+        self._shortcut = self._shortcut or (
+            self._snapshots.previous and self._snapshots.to_check_from(self._rng_jumps.known_from)
+        )
+        while reader.batches < goal.batches:
+            if count >= _LONG_REPLAY or time.monotonic() - began > _SLOW_REPLAY:
+                self._retrier.report(_replay_advice(count, has_state=self._snapshots.latest is not None))
+                count, began = 0, float("inf")
+            self._rng_jumps.apply(reader)
+            outcome = reader.read_batch(is_replay=True)
+            if outcome is None and is_checked:
+                raise Mismatched(Mismatch(noise=trial.noise))
+            if outcome is None:
+                break
+            if reader.batches == 1 < goal.batches and is_checked:  # This spares a long replay that cannot pass.
+                error = pack_error(outcome) if isinstance(outcome, Exception) else None
+                trial = check.compare(
+                    trial, goal.first_checksums, Mismatch(1, reader.checksums, error=error), is_repeatable
+                )
+                if trial.noise >= reader.checksums.keys():
+                    raise Mismatched(Mismatch(is_unrepeatable=True))
+            if has_loaded and is_checked and reader.batches < goal.batches:
+                self._shortcut = reader.snapshot(random_state.save()) or self._shortcut
+        return trial
+
+    @contextlib.contextmanager
+    def _only_transient_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if isinstance(error, Failure) or self._retrier.policy.is_retryable(error):
+                raise
+
+
+def _within_the_epoch(snapshot: StreamSnapshot, kept: Snapshots) -> Carried:
+    """A value that has stood still since `snapshot` is left as at the start: opening the stream may advance it."""
+    carried, at_start = snapshot.point.carried, kept.start.point.carried
+    other = next((it for it in (kept.latest, kept.older) if it and it.batches != snapshot.batches), snapshot)
+    moving = {path: it for path, it in carried.values.items() if other.point.carried.values.get(path) != it}
+    changed = {pattern: how if how & How.REPEATEDLY else How.REPEATEDLY for pattern, how in carried.changed.items()}
+    return carried._replace(values={**at_start.values, **moving}, changed={**changed, **at_start.changed})
+
+
+def _refuse_noise_in_the_order(trial: Trial, reader: StreamReader) -> None:
+    """A shuffle with no seed looks like noise too. So a field that is not noise must tell the batches apart."""
+    if trial.noise and not reader.telling_fields - trial.noise:
+        raise Mismatched(Mismatch(is_unrepeatable=True))
+
+
+def _replay_advice(count: int, *, has_state: bool) -> Advice:
+    cost = f"a stream is being replayed to find its place: about {count} samples are read again and dropped"
+    return Advice(
+        "replay", f"{cost}, which takes as long as they first did. {check.stream_remedy(has_state=has_state)}"
+    )

@@ -1,0 +1,171 @@
+"""The calls by which a dataset writes files, starts programs and sends requests. Each tells its thread's tracker.
+
+They are wrapped in a worker, and in the main process while an iterator without workers is open. On any other thread of
+the main process they do nothing else.
+"""
+
+from __future__ import annotations
+
+import builtins
+import contextlib
+import functools
+import http.client
+import operator
+import os
+import pathlib
+import socket
+import stat
+import subprocess
+import sys
+import threading
+from collections.abc import Callable
+from typing import Any, Protocol
+
+from resilient_loader.compat.patches import Patch, Patches
+from resilient_loader.recovery.effects import second_try
+from resilient_loader.recovery.effects.channels import ChannelUse
+from resilient_loader.recovery.effects.files import IN_PLACE, FileLog
+from resilient_loader.recovery.effects.requests import SEND_EVENT, RequestLog
+from resilient_loader.recovery.effects.second_try import Look
+from resilient_loader.transport.effects import Stamp
+
+Call = Callable[..., Any]
+
+_WRITES = os.O_WRONLY | os.O_RDWR
+_MODES = {"w": os.O_WRONLY | os.O_TRUNC, "a": os.O_WRONLY | os.O_APPEND, "x": os.O_WRONLY | os.O_EXCL, "+": os.O_RDWR}
+
+
+class Listener(Protocol):
+    files: FileLog
+    requests: RequestLog
+    channels: ChannelUse
+
+    def row(self) -> memoryview: ...
+
+    def stamp(self) -> Stamp: ...
+
+    def on_read(self, target: Any) -> None: ...
+
+    def on_network(self, data: object = None) -> None: ...
+
+
+class _Current(threading.local):
+    tracker: Listener | None = None
+
+
+current = _Current()
+
+
+def _open(original: Call, /, *args: Any, **kwargs: Any) -> Any:
+    mode = args[1] if len(args) > 1 else kwargs.get("mode", "r")
+    if current.tracker is None or type(mode) is not str:
+        return original(*args, **kwargs)
+    flags = 0 if mode in ("r", "rb") else functools.reduce(operator.or_, (_MODES.get(letter, 0) for letter in mode), 0)
+    return _opened(original, args, kwargs, args[0] if args else kwargs.get("file"), flags)
+
+
+def _os_open(original: Call, /, *args: Any, **kwargs: Any) -> Any:
+    if current.tracker is None or len(args) < 2 or type(args[1]) is not int or kwargs.get("dir_fd") is not None:
+        return original(*args, **kwargs)
+    return _opened(original, args, kwargs, args[0], args[1])
+
+
+def _opened(original: Call, args: tuple[Any, ...], kwargs: dict[str, Any], target: Any, flags: int) -> Any:
+    tracker = current.tracker
+    if tracker is None or not isinstance(target, str | bytes | os.PathLike):
+        return original(*args, **kwargs)
+    if not flags & _WRITES and not flags & os.O_CREAT:
+        second_try.on_path(target, Look.READ)
+        opened = original(*args, **kwargs)
+        tracker.on_read(target)
+        return opened
+    if not flags & os.O_EXCL:
+        keeps = Look.APPEND if flags & os.O_APPEND else Look.READ
+        second_try.on_path(target, Look.REWRITE if flags & os.O_TRUNC else keeps)
+    opened = original(*args, **kwargs)
+    with contextlib.suppress(AttributeError, OSError, TypeError, ValueError):  # Another patch may have given anything.
+        info = os.fstat(opened if type(opened) is int else opened.fileno())
+        if stat.S_ISREG(info.st_mode):
+            second_try.on_effect()
+            tracker.requests.on_side_effect(tracker.stamp())
+            size = IN_PLACE if info.st_size and not flags & os.O_APPEND else str(info.st_size)
+            tracker.files.on_write(tracker.row(), _absolute(target), size, opened)
+    return opened
+
+
+def _rename(original: Call, /, *args: Any, **kwargs: Any) -> Any:
+    if (tracker := current.tracker) is None or len(args) != 2:
+        return original(*args, **kwargs)
+    second_try.on_path(args[0], Look.RENAME)
+    original(*args, **kwargs)
+    tracker.files.on_rename(tracker.row(), *map(_absolute, args))
+    return None
+
+
+def _mkdir(original: Call, /, *args: Any, **kwargs: Any) -> None:
+    original(*args, **kwargs)
+    if (tracker := current.tracker) is not None and args:
+        tracker.files.on_new_folder(tracker.row(), _absolute(args[0]))
+
+
+def _run_program(original: Call, /, *args: Any, **kwargs: Any) -> Any:
+    if (tracker := current.tracker) is not None:
+        second_try.on_effect(is_repeatable=False)
+        tracker.files.on_program(tracker.row())
+    return original(*args, **kwargs)
+
+
+def _connect(original: Call, /, *args: Any, **kwargs: Any) -> Any:
+    second_try.on_connect()
+    if (tracker := current.tracker) is not None:
+        tracker.on_network()
+        PATCHES.catch_up()  # The dataset may have imported its client only now.
+    return original(*args, **kwargs)
+
+
+def _send(original: Call, connection: Any, data: Any, /, *args: Any, **kwargs: Any) -> Any:
+    result = original(connection, data, *args, **kwargs)
+    if (tracker := current.tracker) is not None:
+        tracker.on_network(data)
+    return result
+
+
+def _serialize(original: Call, /, *args: Any, **kwargs: Any) -> Any:
+    """httpx and aiohttp turn a request into bytes here."""
+    data = original(*args, **kwargs)
+    sys.audit(SEND_EVENT, data)
+    if (tracker := current.tracker) is not None:
+        tracker.on_network(data or b"")
+    return data
+
+
+def _absolute(target: Any) -> str:
+    return os.path.abspath(os.fsdecode(target))
+
+
+# `io.open` stays as it is, because pickle looks the original up there.
+PATCHES = Patches(
+    lambda: (
+        Patch(builtins, "open", _open),
+        Patch(pathlib.Path, "open", _open),
+        Patch(os, "open", _os_open),
+        *(Patch(os, name, _rename) for name in ("rename", "replace")),
+        Patch(os, "mkdir", _mkdir),
+        Patch(os, "system", _run_program),
+        Patch(subprocess.Popen, "__init__", _run_program),
+        Patch(socket.socket, "connect", _connect),
+        Patch(socket, "getaddrinfo", _connect),
+        Patch(http.client.HTTPConnection, "send", _send),
+        Patch(getattr(sys.modules.get("h11"), "Connection", None), "send", _serialize),
+        Patch(sys.modules.get("aiohttp.http_writer"), "_serialize_headers", _serialize),
+    )
+)
+
+
+def _stop_following() -> None:
+    """A fork shares its parent's status page, and must not write to it."""
+    _Current.tracker = current.tracker = None
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_stop_following)

@@ -1,0 +1,385 @@
+"""Follow what fetching changes in the user's objects, and give another process the part that can be carried.
+
+That part is the generators, and the plain values: numbers, positions, and small containers and arrays of them. Only
+what has changed is saved, under its attribute path. The rest is the script's to set, and a new worker gets it from its
+own set-up.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import enum
+import functools
+import re
+import time
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator, Mapping
+from multiprocessing.connection import Connection
+from multiprocessing.managers import BaseProxy
+from multiprocessing.queues import Queue, SimpleQueue
+from typing import Any
+
+from resilient_loader import random_state
+from resilient_loader.checksum import checksum_of
+from resilient_loader.random_state import GlobalRngState
+from resilient_loader.recovery import plain
+from resilient_loader.recovery.inventory import Places
+from resilient_loader.recovery.places import (
+    ABSENT,
+    CacheSize,
+    CannotWrite,
+    Change,
+    Extent,
+    Items,
+    Members,
+    Place,
+    RandomGenerator,
+    Shared,
+)
+from resilient_loader.recovery.snapshot import Snapshot
+from resilient_loader.resources.edges import SCALARS
+from resilient_loader.resources.object_graph import ObjectGraph
+from resilient_loader.transport.worker_state import Carried
+
+_NEAR = 256  # places, which are in every snapshot
+_FREE_WALKS = 4  # after a new object has been attached; later ones must be paid for by the time that has passed
+_SHARE = 0.03  # of the time, at most, goes into walks, and as much into snapshots that could be spared
+_INDEX = re.compile(r"\[.*?\]")
+_NUMBERS = (bool, int, float)
+
+
+class How(enum.IntFlag):
+    """How fetching has changed something. Checkpoints store these numbers."""
+
+    ONCE = 0
+    REPEATEDLY = 1
+    UNCARRIED = 2  # It is no plain value, so another process has to make it again.
+    ALTERED = 4  # It was more than filled in or added to.
+
+
+def pattern_of(path: str) -> str:
+    """The same for the items of one container, such as all the shards of a dataset."""
+    return _INDEX.sub("[]", path)
+
+
+def uncarried(carried: Carried, *kinds: How) -> list[str]:
+    """What cannot be carried, and has changed in one of these ways."""
+    return [name for name, how in carried.changed.items() if how & How.UNCARRIED and any(how & it for it in kinds)]
+
+
+class Holdings:
+    """The user's objects in one process. Only one thread may use this at a time.
+
+        holdings.note(by_fetching=True)  # after a batch
+        carried = holdings.save()
+
+    Without workers one of these serves all epochs. Between them it holds none of the objects.
+    """
+
+    def __init__(self, walk: Callable[[], ObjectGraph]) -> None:
+        self.walk = walk
+        self.changed: dict[str, How] = {}  # by pattern
+        self.cost = 0.0  # the seconds that the latest `note` took
+        self._values: dict[str, Any] = {}  # the paths of the carried values, each with its first value if that is plain
+        self._generators: dict[str, Any] = {}  # likewise
+        self._settings: dict[str, None] = {}
+        self._numbers_at_end: dict[str, Any] = {}
+        self._saved = Carried()
+        self._view: _View | None = None
+        self._walks, self._next_walk, self._next_note = 0, 0.0, 0.0
+
+    @property
+    def view(self) -> _View:
+        return self._view or self.begin(self.walk())
+
+    def begin(self, graph: ObjectGraph) -> _View:
+        """Take the objects as they are now for the starting point. `graph` must show them as they are now."""
+        self._view = view = _View(graph)
+        numbers, self._numbers_at_end = self._numbers_at_end, {}
+        self._settings |= {path: None for path, number in numbers.items() if view.value_at(path) != number}
+        return view
+
+    def end(self, *, follows_script: bool = False) -> None:
+        """Let go of the objects. With `follows_script`, the next `begin` sees which numbers the script has changed."""
+        if self._view and follows_script:
+            self._numbers_at_end = dict(self._view.numbers())
+        self._view = None
+
+    @contextlib.contextmanager
+    def looked_at(self) -> Iterator[None]:
+        """Between batches or between epochs, after the script has run."""
+        was_open = self._view is not None
+        self.note(by_fetching=False)
+        try:
+            yield
+        finally:
+            if not was_open:
+                self.end(follows_script=True)
+
+    def snapshot(self, rng: GlobalRngState | None = None, *, seconds: float = 0.0) -> Snapshot:
+        """Before work that takes `seconds`. Of a large graph, quick work gets the nearest places and the busiest."""
+        view = self.view
+        return Snapshot(view.places if self.cost <= _SHARE * seconds else view.near, rng)
+
+    def draws(self) -> Snapshot:
+        """A snapshot of the generators alone."""
+        return Snapshot(self.view.only_generators, random_state.save())
+
+    def shared_checksum(self) -> int:
+        shared = self.view.shared
+        return checksum_of([place.read() for place in shared]) if shared else 0
+
+    @property
+    def is_note_due(self) -> bool:
+        return time.perf_counter() >= self._next_note
+
+    def note(self, *, by_fetching: bool) -> dict[str, bool]:
+        """Take in the changes since the last note. Returns their patterns, each with whether it is a first use."""
+        view, began = self.view, time.thread_time()
+        now = Snapshot(view.places)
+        changes, view.baseline = view.baseline.changes(now), now
+        noted: dict[str, bool] = {}
+        for change in changes:
+            if by_fetching:
+                self._note_fetched(change, noted)
+            elif type(change.new) in _NUMBERS and change.key is not None:
+                self._settings[view.path_of(change)] = None
+            view.is_stale = view.is_stale or _attaches(change)
+        self.cost = time.thread_time() - began
+        self._next_note = time.perf_counter() + self.cost / _SHARE
+        if view.is_stale:
+            self._walk_again(if_due=True)
+        elif noted and len(view.places) > _NEAR:
+            view.note_busy(changes)
+        return noted
+
+    def _note_fetched(self, change: Change, noted: dict[str, bool]) -> None:
+        view, place = self.view, change.place
+        if type(place) is RandomGenerator:
+            self._generators.setdefault(view.generator_paths[place], change.old)
+            return
+        if type(place) is Shared or type(place) is CacheSize:
+            return
+        pattern = pattern_of(path := view.path_of(change))
+        how, fills = self.changed.get(pattern, How.ONCE), _fills(change)
+        # The script may have emptied it since, as `set_epoch` does to ask for a new draw.
+        is_first = noted.get(pattern, pattern not in self.changed or (fills and change.old is None and path == pattern))
+        how |= (How.ONCE if is_first else How.REPEATEDLY) | (How.ONCE if fills else How.ALTERED)
+        if not how & How.UNCARRIED and (path in self._values or _frozen(place.value(change.key)) is not ABSENT):
+            self._values.setdefault(path, _first_value(change))
+        else:
+            how |= How.UNCARRIED
+        self.changed[pattern], noted[pattern] = how, is_first
+
+    def _walk_again(self, *, if_due: bool = False) -> None:
+        """A generator that fetching has built counts as changed."""
+        if if_due and self._walks >= _FREE_WALKS and time.perf_counter() < self._next_walk:
+            return
+        began, old = time.thread_time(), self.view
+        self._view = view = _View(self.walk())
+        known = {id(place.node.obj) for place in old.generator_paths}
+        for place, path in view.generator_paths.items():
+            if id(place.node.obj) not in known:
+                self._generators.setdefault(path, ABSENT)
+        self._walks, self._next_walk = self._walks + 1, time.perf_counter() + (time.thread_time() - began) / _SHARE
+
+    def save(self) -> Carried:
+        """As of the latest `note`. While nothing changes, this returns the same object."""
+        view = self.view
+        values = {}
+        for path in list(self._values):
+            if (frozen := _frozen(view.value_at(path))) is ABSENT:  # It has grown too large, or is an object now.
+                self.changed[pattern_of(path)] |= How.UNCARRIED
+                del self._values[path]
+            else:
+                values[path] = frozen
+        generators = {path: view.generators[path].read() for path in self._generators if path in view.generators}
+        settings = {path: number for path in self._settings if type(number := view.value_at(path)) in _NUMBERS}
+        changed = {pattern: int(how) for pattern, how in self.changed.items()}
+        carried = Carried(generators, values, settings, changed, view.is_whole and not view.is_stale)
+        self._saved = self._saved if carried == self._saved else carried
+        return self._saved
+
+    def load(self, carried: Carried, takes: Callable[[str], bool] = lambda pattern: True) -> None:
+        """Set the generators, and the values whose patterns `takes` accepts. What `carried` lacks is as at first."""
+        self.note(by_fetching=True)
+        if self.view.is_stale:
+            self._walk_again()
+        view = self.view
+        for path, frozen in sorted({**self._values, **carried.values}.items()):
+            if frozen is not ABSENT and takes(pattern := pattern_of(path)):
+                first = _frozen(view.value_at(path))
+                if view.load_at(path, plain.thaw(frozen)):
+                    self._values.setdefault(path, first)
+                    self.changed.setdefault(pattern, How.ONCE)
+        for path, state in {**self._generators, **carried.generators}.items():
+            if state is not ABSENT and (place := view.generator_at(path)):
+                self._generators.setdefault(view.generator_paths[place], place.read())
+                with contextlib.suppress(Exception):  # It is of another kind now, which a check will show.
+                    place.write(None, state)
+        self.note(by_fetching=False)
+
+    def lacks_generators(self, carried: Carried) -> bool:
+        """Whether some are yet to be built, on first use."""
+        return not all(map(self.view.generator_at, carried.generators))
+
+    def adopt(self, carried: Carried) -> None:
+        """After a takeover: what the earlier process has seen counts, and what the trials have changed does not."""
+        self.note(by_fetching=True)
+        once = {pattern: how & ~How.REPEATEDLY for pattern, how in self.changed.items()}
+        self.changed.update({**once, **{pattern: How(how) for pattern, how in carried.changed.items()}})
+        self._settings |= dict.fromkeys(carried.settings)
+        self._values |= {path: ABSENT for path in carried.values if path not in self._values}
+        self._values = {path: first for path, first in self._values.items() if pattern_of(path) in self.changed}
+
+    @contextlib.contextmanager
+    def as_the_script_had_set(self, carried: Carried) -> Iterator[None]:
+        """Give the dataset the settings under which an earlier batch was fetched, such as its epoch."""
+        now = {path: self.view.value_at(path) for path in carried.settings.keys() - carried.values.keys()}
+        now = {path: number for path, number in now.items() if type(number) in _NUMBERS}
+        try:
+            self._set({path: carried.settings[path] for path in now})
+            yield
+        finally:
+            self._set(now)
+
+    def _set(self, numbers: Mapping[str, Any]) -> None:
+        if numbers:
+            self.note(by_fetching=True)
+            for path, number in numbers.items():
+                self.view.load_at(path, number)
+            self.note(by_fetching=False)
+
+
+class _View:
+    """The places of one walk, by path."""
+
+    def __init__(self, graph: ObjectGraph) -> None:
+        self.graph, self.places = graph, Places.of(graph)
+        self.baseline, self.is_stale = Snapshot(self.places), False
+        self.shared = [place for place in self.places.all if type(place) is Shared]
+        self.generators: dict[str, Place] = {}
+        for place in self.places.all:
+            if type(place) is RandomGenerator:
+                self.generators[_unique(_name_of_generator(place), self.generators)] = place
+        self.generator_paths = {place: path for path, place in self.generators.items()}
+        self.only_generators = self.places.only(self.generator_paths)
+        self._near = dict.fromkeys(self.places.all[:_NEAR])
+        self._changes = Counter[Place]()
+        self.near = self.places if len(self.places) <= _NEAR else self.places.only(self._near)
+
+    @functools.cached_property
+    def is_whole(self) -> bool:
+        has_a_cache = any(type(place) is CacheSize for place in self.places.all)
+        return self.graph.is_whole and not (self.places.opaque or self.places.bulk or has_a_cache)
+
+    @functools.cached_property
+    def shares(self) -> bool:
+        """Whether there is a queue, a pipe or a Manager's proxy. What goes through those is not seen."""
+        kinds = (BaseProxy, Connection, Queue, SimpleQueue)
+        return any(issubclass(type(node.obj), kinds) and not node.in_handle for node in self.graph.handles)
+
+    def note_busy(self, changes: list[Change]) -> None:
+        self._changes.update(places := {change.place for change in changes})
+        if busy := [it for it in places - self._near.keys() if self._changes[it] > 1 or type(it) is RandomGenerator]:
+            self._near |= dict.fromkeys(busy)
+            self.near = self.places.only(self._near)
+
+    def path_of(self, change: Change) -> str:
+        return self._paths[change.place] if change.key is None else f"{self._paths[change.place]}.{change.key}"
+
+    def value_at(self, path: str) -> Any:
+        owner, _, key = path.rpartition(".")
+        members, whole = self._members.get(owner), self._whole.get(path)
+        value = members.value(key) if members else ABSENT
+        return whole.value(None) if value is ABSENT and whole else value
+
+    def load_at(self, path: str, value: Any) -> bool:
+        """A container is filled where it is, because other code may hold it too."""
+        owner, _, key = path.rpartition(".")
+        for place, name in (self._whole.get(path), None), (self._members.get(owner), key):
+            with contextlib.suppress(CannotWrite, KeyError):
+                if place:
+                    place.load(name, value)
+                    self.is_stale |= type(value) not in SCALARS and (name is not None or _holds_objects(value))
+                    return True
+        return False
+
+    def generator_at(self, path: str) -> Place | None:
+        """Format 2 names the generator of a class by the way to that class."""
+        by_way = (place for place in self.generator_paths if _in_any_process(place.path) == path)
+        return self.generators.get(path) or next(by_way, None)
+
+    def numbers(self) -> Iterator[tuple[str, Any]]:
+        for place in self.near.with_objects:
+            if isinstance(place, Members):
+                members = place.read().items()
+                yield from ((f"{self._paths[place]}.{key}", it) for key, it in members if type(it) in _NUMBERS)
+
+    @functools.cached_property
+    def _paths(self) -> dict[Place, str]:
+        paths: dict[Place, str] = {}
+        taken: dict[type, dict[str, None]] = {}
+        for place in self.places.all:
+            of_kind = taken.setdefault(type(place), {})
+            paths[place] = _unique(_in_any_process(place.path), of_kind)
+            of_kind[paths[place]] = None
+        return paths
+
+    @functools.cached_property
+    def _members(self) -> dict[str, Place]:
+        return {path: place for place, path in self._paths.items() if isinstance(place, Members)}
+
+    @functools.cached_property
+    def _whole(self) -> dict[str, Place]:
+        return {path: place for place, path in self._paths.items() if not isinstance(place, Members)}
+
+
+def _name_of_generator(place: Place) -> str:
+    """One that a class holds goes by that class, because an instance may have its own under the same name."""
+    holder, key = place.node.holders[0]
+    is_of_a_class = issubclass(type(holder), type)
+    return _in_any_process(f"{holder.__module__}.{holder.__qualname__}.{key}" if is_of_a_class else place.path)
+
+
+def _in_any_process(path: str) -> str:
+    return path.replace("__mp_main__", "__main__")
+
+
+def _unique(path: str, taken: Collection[str]) -> str:
+    return f"{path}#{len(taken)}" if path in taken else path
+
+
+def _frozen(value: Any) -> Any:
+    try:
+        return plain.freeze(value)
+    except (plain.NotPlain, RuntimeError):  # Another thread may be changing it.
+        return ABSENT
+
+
+def _first_value(change: Change) -> Any:
+    if type(change.place) is Items:
+        return _frozen(change.place.rebuilt(change.old))
+    return _frozen(change.old)
+
+
+def _fills(change: Change) -> bool:
+    if type(change.place) is Extent:
+        return change.new[1] is not None
+    if type(change.place) is Items:
+        return set(map(id, change.old)) <= set(map(id, change.new)) and len(change.new) > len(change.old)
+    return change.old is None or change.old is ABSENT
+
+
+def _attaches(change: Change) -> bool:
+    """Whether there may be places now that the walk has not seen."""
+    if type(change.place) is Items:
+        return len(change.new) > 2 * plain.MAX_ITEMS or _holds_objects(change.new)
+    return change.place.holds_objects and type(change.new) not in SCALARS and change.new is not ABSENT
+
+
+def _holds_objects(container: Any) -> bool:
+    items = container.values() if isinstance(container, dict) else container
+    return (
+        isinstance(container, Collection) and not hasattr(container, "dtype") and not set(map(type, items)) <= SCALARS
+    )

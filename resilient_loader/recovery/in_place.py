@@ -1,0 +1,262 @@
+"""Rung 2: do failed work again in the same process, and look for any sign that its result is not the right one.
+
+Each retry undoes the failed attempt with the snapshot, and is watched. If it changes something that the snapshot does
+not cover, or uses something that cannot be seen into, the work is done once more: that must change nothing further, and
+must give the same data. `ladder` says what follows from each finding.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Generic, NamedTuple, TypeVar
+
+from resilient_loader import random_state
+from resilient_loader.checksum import Checksums, checksum_of
+from resilient_loader.recovery import ladder, out_of_reach
+from resilient_loader.recovery.effects.leftovers import Leftovers
+from resilient_loader.recovery.effects.second_try import SecondTry
+from resilient_loader.recovery.effects.tracker import EffectTracker, NeedsNewWorker
+from resilient_loader.recovery.holdings import Holdings
+from resilient_loader.recovery.ladder import Finding, Step, Trust
+from resilient_loader.recovery.out_of_reach import OutOfReach
+from resilient_loader.recovery.own_failures import PlainRetry, may_count_failures
+from resilient_loader.recovery.places import Change, GeneratorFrame, RandomGenerator, Shared
+from resilient_loader.recovery.snapshot import Snapshot, redo
+from resilient_loader.resources.named_code import is_followed
+from resilient_loader.retry.policy import Failure, Fatal
+from resilient_loader.retry.transient import is_file_system_fault
+
+T = TypeVar("T")
+
+
+@dataclass
+class Surroundings:
+    """What all the retries of one process share."""
+
+    holdings: Holdings
+    effects: EffectTracker
+    is_retryable: Callable[[BaseException], bool]
+    can_replace: Callable[[], bool]
+    verifies: bool
+    quiet: Trust = field(default_factory=Trust)  # the errors whose retries have changed nothing out of reach
+
+
+class Origin(NamedTuple):
+    """The state that a piece of work began from."""
+
+    snapshot: Snapshot | None = None  # None among other threads, whose changes must not be undone
+    catch_up: Callable[[], object] | None = None  # If the snapshot is older, this does the work in between again.
+    alone: Callable[[], contextlib.AbstractContextManager[Any]] | None = None  # This keeps those threads out.
+
+
+def signature_of(error: BaseException) -> int | None:
+    """The same for all network errors at one place in the dataset's code. None for a fault of a file system."""
+    frames = traceback.walk_tb(error.__traceback__)
+    path = [(frame.f_code.co_filename, line) for frame, line in frames if is_followed(frame.f_globals.get("__name__"))]
+    return None if is_file_system_fault(error) else checksum_of(path)
+
+
+class Redo(Generic[T]):
+    """The further attempts at one piece of work. Tell it of the first failure at once, before any hook runs.
+
+    `checksums` takes a result. It is None if the work compares its own data with what was delivered, as a stream does.
+    """
+
+    def __init__(self, around: Surroundings, origin: Origin, checksums: Callable[[T], Checksums] | None) -> None:
+        self._around, self._effects, self._row = around, around.effects, around.effects.row()
+        self._before, self._catch_up, self._alone = origin
+        self._checksums = checksums if around.verifies else None
+        self._error: BaseException | None = None
+        self._changes: list[Change] = []  # by the latest attempt
+        self._after: Snapshot | None = None  # that attempt
+        self._has_used_network = self._is_unsure = self._has_retried = False
+        self._readers: set[tuple[str, int]] = set()  # that were held when a read failed
+        self._plain: PlainRetry | None = None
+        self.leftovers: list[Leftovers] = []  # that have yet to be judged
+        self.signature: int | None = None
+        self.finding = Finding.NOTHING
+
+    def note_failure(self, error: BaseException) -> Redo[T]:
+        self._error, self.signature, before = error, signature_of(error), self._before
+        if before is not None:
+            self._after = Snapshot(before.places)
+            self._changes = before.changes(self._after)
+        if self._around.verifies:
+            left = self._effects.files.so_far(self._row)
+            has_written_bytecode = before is not None and len(sys.modules) > before.modules
+            self.leftovers.append(Leftovers(left.by_name_alone() if has_written_bytecode else left))
+            self._has_used_network |= self._effects.has_used_network() and not left.files
+            self._readers = out_of_reach.readers_at_fault(self._around.holdings.walk, error)
+        return self
+
+    def attempt(self, work: Callable[[], T]) -> T:
+        """Raises what `work` does, or `Fatal`, or `NeedsNewWorker`."""
+        self._has_retried = True
+        if self._plain is not None:
+            return self._attempt_plainly(work, self._plain)
+        if any(each.has_unnamed_file for each in self.leftovers):
+            self._act_on(Finding.UNNAMED_FILE)
+        if self._readers and self._error:  # A hook may have replaced them.
+            for path, _ in sorted(
+                self._readers & out_of_reach.readers_at_fault(self._around.holdings.walk, self._error)
+            ):
+                self._act_on(Finding.READ_FAILED, path)
+        for change in self._undo():
+            self._is_unsure = True
+            if type(change.place) is not Shared and self._checksums:
+                self._act_on(Finding.CANNOT_UNDO, change.path)
+        rest = self._watch_the_rest()
+        try:
+            result, tried = self._run(work, may_go_plain=True)
+        except Exception:
+            if self._plain is None:
+                raise
+            return self._attempt_plainly(work, self._plain)
+        if self._checksums:
+            self._look_for_signs(work, result, tried, rest)
+        return result
+
+    def give_up(self, work: Callable[[], T]) -> None:
+        """Undo the failed attempt, so that other work can go on. What it has drawn or taken stays its own."""
+        if not self._has_retried and any(each.has_broken_file for each in self.leftovers):
+            self._undo()
+            try:
+                self._run(work)  # This shows whether the dataset would use such a file.
+            except Failure:
+                raise
+            except Exception:
+                pass
+            else:
+                self._changes = self._before.changes() if self._before else []
+        kept = [change for change in self._changes if self._plain or not change.place.is_edited]
+        self._undo()
+        redo(kept)
+
+    def _undo(self) -> list[Change]:
+        """Returns the changes that stay. What a hook has set since the failure stays too."""
+        if (before := self._before) is None or self._after is None:
+            return []
+        by_hooks = {it[:2] for it in self._after.changes() if type(it.place) is not RandomGenerator}
+        changes = [change for change in self._changes if change[:2] not in by_hooks]
+        self._is_unsure |= any(change.key is None and change[:2] in by_hooks for change in self._changes)
+        left, rng = before.undo(changes), before.rng
+        if rng is not None:
+            random_state.rewind(rng)
+        if self._catch_up is not None:
+            self._catch_up()
+            self._catch_up, rng = None, random_state.save()
+        self._before = self._after = Snapshot(before.places, rng)
+        self._changes = []
+        return left
+
+    def _run(self, work: Callable[[], T], *, may_go_plain: bool = False) -> tuple[T, SecondTry]:
+        """One watched try. The files that earlier ones have left are judged by it."""
+        self._effects.files.forget(self._row)
+        self._effects.files.mark(self._row)
+        try:
+            with self._effects.watch(self.leftovers) as tried:
+                result = work()
+        except Failure:
+            raise
+        except Exception as error:
+            self._judge_files(has_finished=False)
+            self.note_failure(error)
+            if may_go_plain and self._before and self._around.verifies and self._around.is_retryable(error):
+                is_self_made = may_count_failures(error, tried, self._before, self._changes)
+                if is_self_made and not self._effects.channels.channels:
+                    self._plain = PlainRetry(self._before, self._changes, tried)
+            raise
+        self._judge_files(has_finished=True)
+        return result, tried
+
+    def _attempt_plainly(self, work: Callable[[], T], plain: PlainRetry) -> T:
+        error = self._error
+        assert error is not None
+        plain.prepare()
+        try:
+            result, tried = self._run(work)
+        except Exception as failure:
+            if isinstance(failure, Failure) or self._around.is_retryable(failure):
+                raise
+        else:
+            if plain.has_done_the_same(tried):
+                result = plain.with_fewest_changes(work, result) if self._checksums else result
+                self.finding = Finding.COUNTS_ITS_FAILURES if plain.is_needed else Finding.NOTHING
+                return result
+        self._plain = None
+        self.note_failure(error)
+        raise error
+
+    def _judge_files(self, *, has_finished: bool) -> None:
+        second = self._effects.files.so_far(self._row) if has_finished and self.leftovers else None
+        verdicts = [each.verdict(second) for each in self.leftovers]
+        self.leftovers = [] if has_finished else [Leftovers(each.writes) for each in self.leftovers if each]
+        if verdict := next(filter(None, verdicts), None):
+            self._act_on(*verdict)
+
+    def _watch_the_rest(self) -> OutOfReach | None:
+        if self._checksums is None or self.signature in self._around.quiet:
+            return None
+        rest = OutOfReach(self._around.holdings.walk(), self._before)
+        if self._before and self._error and (shard := rest.shard_at_fault(self._error)):
+            self._act_on(Finding.CANNOT_UNDO, shard)
+        return rest
+
+    def _look_for_signs(self, work: Callable[[], T], result: T, tried: SecondTry, rest: OutOfReach | None) -> None:
+        assert self._checksums is not None
+        if self._has_used_network and not tried.has_used_network:
+            self._act_on(Finding.SKIPPED_NETWORK)
+        changed, unseen = bool(rest and rest.changed()), self._what_may_change_unseen(tried, rest)
+        if self._alone is None and (changed or unseen):
+            self._do_once_more(work, self._checksums(result), self._before, unseen)
+        elif self._alone and rest and (changed or unseen):
+            with self._alone():  # The changes may have been other threads', so two more tries are compared.
+                draws, changed = self._around.holdings.draws(), False
+                try:
+                    self._do_once_more(work, self._checksums(work()), draws, unseen)
+                finally:
+                    draws.restore()
+        if rest:
+            self._around.quiet.add(self.signature, agreed=not changed)
+
+    def _what_may_change_unseen(self, tried: SecondTry, rest: OutOfReach | None) -> str:
+        """A generator function that the retry was seen to advance cannot have moved unseen before."""
+        changes = self._before.changes() if self._before else []
+        advanced = {id(it.place.node.obj) for it in changes if type(it.place) is GeneratorFrame}
+        opaque = (rest or self._around.holdings.view).places.opaque
+        names = [it.path for it in changes if type(it.place) is Shared]
+        names += [node.path for node in opaque if id(node.obj) not in advanced]
+        names += ["the dataset"] * (self._is_unsure or (rest is not None and not rest.is_whole))
+        names += ["a server or a program"] * (not tried.is_repeatable or self._around.holdings.view.shares)
+        return next(iter(names), "")
+
+    def _do_once_more(self, work: Callable[[], T], expected: Checksums, before: Snapshot | None, unseen: str) -> None:
+        """This leaves the dataset as it finds it, as far as `before` covers it."""
+        assert self._checksums is not None
+        kept, rng = before.changes() if before else [], random_state.save()
+        if before:
+            before.restore()
+        rest = OutOfReach(self._around.holdings.walk(), before)
+        try:
+            differs = self._checksums(self._run(work)[0]) != expected
+        except Exception as error:
+            if isinstance(error, Failure) or self._around.is_retryable(error):
+                raise
+            differs, unseen = True, unseen or "the dataset"
+        if (changed := rest.changed()) and (differs or not self._alone):  # Among threads, counters are not put back.
+            self._act_on(Finding.KEEPS_CHANGING, changed[0])
+        if differs and unseen:
+            self._act_on(Finding.OTHER_SAMPLE, unseen)
+        if before:
+            before.go_to(kept, rng)
+
+    def _act_on(self, finding: Finding, name: str = "") -> None:
+        step = ladder.step_for(finding, can_replace=self._around.can_replace())
+        if step is Step.NEW_WORKER and self._error:
+            raise NeedsNewWorker(self._error, finding, name, self._effects.stamp())
+        if step is Step.RAISE:
+            raise Fatal(self._effects.refusal(finding, name, self._error))

@@ -1,0 +1,72 @@
+"""Recognise a dataset that counts its own failures, which is how most people first try the loader.
+
+    if index == 13 and self.failures < 2:
+        self.failures += 1
+        raise ConnectionResetError
+
+It fails again after every undo, with nothing from outside to cause that. So the plain retry is its faultless run.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TypeVar
+
+from resilient_loader import random_state
+from resilient_loader.recovery.effects.second_try import SecondTry
+from resilient_loader.recovery.places import Change, RandomGenerator, Shared
+from resilient_loader.recovery.snapshot import Snapshot
+from resilient_loader.retry.transient import is_file_system_fault, may_come_from_native_code
+
+T = TypeVar("T")
+
+_TRIED_UNDONE = 8  # changes
+
+
+def may_count_failures(error: BaseException, tried: SecondTry, before: Snapshot, changes: list[Change]) -> bool:
+    """Whether only the dataset's own state can have made a try fail, although that state had been put back."""
+    if tried.has_used_network or tried.may_vary or may_come_from_native_code(error):
+        return False
+    if (is_file_system_fault(error) and tried.has_read) or any(type(it.place) is Shared for it in changes):
+        return False
+    return bool(changes or (before.rng and random_state.moved_since(before.rng)))
+
+
+class PlainRetry:
+    """Retries that go on from what the failures have left. `changes` are those of `failed`, which began at `before`."""
+
+    def __init__(self, before: Snapshot, changes: list[Change], failed: SecondTry) -> None:
+        self._before, self._paths = before, failed.paths
+        self._draws_fail = all(type(change.place) is RandomGenerator for change in changes)
+        self._kept: list[Change] = []
+        self._rng = before.rng
+
+    @property
+    def is_needed(self) -> bool:
+        """False if the fault has come from outside after all, and has passed."""
+        return bool(self._kept) or self._draws_fail
+
+    def prepare(self) -> None:
+        """Call this before each. The generators are put back, unless nothing else has changed."""
+        if not self._draws_fail:
+            self._before.undo(change for change in self._before.changes() if type(change.place) is RandomGenerator)
+            random_state.rewind(self._before.rng or random_state.save())
+        self._kept, self._rng = self._before.changes(), random_state.save()
+
+    def has_done_the_same(self, tried: SecondTry) -> bool:
+        """False if it has gone round a file that the failure depends on."""
+        return tried.paths >= self._paths
+
+    def with_fewest_changes(self, work: Callable[[], T], result: T) -> T:
+        """Undo each change without which the work succeeds too, such as an edit that it would otherwise make twice."""
+        assert self._rng is not None
+        may_be_fewer = not self._draws_fail and (len(self._kept) > 1 or self._paths)
+        for change in self._kept[:_TRIED_UNDONE] if may_be_fewer else ():
+            fewer = [it for it in self._kept if it is not change]
+            state, drawn = self._before.changes(), random_state.save()
+            self._before.go_to(fewer, self._rng)
+            try:
+                result, self._kept = work(), fewer
+            except Exception:
+                self._before.go_to(state, drawn)
+        return result

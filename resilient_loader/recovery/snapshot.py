@@ -1,0 +1,98 @@
+"""The one snapshot: shallow copies of all that a walk has found, and the states of the generators.
+
+before = Snapshot(Places.of(graph), random_state.save())
+...
+before.restore()
+"""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import operator
+import sys
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from resilient_loader import random_state
+from resilient_loader.random_state import GlobalRngState
+from resilient_loader.recovery.inventory import Places
+from resilient_loader.recovery.places import CannotWrite, Change, Place
+from resilient_loader.resources.edges import package_of
+
+
+class Snapshot:
+    """Some places at one moment. `rng` has the global generators, if those are to be put back too."""
+
+    __slots__ = ("_copies", "_values", "modules", "places", "rng")
+
+    def __init__(self, places: Places, rng: GlobalRngState | None = None) -> None:
+        self.places, self.rng, self.modules = places, rng, len(sys.modules)
+        of_objects, of_values = places.readers
+        self._copies, self._values = [read() for read in of_objects], [read() for read in of_values]
+
+    def with_rng(self, rng: GlobalRngState) -> Snapshot:
+        other = object.__new__(Snapshot)
+        other.places, other.modules, other._copies, other._values = (
+            self.places,
+            self.modules,
+            self._copies,
+            self._values,
+        )
+        other.rng = rng
+        return other
+
+    def changes(self, later: Snapshot | None = None) -> list[Change]:
+        """What has changed since. `later` must be of the same places, and have been taken just now."""
+        later, changes = later or Snapshot(self.places), list[Change]()
+        if not _hold_the_same(self._copies, later._copies):
+            changes += _changes(self.places.with_objects, self._copies, later._copies)
+        if self._values != later._values:
+            changes += _changes(self.places.with_values, self._values, later._values)
+        return changes
+
+    def has_same_draws(self, other: Snapshot) -> bool:
+        assert self.rng and other.rng
+        return self.rng.has_same_draws(other.rng) and (self.places is not other.places or self._values == other._values)
+
+    def restore(self) -> list[Change]:
+        """Returns the changes that stay."""
+        if self.rng is not None:
+            random_state.rewind(self.rng)
+        return self.undo(self.changes())
+
+    def go_to(self, changes: Iterable[Change], rng: GlobalRngState) -> None:
+        """To a later state, which had these changes and these global generators."""
+        self.undo(self.changes())
+        redo(changes)
+        random_state.rewind(rng)
+
+    def undo(self, changes: Iterable[Change]) -> list[Change]:
+        """Returns those that stay. An import cannot be undone, so neither is what it may have registered."""
+        imported = set(map(package_of, list(sys.modules)[self.modules :])) if len(sys.modules) > self.modules else ()
+        left = []
+        for change in changes:
+            if not (change.place.node.is_global and package_of(change.path) in imported):
+                try:
+                    change.undo()
+                except CannotWrite:
+                    left.append(change)
+        return left
+
+
+def redo(changes: Iterable[Change]) -> None:
+    for change in changes:
+        with contextlib.suppress(CannotWrite):  # Then it has not been undone either.
+            change.redo()
+
+
+def _hold_the_same(old: list[Any], new: list[Any]) -> bool:
+    """By identity, and with all loops in C. `==` would run the user's code."""
+    if list(map(len, old)) != list(map(len, new)):
+        return False
+    return all(map(operator.is_, gc.get_referents(*old), gc.get_referents(*new)))
+
+
+def _changes(changed: list[Place], old: list[Any], new: list[Any]) -> Iterator[Change]:
+    for place, was, now in zip(changed, old, new, strict=True):
+        yield from place.changes(was, now)

@@ -1,0 +1,84 @@
+"""Find the globals, class attributes and methods that code names, and so may use.
+
+Only the lists of names are read, and a name counts only for what it leads to. Where a module is installed makes no
+difference.
+"""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Collection, Iterator
+from types import CodeType, FunctionType, MemberDescriptorType, ModuleType
+from typing import Any
+
+from resilient_loader.resources.edges import CACHED_FUNCTION, attributes_of, package_of
+
+# These look after their own state: no snapshot puts it back, and their code is not followed.
+CLIENT_PACKAGES = frozenset(
+    {"aiobotocore", "aiohttp", "azure", "boto3", "botocore", "fsspec", "gcsfs", "google", "grpc", "h5py", "httpcore"}
+    | {"httpcore2", "httpx", "httpx2", "lmdb", "minio", "paramiko", "psycopg", "psycopg2", "psycopg_pool", "pymongo"}
+    | {"pymysql", "redis", "requests", "s3fs", "smart_open", "sqlalchemy", "tqdm", "urllib3"}
+)
+_NOT_FOLLOWED = CLIENT_PACKAGES | sys.stdlib_module_names | {"numpy", "pandas", "pyarrow", "resilient_loader", "torch"}
+
+CONSTRUCTORS = frozenset({"__init__", "__new__", "__post_init__"})
+_METHODS = (FunctionType, classmethod, staticmethod, property, functools.cached_property, CACHED_FUNCTION)
+
+Namespace = dict[str, Any]
+
+
+def is_followed(module: object) -> bool:
+    """Whether to follow the code of the module with this name. Cython's metaclasses have a descriptor for a name."""
+    return module is None or (isinstance(module, str) and package_of(module) not in _NOT_FOLLOWED)
+
+
+@functools.lru_cache(maxsize=8192)
+def names_in(code: CodeType) -> frozenset[str]:
+    """With the strings that `getattr` could be given, and the names in nested functions."""
+    inner = (names_in(constant) for constant in code.co_consts if type(constant) is CodeType)
+    return frozenset(code.co_names).union(
+        (constant for constant in code.co_consts if type(constant) is str and constant.isidentifier()), *inner
+    )
+
+
+def globals_named(code: CodeType, namespace: Namespace) -> Iterator[tuple[Namespace, str]]:
+    """Those of its own module, and those of each followed module that it names or imports."""
+    if not is_followed(namespace.get("__name__")):
+        return
+    names = names_in(code)
+    imported = (sys.modules[name] for name in code.co_names if name in sys.modules and is_followed(name))
+    namespaces = {id(it): it for it in (namespace, *map(attributes_of, imported))}
+    todo = list(namespaces.values())
+    for members in todo:
+        for name in sorted(names.intersection(members) if len(members) < len(names) else members.keys() & names):
+            if not issubclass(type(value := members.get(name)), ModuleType):
+                yield members, name
+            elif is_followed((inner := attributes_of(value)).get("__name__")) and id(inner) not in namespaces:
+                todo.append(namespaces.setdefault(id(inner), inner))
+
+
+def class_data(cls: type) -> list[str]:
+    """The names of the values that a class defines, apart from its methods and what Python has put there."""
+    members = list(vars(cls).items())
+    not_data = (*_METHODS, MemberDescriptorType)
+    return [
+        name for name, it in members if not (issubclass(type(it), not_data) or str(name).startswith(("__", "_abc_")))
+    ]
+
+
+def methods_of(cls: type) -> Iterator[tuple[str, Any]]:
+    for name, member in list(vars(cls).items()):
+        if issubclass(type(member), classmethod | staticmethod):
+            yield name, member.__func__
+        elif type(member) is functools.cached_property:
+            yield name, member.func
+        elif type(member) is property:
+            yield from ((name, accessor) for accessor in (member.fget, member.fset) if accessor)
+        elif issubclass(type(member), _METHODS):
+            yield name, member
+
+
+def may_be_called(method: str, names: Collection[str]) -> bool:
+    """Python calls the special methods without their being named. An object's constructor has run long ago."""
+    return method in names or (method.startswith("__") and method not in CONSTRUCTORS)

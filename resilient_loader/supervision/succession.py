@@ -1,0 +1,70 @@
+"""What a slot's next worker must do to take over: its trial, and the files that it has to judge. No I/O."""
+
+from __future__ import annotations
+
+from resilient_loader.fetch.config import FetchConfig
+from resilient_loader.recovery import check
+from resilient_loader.recovery.ladder import Takeover
+from resilient_loader.transport.effects import Effect, Writes
+from resilient_loader.transport.messages import Task, TaskResult, WorkerInit
+from resilient_loader.transport.trials import Mismatch, Way
+from resilient_loader.transport.worker_state import WorkerState
+
+_REPLAY_SECONDS, _REPLAY_TASKS = 60.0, 50_000  # at most
+
+
+class Succession:
+    """It hears of each result, and of each worker's end. A takeover lasts until the next result."""
+
+    def __init__(self, config: FetchConfig, state: WorkerState) -> None:
+        self._config, self._is_resume = config, state != WorkerState()
+        # All the tasks so far, while fetching them again would be quick. A resumed job does not have the first ones.
+        self._share: list[Task] | None = None if self._is_resume or config.is_stream else []
+        self._share_seconds = 0.0
+        self._takeover: Takeover | None = None
+        self._writes: list[Writes] = []
+        self._is_interrupted = False
+
+    def add_result(self, task: Task, result: TaskResult) -> None:
+        self._takeover, self._is_resume, self._is_interrupted = None, False, False
+        if self._writes:
+            self._writes = [left for left in self._writes if left.task > task.number]
+        if self._share is not None:
+            self._share.append(task)
+            self._share_seconds += result.seconds
+            if self._share_seconds > _REPLAY_SECONDS or len(self._share) > _REPLAY_TASKS:
+                self._share = None
+
+    def add_end(self, writes: list[Writes], *, has_fetched: bool) -> None:
+        """A worker has gone. `has_fetched` says whether it had got past its start-up."""
+        self._writes += writes
+        self._is_interrupted |= has_fetched
+
+    def add_mismatch(self, mismatch: Mismatch, state: WorkerState, task: int) -> bool:
+        """Returns whether there is another trial to make."""
+        if mismatch.has_judged_files:
+            self._writes = [left for left in self._writes if left.task > task]
+        return self._takeover_from(state).after(mismatch) is not None
+
+    def unjudged_files(self) -> list[Effect]:
+        return [effect for left in self._writes for effect in left.files]
+
+    def brief(self, init: WorkerInit, pending: list[Task]) -> WorkerInit:
+        """A sample that has been given up gets no second try, by which to judge how much it wrote."""
+        if init.state == WorkerState() and not self._is_interrupted:
+            return init
+        given_up = {(task.number, position) for task in pending for position, _ in task.failed}
+        writes = tuple(it.by_name_alone() if (it.task, it.position) in given_up else it for it in self._writes)
+        trial = self._takeover_from(init.state).trial
+        share = tuple(self._share or ()) if trial.way is Way.REPLAY else ()
+        return init._replace(trial=trial, share=share, is_interrupted=self._is_interrupted, writes=writes)
+
+    def _takeover_from(self, state: WorkerState) -> Takeover:
+        if self._takeover is None:
+            options = self._config.options
+            if self._config.is_stream:
+                ways = check.ways_for_stream(state, options)
+            else:
+                ways = check.ways_for_batches(state, options, can_replay=self._share is not None)
+            self._takeover = Takeover(ways, state.noise, is_resume=self._is_resume)
+        return self._takeover
