@@ -9,12 +9,12 @@ import stat
 import struct
 import sys
 import time
-from collections.abc import Iterable
 from typing import NamedTuple
 
 from resilient_loader.compat import linux
 
 if sys.platform == "linux":
+    import fcntl
     import resource
 
 _REALTIME_COARSE = 5  # the clock of files' times
@@ -49,27 +49,30 @@ def reads_so_far() -> int:
     return int(fields[5]) if fields else 0
 
 
-def open_logs() -> list[os.stat_result]:
-    """The files that this process has open for writing alone."""
-    files = (
-        [(fd, info) for fd, info in linux.open_descriptors() if stat.S_ISREG(info.st_mode)] if linux.AVAILABLE else []
-    )
-    logs = []
-    for fd, info in files:
+def files_open_for_writing() -> tuple[list[os.stat_result], list[os.stat_result]]:
+    """This process's logs, which it only adds to, and the files that it both reads and writes, as a database does."""
+    logs, updated = [], []
+    for fd, info in linux.open_descriptors() if linux.AVAILABLE else ():
         with contextlib.suppress(OSError):  # Another thread has closed it.
-            logs += [info] if linux.is_write_only(fd) or linux.appends(fd) or fd in (1, 2) else []
-    return logs
+            flags = fcntl.fcntl(fd, fcntl.F_GETFL) if stat.S_ISREG(info.st_mode) else os.O_RDONLY
+            if flags & (os.O_WRONLY | os.O_APPEND) or (flags & os.O_RDWR and fd <= 2):
+                logs.append(info)
+            elif flags & os.O_RDWR and info.st_nlink:
+                updated.append(info)
+    return logs, updated
 
 
 class ReadWatch:
-    """Tells which of some files have been read since it was made, by any code. It sees nothing without inotify."""
+    """Tells which files have been read since they were added, by any code. It sees nothing without inotify."""
 
-    def __init__(self, paths: Iterable[str]) -> None:
-        paths, libc = list(paths), ctypes.CDLL(None) if linux.AVAILABLE else None
-        self._fd = libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC) if libc and paths else -1
+    def __init__(self) -> None:
+        self._fd = -1
         self._paths: dict[int, str] = {}
-        for path in paths if libc and self._fd >= 0 else ():
-            assert libc is not None
+
+    def add(self, path: str) -> None:
+        if linux.AVAILABLE:
+            libc = ctypes.CDLL(None)
+            self._fd = self._fd if self._fd >= 0 else libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC)
             self._paths[libc.inotify_add_watch(self._fd, os.fsencode(path), _IN_ACCESS | _IN_CLOSE_NOWRITE)] = path
 
     def close(self) -> set[str]:

@@ -80,6 +80,10 @@ class Redo(Generic[T]):
         self.signature: int | None = None
         self.finding = Finding.NOTHING
 
+    @property
+    def counts_its_failures(self) -> bool:
+        return self._plain is not None
+
     def note_failure(self, error: BaseException) -> Redo[T]:
         self._error, self.signature, before = error, signature_of(error), self._before
         if before is not None:

@@ -226,8 +226,7 @@ class ObjectGraph:
 
     def _enqueue(self, parent: Node | None, edges: Iterable[Edge], width: int | None = None) -> None:
         for step, obj, holder, key in edges:
-            cls: type = type(obj)
-            if id(cls) in SCALAR_IDS or (cls is BuiltinFunctionType and type(obj.__self__) is ModuleType):
+            if id(cls := type(obj)) in SCALAR_IDS or (cls is BuiltinFunctionType and _is_a_modules(obj)):
                 continue
             node = self._seen.get(id(obj))
             if node is None:
@@ -378,3 +377,7 @@ def _has_unread_items(node: Node) -> bool:
     if node.unread_from is None or node.matches_below >= 2:
         return False
     return bool(layout_of(type(node.obj)).container.__len__(node.obj) > node.unread_from)
+
+
+def _is_a_modules(function: Any) -> bool:
+    return type(function.__self__) is ModuleType

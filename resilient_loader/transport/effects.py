@@ -6,7 +6,6 @@ import enum
 import json
 import threading
 import time
-from collections.abc import Iterable
 from typing import NamedTuple
 
 from resilient_loader.compat.writes import Counters
@@ -59,15 +58,18 @@ class Writes(NamedTuple):
     began: Counters
     ended: Counters | None  # None if they are not known
     ended_at: int  # by the clock of files' times
+    finished: frozenset[str] = frozenset()  # the files that it has renamed, or that the samples just before have closed
 
     @classmethod
     def of(
-        cls, stamp: Stamp, effects: Iterable[Effect], began: Counters, ended: Counters | None, *, is_stream: bool
+        cls, stamp: Stamp, effects: list[Effect], began: Counters, ended: Counters | None, *, is_stream: bool
     ) -> Writes:
         """A stream may write one file over many samples."""
         unfinished = (EffectKind.OPEN_FILE, EffectKind.BROKEN_FILE) if is_stream else ()
         files = tuple(it for it in effects if it.is_a_write and (it.stamp == stamp or it.kind in unfinished))
-        return cls(*stamp, files, began, ended, time.time_ns())
+        closed = {it.name for it in effects if it.kind is EffectKind.CLOSED_FILE and it.stamp != stamp}
+        renamed = {it.name for it in effects if it.kind is EffectKind.RENAMED_FILE}
+        return cls(*stamp, files, began, ended, time.time_ns(), frozenset(closed | renamed))
 
     def by_name_alone(self) -> Writes:
         return self._replace(ended=self.began, files=tuple(it for it in self.files if it.name))

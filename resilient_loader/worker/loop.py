@@ -240,14 +240,9 @@ class Worker:
             header[VERDICT] = Verdict.WAIT
             self._channel.send(result)
             while header[VERDICT] == Verdict.WAIT:
-                if self._has_hung_up(_VERDICT_POLL_SECONDS):
-                    raise EOFError
+                time.sleep(_VERDICT_POLL_SECONDS)
         if header[VERDICT] == Verdict.TRUSTED:
             retrier.trusted.update(filter(None, result.doubt.signatures))
-
-    def _has_hung_up(self, seconds: float) -> bool:
-        time.sleep(seconds)
-        return False
 
     def _refuse_task(self, task: Task) -> TaskResult:
         """After a failed set-up, every batch raises its error. A stream raises it once, and then has ended."""

@@ -92,7 +92,7 @@ class Retrier:
             progress: The count of attempts starts anew whenever this grows.
             may_be_lost: Whether `on_error` applies to it.
         """
-        steps, stamp = _RetriedWork(self, label, status_row, began), self.effects.stamp()
+        steps, stamp = _RetriedWork(self, redo, label, status_row, began), self.effects.stamp()
         earlier = self.attempts.take_inherited(stamp)
         try:
             try:
@@ -207,6 +207,7 @@ class _RetriedWork:
     """The steps that `RetryPolicy` calls between two attempts."""
 
     retrier: Retrier
+    redo: Redo[Any]
     label: Callable[[], WorkLabel]
     status_row: memoryview
     began: float | None
@@ -260,7 +261,8 @@ class _RetriedWork:
             self._leave_if_possible(error, "a fault may have left one of its clients dead")
 
     def _leave_if_possible(self, error: BaseException, reason: str) -> None:
-        if ladder.step_for(Finding.DEAD_CLIENT, can_replace=self.retrier.can_replace()) is Step.NEW_WORKER:
+        can_replace = self.retrier.can_replace() and not self.redo.counts_its_failures
+        if ladder.step_for(Finding.DEAD_CLIENT, can_replace=can_replace) is Step.NEW_WORKER:
             raise NeedsNewWorker(error, Finding.DEAD_CLIENT, reason, self.retrier.effects.stamp())
 
     def raise_if_connection_was_cut(self, error: BaseException) -> None:

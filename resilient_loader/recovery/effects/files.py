@@ -23,7 +23,7 @@ from resilient_loader.transport.status import DIRTIED, MARKED_AT, POSITION, TASK
 METADATA_BYTES = 64 << 10  # that making a file, or adding a line to a log, may dirty
 IN_PLACE = "-1"  # in the place of the size of a file that is opened for an update
 
-_MAX_FILES = 32  # of one sample, the latest
+_MAX_FILES = 32  # of one thread, the latest
 
 
 @dataclass(eq=False)
@@ -85,20 +85,14 @@ class FileLog:
 
     def _add(self, status_row: memoryview, kind: EffectKind, path: str, size: str = "0") -> _Entry:
         stamp: Stamp = status_row[TASK], status_row[POSITION]
-
-        def is_over(old: Effect) -> bool:
-            """A stream may write one file over many samples. In a map-style dataset, such a file is a log."""
-            return old.name == path or (
-                old.stamp != stamp and not (self._is_stream and old.kind is EffectKind.OPEN_FILE)
-            )
-
-        self._drop(status_row, is_over)
+        self._drop(status_row, lambda old: old.name == path)
         entry = _Entry(Effect(kind, *stamp, path, size), self._table.reserve(path, size))
         self._table.set(entry.slot, kind, *stamp)
         with self._lock:
             (entries := self._entries.setdefault(id(status_row), [])).append(entry)
             if len(entries) > _MAX_FILES:
-                self._release(entries.pop(0))
+                entries.remove(oldest := min(entries, key=lambda it: it.effect.kind is EffectKind.OPEN_FILE))
+                self._release(oldest)
         return entry
 
     def _drop(self, status_row: memoryview, is_dropped: Any) -> None:

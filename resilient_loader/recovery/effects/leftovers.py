@@ -17,6 +17,8 @@ from resilient_loader.recovery.effects.second_try import Look
 from resilient_loader.recovery.ladder import Finding
 from resilient_loader.transport.effects import EffectKind, Writes
 
+_HOLES = 16 << 10  # bytes by which a file may be larger than what was written to it
+
 
 @dataclass
 class _Leftover:
@@ -32,21 +34,20 @@ class Leftovers:
     """Those of one piece of work. Make it before the second try, and pass that try's looks to `on_look`."""
 
     def __init__(self, left: Writes) -> None:
-        self.writes, kinds = left, {effect.name: effect.kind for effect in left.files}
-        self._renamed = {path for path, kind in kinds.items() if kind is EffectKind.RENAMED_FILE}
-        self._has_run_a_program = EffectKind.PROGRAM in kinds.values()
+        self.writes = left
+        self._has_run_a_program = any(effect.kind is EffectKind.PROGRAM for effect in left.files)
         self._files: dict[str, _Leftover] = {}
         self._listed: set[str] = set()
         self._reads: writes.ReadWatch | None = None
         self._new: list[str] = []
         self._open: list[str] = []
-        still_open = sum(self._add_named(*it) for it in ((it.name, it.kind, it.detail) for it in left.files))
+        still_open = sum(self._add_named(it.name, it.kind, it.detail) for it in left.files)
         began, ended = left.began, left.ended or left.began
-        self._logs = writes.open_logs()
+        self._logs, updated = writes.files_open_for_writing()
         has_logged = any(log.st_mtime_ns >= began.time for log in self._logs)
-        self._unnamed = ended.written - began.written - still_open
+        self._unnamed = max(ended.written - began.written - still_open, 0)
         dirtied = ended.dirtied - began.dirtied - still_open - METADATA_BYTES * has_logged
-        self.has_unnamed_file = self._unnamed > 0 and dirtied > 0
+        self.has_unnamed_file = self._unnamed > 0 and (dirtied > 0 or any(map(self._has_changed, updated)))
 
     def _add_named(self, path: str, kind: EffectKind, size_at_open: str) -> int:
         """Returns the bytes that have gone into it, if it has not been closed."""
@@ -73,17 +74,22 @@ class Leftovers:
     def begin(self) -> None:
         for path in self._open:  # It may have been flushed since.
             self._files[path].signature = signature_of(path) or ""
-        self._reads = writes.ReadWatch(self._new)
+        self._reads = writes.ReadWatch()
+        for path in self._new:
+            self._reads.add(path)
 
     def end(self) -> None:
         for path in self._reads.close() if self._reads else ():
             self._files[path].is_used = True
 
-    def on_look(self, path: str, look: Look) -> None:
+    def on_look(self, path: str, look: Look, position: int) -> None:
+        """Files' times are coarse. So only the same sample's looks lead to suspects, or its neighbour's files would."""
+        is_same_sample = position == self.writes.position or min(position, self.writes.position) < 0
         if look is Look.LIST:
             self._listed.add(path)
+        if is_same_sample and look is Look.LIST:
             self._search(path)
-        if path not in self._files and look in (Look.STAT, Look.READ):
+        if is_same_sample and path not in self._files and look in (Look.STAT, Look.READ):
             self._suspect(path, os.stat(path), is_sure_of_writer=self._has_run_a_program or self.writes.ended is None)
         if (file := self._files.get(path)) is None or file.is_rewritten:
             return
@@ -118,13 +124,16 @@ class Leftovers:
                         entry.path, entry.stat(), is_sure_of_writer=False
                     ):
                         self._files[entry.path].is_whole = True  # Listing it is no use of it.
+                        if self._reads and self.has_unnamed_file:
+                            self._reads.add(entry.path)
 
     def _suspect(self, path: str, info: os.stat_result, *, is_sure_of_writer: bool) -> bool:
         """A dead worker's programs are not in its counters, and the counters themselves may be unknown."""
-        has_room = is_sure_of_writer or 0 < min(info.st_size, 512 * getattr(info, "st_blocks", 1)) <= self._unnamed
+        room = self._unnamed and self._unnamed + _HOLES
+        has_room = is_sure_of_writer or 0 < min(info.st_size, 512 * getattr(info, "st_blocks", 1)) <= room
         is_log = any(os.path.samestat(info, log) for log in self._logs)
         is_its_own = stat.S_ISREG(info.st_mode) and has_room and self._has_changed(info)
-        if is_its_own and not is_log and path not in self._renamed and (signature := signature_of(path)):
+        if is_its_own and not is_log and path not in self.writes.finished and (signature := signature_of(path)):
             self._files[path] = _Leftover(signature, is_whole=not info.st_size, is_named=False)
         return path in self._files
 

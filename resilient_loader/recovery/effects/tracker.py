@@ -126,7 +126,7 @@ class EffectTracker:
         def on_look(path: str, look: Look) -> None:
             for each in leftovers:
                 with contextlib.suppress(OSError):  # There is no such file.
-                    each.on_look(path, look)
+                    each.on_look(path, look, self.row()[POSITION])
 
         with contextlib.ExitStack() as stack:
             for each in leftovers:
