@@ -39,3 +39,9 @@ def no_earlier_iterators():
     """An error that an earlier test caught may keep its iterator alive, which would log into this test as it closes."""
     if any(thread.name.startswith("resilient_loader.") for thread in threading.enumerate()):
         gc.collect()
+
+
+@pytest.fixture
+def no_advice_on_draws(monkeypatch):
+    """Each worker of such a dataset draws the same numbers, which the loader would point out."""
+    monkeypatch.setattr("resilient_loader.worker.rng_advice._WATCHED_BATCHES", 0)

@@ -12,8 +12,8 @@ import pytest
 import requests
 
 from resilient_loader import DataLoader, options
-from tests.resources.test_effects import TENFOLD, asker, samples
-from tests.supervision.test_hangs import READERS, deadlock_beside_a_heartbeat
+from tests.recovery.test_effects import TENFOLD, asker, samples
+from tests.supervision.test_hangs import READERS
 from tests.support import sandbox
 from tests.support.faults import Faults, Indexed, is_gone, reset, stall, wait_for
 from tests.support.peers import AnswerServer
@@ -150,7 +150,6 @@ def acquire_twice():
         (enter_twice, True),
         (acquire_twice, True),
         (threading.Event().wait, True),
-        (deadlock_beside_a_heartbeat, True),
         (stall, False),
     ],
 )

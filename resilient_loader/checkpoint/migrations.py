@@ -7,6 +7,8 @@ import json
 from collections.abc import Callable
 from typing import Any
 
+import msgspec
+
 Body = dict[str, Any]
 
 _REPEATEDLY, _UNCARRIED = 1, 2  # as format 3 stores them
@@ -58,7 +60,7 @@ def _worker_in_format_3(state: Body) -> Body:
         )
         carried["changed"] |= dict.fromkeys([*recorded["counters"], *lists], _REPEATEDLY)
         carried["changed"] |= {path: _UNCARRIED for record in first_uses for path in record["first_changed"]}
-    if progress and progress["keeps_count"] and not state["latest"]:
+    if progress and msgspec.convert(progress["keeps_count"], bool) and not state["latest"]:
         carried["changed"]["dataset"] = _REPEATEDLY | _UNCARRIED
     return {
         **{key: _snapshot(state[key]) for key in ("origin", "older", "anchor", "latest")},

@@ -70,9 +70,8 @@ def build_fetcher(
     try:
         host.inspector.follow(effects.requests)
         holdings.walk, graph = functools.partial(ObjectGraph, resources.user_objects), resources.first_graph
-        retrier = Retrier(
-            config, resources, effects, holdings, host.report, AttemptLog(init.attempts, is_stream=config.is_stream)
-        )
+        attempts = AttemptLog(init.attempts, is_stream=config.is_stream)
+        retrier = Retrier(config, resources, effects, dataset_state, host.report, attempts)
         retrier.reported = init.reported
         retrier.has_fetched |= config.in_worker and init.state.rng is not None
         if host.initialize:
@@ -149,6 +148,8 @@ def _map_fetcher(
     fetcher = (BulkFetcher if in_bulk else MapFetcher)(*parts)
     if not (config.in_worker or config.for_checkpoints):
         return fetcher
+    if state == WorkerState():
+        state, dataset_state.unresumed = dataset_state.unresumed, state
     if state == WorkerState() and not init.is_interrupted:
         return RecordingFetcher(fetcher, dataset_state, config, dataset_state.records, None)
     takeover = MapTakeover(

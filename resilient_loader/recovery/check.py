@@ -101,7 +101,7 @@ def ways_for_batches(state: WorkerState, options: Options, *, can_replay: bool =
     is_all_carried = carried.is_whole and not uncarried(carried, How.REPEATEDLY)
     if is_all_carried or (state.last.first_changed and not has_repeated):
         return [Way.VALUES, Way.COUNTERS, *replay]
-    return [Way.COUNTERS, *replay, Way.VALUES]
+    return [Way.COUNTERS, *replay, Way.VALUES, *[Way.NO_VALUES] * bool(carried.values)]
 
 
 def ways_for_stream(state: WorkerState, options: Options) -> list[Way]:
@@ -110,7 +110,7 @@ def ways_for_stream(state: WorkerState, options: Options) -> list[Way]:
     start, latest = state.epoch_start, state.latest
     if start is None or start.point.saved is None:
         return [Way.SAVED, Way.START] if state.previous else [Way.START]
-    from_start = [Way.START] if start.samples else [Way.START, Way.LOADED_START]
+    from_start = [Way.START] if start.samples else [Way.START, Way.OTHER_START]
     if latest is None or state.previous is None:
         return from_start
     return [Way.SAVED, *from_start] if latest.samples > LOOK_BACK else [*from_start, Way.SAVED]

@@ -115,6 +115,7 @@ class DatasetState:
         self.holdings = Holdings(lambda: ObjectGraph({"dataset": dataset}))
         self.seen = SeenOfSamples()
         self.records = WorkerState()  # Without workers, what the latest iterator has left for the next.
+        self.unresumed = WorkerState()  # Likewise, a checkpoint's state that it had no batch to take over with.
         self.is_fetching = False
         self.state_after_load: bytes | None = None  # the state one sample after the latest load
         self.error: bytes | None = None  # the one that the latest `save` met
@@ -137,7 +138,12 @@ class DatasetState:
         """False for a while after a costly `save`."""
         return time.monotonic() >= self._not_before
 
-    def save(self, iterator: object = None) -> bytes | None:
+    @property
+    def has_own(self) -> bool:
+        return self._usable and is_stateful(self._owner)
+
+    def save(self, iterator: object = None, *, quietly: bool = False) -> bytes | None:
+        """`quietly` is for a state from before the first sample, which some datasets cannot give."""
         owners = (self._owner, None if iterator is self.dataset else iterator)
         if not self._usable or not any(map(is_stateful, owners)):
             return None
@@ -151,7 +157,7 @@ class DatasetState:
         except NotImplementedError:
             self._usable = False
         except Exception as error:
-            if self.error is None:  # torch's loader never asks, so the job goes on until the state is needed
+            if self.error is None and not quietly:  # torch's loader never asks, so the job goes on without it
                 self.error = pack_error(error)
                 message = f"the dataset's state_dict() failed, so a checkpoint or a restart may too ({describe(error)})"
                 self._advice = Advice("state_dict", message)

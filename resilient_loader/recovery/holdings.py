@@ -46,6 +46,7 @@ _FREE_WALKS = 4  # after a new object has been attached; later ones must be paid
 _SHARE = 0.03  # of the time, at most, goes into walks, and as much into snapshots that could be spared
 _INDEX = re.compile(r"\[.*?\]")
 _NUMBERS = (bool, int, float)
+_UNSET = object()  # the first value of an attribute that did not exist
 
 
 class How(enum.IntFlag):
@@ -84,6 +85,7 @@ class Holdings:
         self._generators: dict[str, Any] = {}  # likewise
         self._settings: dict[str, None] = {}
         self._numbers_at_end: dict[str, Any] = {}
+        self._noted: dict[str, bool] = {}
         self._saved = Carried()
         self._view: _View | None = None
         self._walks, self._next_walk, self._next_note = 0, 0.0, 0.0
@@ -133,12 +135,16 @@ class Holdings:
     def is_note_due(self) -> bool:
         return time.perf_counter() >= self._next_note
 
+    def note_within_batch(self) -> None:
+        """So that the next snapshot covers what the samples have built. The next `note` returns these changes too."""
+        self._noted = self.note(by_fetching=True)
+
     def note(self, *, by_fetching: bool) -> dict[str, bool]:
         """Take in the changes since the last note. Returns their patterns, each with whether it is a first use."""
         view, began = self.view, time.thread_time()
         now = Snapshot(view.places)
         changes, view.baseline = view.baseline.changes(now), now
-        noted: dict[str, bool] = {}
+        noted, self._noted = self._noted, {}
         for change in changes:
             if by_fetching:
                 self._note_fetched(change, noted)
@@ -200,19 +206,20 @@ class Holdings:
         self._saved = self._saved if carried == self._saved else carried
         return self._saved
 
-    def load(self, carried: Carried, takes: Callable[[str], bool] = lambda pattern: True) -> None:
-        """Set the generators, and the values whose patterns `takes` accepts. What `carried` lacks is as at first."""
+    def load(self, carried: Carried, takes: Callable[[str], bool] = lambda _: True, *, resets: bool = True) -> None:
+        """Set the generators, and the values whose patterns `takes` accepts. It `resets` what `carried` lacks."""
         self.note(by_fetching=True)
         if self.view.is_stale:
             self._walk_again()
         view = self.view
-        for path, frozen in sorted({**self._values, **carried.values}.items()):
-            if frozen is not ABSENT and takes(pattern := pattern_of(path)):
-                first = _frozen(view.value_at(path))
-                if view.load_at(path, plain.thaw(frozen)):
+        for path, frozen in sorted({**(self._values if resets else {}), **carried.values}.items()):
+            is_unknown = frozen is ABSENT or (path in carried.changed and path not in carried.values)
+            if not is_unknown and takes(pattern := pattern_of(path)):
+                first = _first(view.value_at(path))
+                if view.load_at(path, ABSENT if frozen is _UNSET else plain.thaw(frozen)):
                     self._values.setdefault(path, first)
                     self.changed.setdefault(pattern, How.ONCE)
-        for path, state in {**self._generators, **carried.generators}.items():
+        for path, state in {**(self._generators if resets else {}), **carried.generators}.items():
             if state is not ABSENT and (place := view.generator_at(path)):
                 self._generators.setdefault(view.generator_paths[place], place.read())
                 with contextlib.suppress(Exception):  # It is of another kind now, which a check will show.
@@ -264,7 +271,7 @@ class _View:
                 self.generators[_unique(_name_of_generator(place), self.generators)] = place
         self.generator_paths = {place: path for path, place in self.generators.items()}
         self.only_generators = self.places.only(self.generator_paths)
-        self._near = dict.fromkeys(self.places.all[:_NEAR])
+        self._near = dict.fromkeys([*self.places.all[:_NEAR], *self.only_generators.all[:_NEAR]])
         self._changes = Counter[Place]()
         self.near = self.places if len(self.places) <= _NEAR else self.places.only(self._near)
 
@@ -298,7 +305,7 @@ class _View:
         """A container is filled where it is, because other code may hold it too."""
         owner, _, key = path.rpartition(".")
         for place, name in (self._whole.get(path), None), (self._members.get(owner), key):
-            with contextlib.suppress(CannotWrite, KeyError):
+            with contextlib.suppress(AttributeError, CannotWrite, KeyError, TypeError):
                 if place:
                     place.load(name, value)
                     self.is_stale |= type(value) not in SCALARS and (name is not None or _holds_objects(value))
@@ -358,9 +365,11 @@ def _frozen(value: Any) -> Any:
 
 
 def _first_value(change: Change) -> Any:
-    if type(change.place) is Items:
-        return _frozen(change.place.rebuilt(change.old))
-    return _frozen(change.old)
+    return _first(change.place.rebuilt(change.old) if type(change.place) is Items else change.old)
+
+
+def _first(value: Any) -> Any:
+    return _UNSET if value is ABSENT else _frozen(value)
 
 
 def _fills(change: Change) -> bool:

@@ -21,12 +21,14 @@ from resilient_loader.recovery.effects.leftovers import Leftovers
 from resilient_loader.recovery.effects.second_try import SecondTry
 from resilient_loader.recovery.effects.tracker import EffectTracker, NeedsNewWorker
 from resilient_loader.recovery.holdings import Holdings
+from resilient_loader.recovery.inventory import Places
 from resilient_loader.recovery.ladder import Finding, Step, Trust
 from resilient_loader.recovery.out_of_reach import OutOfReach
 from resilient_loader.recovery.own_failures import PlainRetry, may_count_failures
 from resilient_loader.recovery.places import Change, GeneratorFrame, RandomGenerator, Shared
 from resilient_loader.recovery.snapshot import Snapshot, redo
 from resilient_loader.resources.named_code import is_followed
+from resilient_loader.resources.object_graph import ObjectGraph
 from resilient_loader.retry.policy import Failure, Fatal
 from resilient_loader.retry.transient import is_file_system_fault
 
@@ -81,8 +83,9 @@ class Redo(Generic[T]):
         self.finding = Finding.NOTHING
 
     @property
-    def counts_its_failures(self) -> bool:
-        return self._plain is not None
+    def plain(self) -> PlainRetry | None:
+        """Set if the dataset seems to cause its own failures."""
+        return self._plain
 
     def note_failure(self, error: BaseException) -> Redo[T]:
         self._error, self.signature, before = error, signature_of(error), self._before
@@ -136,7 +139,7 @@ class Redo(Generic[T]):
                 pass
             else:
                 self._changes = self._before.changes() if self._before else []
-        kept = [change for change in self._changes if self._plain or not change.place.is_edited]
+        kept = [change for change in self._changes if not change.place.is_edited]
         self._undo()
         redo(kept)
 
@@ -150,10 +153,11 @@ class Redo(Generic[T]):
         left, rng = before.undo(changes), before.rng
         if rng is not None:
             random_state.rewind(rng)
+        places = _with_new_objects(before.places, self._around.holdings.walk()) if by_hooks else before.places
         if self._catch_up is not None:
             self._catch_up()
-            self._catch_up, rng = None, random_state.save()
-        self._before = self._after = Snapshot(before.places, rng)
+            self._catch_up, rng, places = None, random_state.save(), Places.of(self._around.holdings.walk())
+        self._before = self._after = Snapshot(places, rng)
         self._changes = []
         return left
 
@@ -235,7 +239,8 @@ class Redo(Generic[T]):
         names = [it.path for it in changes if type(it.place) is Shared]
         names += [node.path for node in opaque if id(node.obj) not in advanced]
         names += ["the dataset"] * (self._is_unsure or (rest is not None and not rest.is_whole))
-        names += ["a server or a program"] * (not tried.is_repeatable or self._around.holdings.view.shares)
+        if not self._effects.channels.has_taken():  # Otherwise it is known that the failed attempt has taken nothing.
+            names += ["a server or a program"] * (not tried.is_repeatable or self._around.holdings.view.shares)
         return next(iter(names), "")
 
     def _do_once_more(self, work: Callable[[], T], expected: Checksums, before: Snapshot | None, unseen: str) -> None:
@@ -264,3 +269,12 @@ class Redo(Generic[T]):
             raise NeedsNewWorker(self._error, finding, name, self._effects.stamp())
         if step is Step.RAISE:
             raise Fatal(self._effects.refusal(finding, name, self._error))
+
+
+def _with_new_objects(old: Places, graph: ObjectGraph) -> Places:
+    """After a hook. A generator that it has built again goes on where the one in its place was."""
+    new, generators = Places.of(graph), {it.path: it for it in old.all if type(it) is RandomGenerator}
+    for place in new.all:
+        if (was := generators.get(place.path)) and type(was.node.obj) is type(place.node.obj):
+            place.write(None, was.read())
+    return new

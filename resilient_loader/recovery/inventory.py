@@ -25,7 +25,16 @@ from resilient_loader import random_state
 from resilient_loader.recovery import places
 from resilient_loader.recovery.places import Place
 from resilient_loader.recovery.plain import MAX_BYTES, MAX_ITEMS
-from resilient_loader.resources.edges import CACHED_FUNCTION, CODE, GENERATORS, attributes_of, layout_of, package_of
+from resilient_loader.resources.edges import (
+    CACHED_FUNCTION,
+    CODE,
+    GENERATORS,
+    SCALARS,
+    attributes_of,
+    items_of,
+    layout_of,
+    package_of,
+)
 from resilient_loader.resources.named_code import is_followed
 from resilient_loader.resources.object_graph import Node, ObjectGraph
 
@@ -33,7 +42,9 @@ _MOST_OBJECTS = 2000  # in long lists, such as shards, that get places of their 
 _DEEP_ITEMS = 1_000_000
 _SEQUENCE_ITERATORS = {type(iter(it)) for it in ([0], (0,), range(0), "", "é", b"")}
 # Their classes only hold the user's own objects. Any other class of the standard library keeps its own books.
-_PLAIN_HOLDERS = frozenset({"argparse", "builtins", "collections", "functools", "torch", "types", "_thread"})
+_PLAIN_HOLDERS = frozenset(
+    {"argparse", "builtins", "collections", "functools", "resilient_loader", "torch", "types", "_thread"}
+)
 _OF_A_CLIENT = (socket.socket, threading.Thread)
 _CTYPES = (ctypes._SimpleCData, ctypes.Array, ctypes.Structure)
 
@@ -173,8 +184,9 @@ class _Finder:
             return []
         if layout.get_dict is not None:
             found.append(places.Members(node, members))
-        if layout.slots and is_followed(type(obj).__module__) and not _is_native(type(obj)):
-            found.append(places.Described(node, {name: (slot, obj) for name, slot in layout.slots}))
+        slots = {name: (slot, obj) for name, slot in layout.slots if "__slots__" in vars(slot.__objclass__)}
+        if slots and is_followed(type(obj).__module__):
+            found.append(places.Described(node, slots))
         if layout.container is not None:
             found += self._of_container(node, layout.container)
         elif _is_native(type(obj)) and not callable(obj):
@@ -183,10 +195,13 @@ class _Finder:
 
     def _of_container(self, node: Node, base: Any) -> list[Place]:
         length = base.__len__(node.obj)
-        self.bulk += [node] if node.unread_from is not None else []
+        is_small = length <= MAX_ITEMS or self._has_room(length)
+        is_flat = is_small and SCALARS.issuperset(map(type, items_of(node.obj, 0, length)[1]))
+        if node.unread_from is not None and not is_flat:
+            self.bulk.append(node)
         if base is tuple or base is frozenset:
             return []
-        return [places.Items(node) if length <= MAX_ITEMS or self._has_room(length) else places.Extent(node)]
+        return [places.Items(node) if is_small else places.Extent(node)]
 
     def _has_room(self, items: int) -> bool:
         fits = items <= self._room

@@ -169,7 +169,7 @@ class Takeover:
             self.trial, self._later = Trial(Way.UNCHECKED, mismatch.noise, mismatch), []
         else:
             if mismatch.keeps_draws:  # The last batch alone could pass without the draws that earlier ones have kept.
-                self._later = [way for way in self._later if way is not Way.VALUES]
+                self._later = [way for way in self._later if way not in (Way.VALUES, Way.NO_VALUES)]
             if not self._later:
                 return None
             self.trial = Trial(self._later.pop(0), mismatch.noise)

@@ -18,7 +18,7 @@ from resilient_loader import random_state
 from resilient_loader.checksum import checksum_of
 from resilient_loader.compat import linux
 from resilient_loader.recovery.inventory import Places
-from resilient_loader.recovery.places import CacheSize, RandomGenerator, Shared
+from resilient_loader.recovery.places import CacheSize, Items, RandomGenerator, Shared
 from resilient_loader.recovery.snapshot import Snapshot
 from resilient_loader.resources.edges import CODE, GENERATORS, SCALARS, layout_of, package_of
 from resilient_loader.resources.isolation import descriptors_of
@@ -42,6 +42,9 @@ class OutOfReach:
         self._snapshot = Snapshot(self.places.only(others))
         self._nodes = {id(node.obj) for node in graph.nodes}
         self._bulk = [(node, _length_of(node.obj)) for node in self.places.bulk]
+        # Where a container has been copied, only what lies below its items is read here.
+        copied = (place for place in self.places.all if type(place) is Items and place.node.unread_from is not None)
+        self._items = {id(place.node.obj): place.read() for place in copied}
         self._readings = [self._read(node.obj, length) for node, length in self._bulk]
 
     @property
@@ -65,7 +68,7 @@ class OutOfReach:
     def _read(self, top: Any, length: int | None) -> _Reading:
         """All below an object, a level at a time."""
         most, room = max(_MAX_REFERENCES // len(self._bulk), 1000), _MAX_BYTES // len(self._bulk)
-        level = [top] if length is None else _first_items(top, min(length, most + 1))
+        level = [top] if length is None else self._items.get(id(top)) or _first_items(top, min(length, most + 1))
         references, checksums, seen = list[Any](), list[Any](), set[int]()
         while level and len(references) <= most and room >= 0:
             references += level

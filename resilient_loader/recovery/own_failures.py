@@ -37,18 +37,18 @@ class PlainRetry:
 
     def __init__(self, before: Snapshot, changes: list[Change], failed: SecondTry) -> None:
         self._before, self._paths = before, failed.paths
-        self._draws_fail = all(type(change.place) is RandomGenerator for change in changes)
+        self.draws_fail = all(type(change.place) is RandomGenerator for change in changes)
         self._kept: list[Change] = []
         self._rng = before.rng
 
     @property
     def is_needed(self) -> bool:
         """False if the fault has come from outside after all, and has passed."""
-        return bool(self._kept) or self._draws_fail
+        return bool(self._kept) or self.draws_fail
 
     def prepare(self) -> None:
         """Call this before each. The generators are put back, unless nothing else has changed."""
-        if not self._draws_fail:
+        if not self.draws_fail:
             self._before.undo(change for change in self._before.changes() if type(change.place) is RandomGenerator)
             random_state.rewind(self._before.rng or random_state.save())
         self._kept, self._rng = self._before.changes(), random_state.save()
@@ -60,7 +60,7 @@ class PlainRetry:
     def with_fewest_changes(self, work: Callable[[], T], result: T) -> T:
         """Undo each change without which the work succeeds too, such as an edit that it would otherwise make twice."""
         assert self._rng is not None
-        may_be_fewer = not self._draws_fail and (len(self._kept) > 1 or self._paths)
+        may_be_fewer = not self.draws_fail and (len(self._kept) > 1 or self._paths)
         for change in self._kept[:_TRIED_UNDONE] if may_be_fewer else ():
             fewer = [it for it in self._kept if it is not change]
             state, drawn = self._before.changes(), random_state.save()

@@ -21,7 +21,7 @@ import numpy as np
 import torch
 
 from resilient_loader import random_state
-from resilient_loader.resources.edges import layout_of
+from resilient_loader.resources.edges import layout_of, package_of
 from resilient_loader.resources.object_graph import Node
 
 ABSENT: Any = object()
@@ -116,7 +116,7 @@ class Named(Members):
         self._class = None if type(owner) is dict else owner
         self._members = members = vars(owner) if self._class else owner
         path = f"{owner.__module__}.{owner.__qualname__}" if self._class else owner.get("__name__", "__main__")
-        self.node, names = Node(owner, path, None, is_global=True), list(names)
+        self.node, names = Node(owner, path, None, package=package_of(path)), list(names)
         self.read = lambda: dict(zip(names, map(members.get, names, itertools.repeat(ABSENT)), strict=True))
 
     def write(self, key: Any, state: Any) -> None:

@@ -49,6 +49,7 @@ from resilient_loader.resources.survey import survey
 # The walk stops after this many objects. Each handle, hook or dataset that it meets allows a few more.
 _MAX_VISITS = 10_000
 _MAX_CODE_VISITS = 50  # in each package, of the functions and classes that only other code leads to
+_MAX_FOREIGN_VISITS = 200  # of the objects below the globals of a package that only other packages' code leads to
 _MAX_ITEMS = 100_000  # read from a container of shards or datasets
 _CHUNK = 256  # items
 _SURVEYED_PER_VISIT = 64  # references, which take about as long
@@ -69,7 +70,7 @@ class Node:
     unread_from: int | None = None  # where the rest of a container begins, if only its first items were read
     matches_below: int = 0  # handles, hooks and datasets that were reached through it
     deferred: bool = False  # it lies in a large container
-    is_global: bool = False  # the way to it leads through a module
+    package: str = ""  # that of the last module on the way to it, if there is one
     width: int = MAX_ITEMS_READ  # how many items to read of a large container here: the more siblings, the fewer
     in_handle: bool = False  # it is a part of another handle, whose adapter is then responsible for it
     is_per_thread: bool = False  # it lies in a `threading.local` or a queue, so only one thread has it at a time
@@ -84,6 +85,10 @@ class Node:
         return "".join(reversed(steps))
 
     @property
+    def is_global(self) -> bool:
+        return bool(self.package)
+
+    @property
     def is_shared(self) -> bool:
         """Whether several threads can get at it, with no client in between."""
         return not self.in_handle and not self.is_per_thread
@@ -91,7 +96,8 @@ class Node:
     def child(self, obj: object, step: str, width: int | None) -> Node:
         """`width` is given for an item of a large container."""
         child = Node(obj, step, self, deferred=self.deferred or width is not None, width=width or self.width)
-        child.is_global = self.is_global or (step[:1].isidentifier() and type(self.obj) is not FrameType)
+        is_a_global = step[:1].isidentifier() and (type(self.obj) is not FrameType or "." in step)
+        child.package = package_of(step) if is_a_global else self.package
         child.in_handle = self.in_handle or (self.adapter is not None and not self.adapter.one_thread_per_part)
         child.is_per_thread = self.is_per_thread or (self.adapter is not None and self.adapter.one_thread_per_part)
         return child
@@ -149,6 +155,7 @@ class ObjectGraph:
         self._wanted: tuple[type, ...] = ()  # No chunk with one of these is put aside.
         self._visited_classes: set[int] = set()
         self._visits_left, self._code_visits = _MAX_VISITS, Counter[str]()
+        self._own_packages, self._foreign_visits = {"__main__", "__mp_main__"}, Counter[str]()
         self._has_cut_a_list = False
         self._enqueue(None, [(name, obj, None, None) for name, obj in roots.items()])
         for root in self._queue:
@@ -175,6 +182,7 @@ class ObjectGraph:
     def is_whole(self) -> bool:
         """Whether every object within reach has a node."""
         has_cut_code = max(self._code_visits.values(), default=0) > _MAX_CODE_VISITS
+        has_cut_code |= max(self._foreign_visits.values(), default=0) > _MAX_FOREIGN_VISITS
         is_cut_short = has_cut_code or self._put_aside or not self.has_all_datasets
         return not (is_cut_short or any(map(_has_unread_items, self._seen.values())))
 
@@ -243,6 +251,12 @@ class ObjectGraph:
 
     def _visit(self, node: Node) -> None:
         obj, cls = node.obj, type(node.obj)
+        if not node.package:
+            self._own_packages.add(package_of(obj.__module__ if cls is FunctionType else cls.__module__))
+        elif node.package not in self._own_packages:
+            self._foreign_visits[node.package] += 1
+            if self._foreign_visits[node.package] > _MAX_FOREIGN_VISITS:
+                return
         self._visited_classes.add(id(cls))
         node.adapter, has_hook = self._traits_of(cls)
         hooked = not issubclass(cls, (type, ModuleType)) and (has_hook or HOOK in attributes_of(obj))

@@ -344,6 +344,7 @@ class WorkerSlot:
         unit, error = self._policy.unit_at(ThreadState(request.task, request.position, 0)), unpack_error(request.error)
         verdict = self._policy.judge_restart_request(unit, request)
         if request.reason is not None:
+            self._succession.doubt_values()
             incident = self._outbox.describe(wording.asked_to_leave(request.reason), unit)
             self._outbox.record("restart", f"{incident.summary}.", incident.sample, error)
 
@@ -430,6 +431,8 @@ class WorkerSlot:
                 self._policy.restarts_for(unit), self._options.max_restarts, show_stack=not stalled_for
             )
             self._outbox.record("restart", text, incident.sample)
+            if self._policy.restarts_for(unit) == self._options.max_restarts > 1:
+                self._succession.doubt_values()
             if request:
                 self._stalled_task = unit.task
                 self._request_launcher(request)

@@ -23,10 +23,11 @@ class Succession:
         self._share_seconds = 0.0
         self._takeover: Takeover | None = None
         self._writes: list[Writes] = []
-        self._is_interrupted = False
+        self._is_interrupted = self._doubts_values = False
 
     def add_result(self, task: Task, result: TaskResult) -> None:
         self._takeover, self._is_resume, self._is_interrupted = None, False, False
+        self._doubts_values = False
         if self._writes:
             self._writes = [left for left in self._writes if left.task > task.number]
         if self._share is not None:
@@ -39,6 +40,10 @@ class Succession:
         """A worker has gone. `has_fetched` says whether it had got past its start-up."""
         self._writes += writes
         self._is_interrupted |= has_fetched
+
+    def doubt_values(self) -> None:
+        """What is carried may be the cause of the failures, as a flag on a dead client or a count of calls is."""
+        self._takeover, self._doubts_values = None, True
 
     def add_mismatch(self, mismatch: Mismatch, state: WorkerState, task: int) -> bool:
         """Returns whether there is another trial to make."""
@@ -66,5 +71,7 @@ class Succession:
                 ways = check.ways_for_stream(state, options)
             else:
                 ways = check.ways_for_batches(state, options, can_replay=self._share is not None)
+                if self._doubts_values and state.carried.values and Way.UNCHECKED not in ways:
+                    ways.insert(0, Way.NO_VALUES)
             self._takeover = Takeover(ways, state.noise, is_resume=self._is_resume)
         return self._takeover

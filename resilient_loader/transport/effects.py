@@ -66,7 +66,9 @@ class Writes(NamedTuple):
     ) -> Writes:
         """A stream may write one file over many samples."""
         unfinished = (EffectKind.OPEN_FILE, EffectKind.BROKEN_FILE) if is_stream else ()
-        files = tuple(it for it in effects if it.is_a_write and (it.stamp == stamp or it.kind in unfinished))
+        broken = [it for it in effects if it.kind is EffectKind.BROKEN_FILE and it.task == stamp[0]]
+        own = (it for it in effects if it.stamp == stamp or it.kind in unfinished or it in broken)
+        files = tuple(it for it in own if it.is_a_write)
         closed = {it.name for it in effects if it.kind is EffectKind.CLOSED_FILE and it.stamp != stamp}
         renamed = {it.name for it in effects if it.kind is EffectKind.RENAMED_FILE}
         return cls(*stamp, files, began, ended, time.time_ns(), frozenset(closed | renamed))

@@ -15,10 +15,11 @@ class Way(enum.Enum):
     VALUES = enum.auto()  # Load all plain values, and fetch the last batch again.
     COUNTERS = enum.auto()  # Likewise, but only with those that a second fetch advances. Others may stand for data.
     REPLAY = enum.auto()  # Fetch all of the worker's batches again.
+    NO_VALUES = enum.auto()  # Load only the generators.
     # A stream.
     SAVED = enum.auto()  # Load a state from some thousand samples back, and read on from there.
     START = enum.auto()  # Read the epoch again.
-    LOADED_START = enum.auto()  # Likewise, after loading the state from before the epoch.
+    OTHER_START = enum.auto()  # Likewise, with the other choice of whether to load the state from before the epoch.
     # Either.
     UNCHECKED = enum.auto()  # Load the latest state.
 

@@ -85,7 +85,7 @@ class Worker:
         self._init, self._id, self._sent_state, self._is_backup = init, init.worker, init.state, init.is_backup
         self._retrier: Retrier | None = None
         self.inspector = WaitInspector(status, is_stream=config.is_stream, in_worker=True)
-        self._began_with_replay = init.state.progress is not None and init.state.latest is None
+        self._began_with_replay = bool(init.share) or (init.state.progress is not None and init.state.latest is None)
         self._resources = ResourceManager(user_objects, lambda *advice: channel.send(Advice(*advice)), in_worker=True)
         self._dataset_state = DatasetState(self._dataset)
         self._unapplied: deque[ReleaseBuffers] = deque()  # read, perhaps by another thread
@@ -322,8 +322,8 @@ class Worker:
         """This worker's private bytes if it should be replaced because of them, and otherwise 0."""
         size = self._memory_limit.excess()
         if size and self._began_with_replay and not self._memory_limit.was_within:
-            # The replay that found the stream's place has leaked as much again, and so would the next.
-            message = "a worker is past max_worker_memory, but replaying its stream fills a new one as much"
+            # The replay that found its place has leaked as much again, and so would the next.
+            message = "a worker is past max_worker_memory, but a replay fills a new one as much"
             self._channel.send(Advice("leaking stream", f"{message}. Give the dataset state_dict(), or fix the leak"))
             self._memory_limit = MemoryLimit(None)
             return 0

@@ -205,7 +205,7 @@ def test_new_process_goes_on_from_a_file(tmp_path):
 
 
 @each("workers", {**WORKERS, "threads": {"concurrency": 4}})
-def test_delivered_samples_are_not_fetched_again(tmp_path, workers):
+def test_of_the_delivered_samples_only_each_workers_last_batch_is_fetched_again(tmp_path, workers):
     def fetch_into(folder):
         folder.mkdir()
         return Indexed(LENGTH, lambda index: Path(folder, str(index)).touch() or (index,))
@@ -213,7 +213,8 @@ def test_delivered_samples_are_not_fetched_again(tmp_path, workers):
     head, state = saved_after(StatefulDataLoader(fetch_into(tmp_path / "a"), 3, shuffle=True, **workers), 3)
     rest = rest_of(StatefulDataLoader(fetch_into(tmp_path / "b"), 3, shuffle=True, **workers), state)
     assert sorted(indices(head + rest)) == list(range(LENGTH))
-    assert {int(path.name) for path in (tmp_path / "b").iterdir()} == set(indices(rest))
+    checked = head[-workers.get("num_workers", 1) :]
+    assert {int(path.name) for path in (tmp_path / "b").iterdir()} == set(indices(checked + rest))
 
 
 def test_state_taken_after_a_worker_was_killed_goes_on_with_the_same_bits(tmp_path):

@@ -94,14 +94,14 @@ def test_state_is_exact_between_snapshots(workers, every):
 class Watched(StatefulStream):
     def __init__(self):
         self.read = []
-        super().__init__(self.read.append)
+        super().__init__(lambda index: self.read.append(index), length=9000)
 
 
 def test_stream_with_its_own_state_is_not_read_from_its_start():
-    _, state = saved_after(StatefulDataLoader(Watched(), 3), 15)
+    _, state = saved_after(StatefulDataLoader(Watched(), 100), 80)
     dataset = Watched()
-    assert indices(rest_of(StatefulDataLoader(dataset, 3), state)) == list(range(45, 60))
-    assert dataset.read == list(range(42, 60))  # one batch, to check the position by
+    assert indices(rest_of(StatefulDataLoader(dataset, 100), state)) == list(range(8000, 9000))
+    assert 3000 < min(dataset.read) <= 4000  # some thousand samples, to check the position by
 
 
 class Blanks(IterableDataset):
@@ -167,16 +167,15 @@ class KeepsADiary(AugmentedStream):
 
     def __iter__(self):
         self.diary += "another pass"
-        return super().__iter__()
+        return ((len(self.diary) + index,) for index in range(6))
 
 
-def test_stream_that_changes_more_than_counters_without_a_state_gets_a_warning(caplog):
+def test_stream_that_changes_more_than_counters_without_a_state_reads_its_last_epoch_again():
     def make():
-        return StatefulDataLoader(KeepsADiary(length=6), 3, num_workers=1, persistent_workers=True)
+        return StatefulDataLoader(KeepsADiary(), 3, num_workers=1, persistent_workers=True)
 
     list(loader := make())
-    assert indices(rest_of(make(), loader.state_dict())) == list(range(6))
-    assert "only its generators and counters are restored" in caplog.text
+    assert rest_of(make(), loader.state_dict()) == plain(list(loader))
 
 
 def test_other_num_workers_is_refused_in_mid_epoch_and_fine_after_it():

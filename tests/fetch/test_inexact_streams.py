@@ -59,8 +59,8 @@ def test_approximate_drops_as_many_samples_as_were_delivered(workers, fault, tmp
 
 
 def test_exact_names_the_other_choices(tmp_path):
-    with pytest.raises(ReplayError, match=r'Give the dataset state_dict.*stream_recovery="approximate", or "restart"'):
-        list(DataLoader(Unrepeatable(Faults(tmp_path, {9: reset}), length=20), None))
+    with pytest.raises(ReplayError, match=r'Give it state_dict.*stream_recovery="approximate", or "restart"'):
+        list(DataLoader(Unrepeatable(Faults(tmp_path, {9: reset}), length=20), None, collate_fn=lambda it: it[2]))
 
 
 @every_fault
@@ -121,7 +121,7 @@ def test_approximate_resumes_a_shuffled_stream_as_torchdata_does_and_the_next_ep
 
 
 def test_exact_does_not_ask_for_a_state_dict_that_is_there(tmp_path, caplog, monkeypatch):
-    monkeypatch.setattr("resilient_loader.fetch.streams.exact._LONG_REPLAY", 100)
+    monkeypatch.setattr("resilient_loader.fetch.streams.way_back._LONG_REPLAY", 100)
     first, second = (StatefulDataLoader(shuffled_rows(tmp_path, []), 4) for _ in range(2))
     list(itertools.islice(first, 100))
     second.load_state_dict(first.state_dict())

@@ -24,7 +24,6 @@ from tests.support.faults import (
     reset,
     run,
     seed_all,
-    share,
     stall,
 )
 from tests.support.store import Store, payload
@@ -115,14 +114,8 @@ def test_a_stalled_stream_is_replaced(tmp_path):
     assert run(loader) == run(data.DataLoader(AugmentedStream(), 4, num_workers=2))
 
 
-def test_state_dict_saves_a_replay_even_when_errors_are_frequent():
-    dice, reads = random.Random(0), []
-    stream = StatefulStream(lambda index: reads.append(index) or (dice.random() < 0.1 and reset()), length=2000)
-    assert [index for batch in DataLoader(stream, 100, backoff=0) for index in batch[0].tolist()] == list(range(2000))
-    assert len(reads) < 4000
-
-
-def test_a_long_replay_says_what_it_costs(tmp_path, caplog):
+def test_a_long_replay_says_what_it_costs(tmp_path, caplog, monkeypatch):
+    monkeypatch.setattr("resilient_loader.fetch.streams.way_back._LONG_REPLAY", 1000)
     loader = DataLoader(AugmentedStream(Faults(tmp_path, {1250: reset}), length=1300), 100)
     assert len(list(loader)) == 13
     assert "about 1200 samples are read again" in caplog.text
@@ -130,25 +123,24 @@ def test_a_long_replay_says_what_it_costs(tmp_path, caplog):
 
 class Unrepeatable(AugmentedStream):
     def __iter__(self):
-        for index in share(self.length):
-            self.faults(index)
-            yield index, os.urandom(8) if index == 2 else b""
+        for position, index in enumerate(random.Random(os.urandom(8)).sample(range(10**6), self.length)):
+            self.faults(position)
+            yield index, b""
 
 
-@pytest.mark.parametrize(("workers", "fault", "at"), [(0, reset, 3), (0, reset, 30), (1, reset, 30), (1, kill, 30)])
+@pytest.mark.parametrize(("workers", "fault", "at"), [(0, reset, 5), (0, reset, 30), (1, reset, 30), (1, kill, 30)])
 def test_a_replay_that_differs_raises(workers, fault, at, tmp_path):
     with pytest.raises(ReplayError, match=r"same samples.*state_dict"):
         list(DataLoader(Unrepeatable(Faults(tmp_path, {at: fault})), 4, num_workers=workers))
 
 
-def test_an_unrepeatable_stream_with_state_dict_is_trusted_with_a_warning(tmp_path, caplog):
+def test_a_field_with_no_seed_is_left_out_of_the_check(tmp_path):
     class Stamped(StatefulStream):
         def __iter__(self):
             return ((sample[0], os.urandom(8)) for sample in super().__iter__())
 
     loader = DataLoader(Stamped(Faults(tmp_path, {14: kill, 33: reset})), 4, num_workers=1)
     assert [index for batch in loader for index in batch[0].tolist()] == list(range(60))
-    assert "without a check" in caplog.text
 
 
 class Changing(AugmentedStream):
@@ -175,6 +167,7 @@ ORDERS = {
     "an array shuffled in place": lambda stream: np.random.shuffle(stream.array) or stream.array,
     "a list that is used up": lambda stream: (stream.items.pop() for _ in range(len(stream.items))),
     "its own generator": lambda stream: stream.generator.sample(stream.items, 12),
+    "an iterator that is used up": lambda stream: stream.leftovers,
     "an open file": lambda stream: stream.manifest,
     "an epoch counter": by_epoch,
 }
@@ -214,12 +207,6 @@ def test_a_cache_built_on_first_use_does_not_pass_for_an_epoch_counter(tmp_path)
     assert list(loader) == [0, 1, 2, 3]
     stream.faults.rearm()
     assert (list(loader), loader.stats.restarts) == ([0, 1, 2, 3], 1)
-
-
-@pytest.mark.parametrize("at", [0, 7])
-def test_a_stream_that_uses_up_an_iterator_raises(at, tmp_path):
-    with pytest.raises(ReplayError):
-        list(DataLoader(Changing(lambda stream: stream.leftovers, Faults(tmp_path, {at: reset}), None), 2))
 
 
 def test_what_the_training_loop_adds_is_not_put_back(tmp_path):

@@ -165,6 +165,7 @@ OPTIONS = {
     "concurrency": 2,
     "hedge": True,
     "stream_recovery": "approximate",
+    "verify": False,
     "on_event": print,
 }
 

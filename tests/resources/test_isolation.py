@@ -1,5 +1,6 @@
 """Forked workers get their own offsets and connections, and what must stay shared does."""
 
+import contextlib
 import errno
 import fcntl
 import functools
@@ -196,13 +197,15 @@ def test_a_manager_over_tcp_and_a_distributed_store_keep_working():
 LOCK = threading.Lock()
 
 
-def test_a_lock_that_another_thread_held_is_renewed():
+def test_a_lock_that_the_training_loop_holds_is_named(monkeypatch):
+    monkeypatch.setattr(launcher_selector, "_LOCK_SECONDS", 0.1)
+
     def fetch(index):
         with LOCK:
             return index
 
-    with LOCK:
-        assert fetch_all(4, fetch, timeout=20) == [0, 1, 2, 3]
+    with LOCK, pytest.raises(ResourceError, match="LOCK has been held"):
+        fetch_all(4, fetch, timeout=20)
 
 
 def test_a_dataset_that_hides_the_error_of_a_cut_connection_gets_a_warning(connection, caplog):
@@ -247,7 +250,7 @@ def test_a_worker_that_locks_a_file_keeps_its_lock(lock, workers, tmp_path):
 
 @pytest.mark.parametrize("make_lock", [threading.Lock, threading.RLock])
 @pytest.mark.parametrize("finishes", [True, False])
-def test_what_a_held_lock_guards_is_waited_for_or_reported(make_lock, finishes, caplog, monkeypatch):
+def test_what_a_held_lock_guards_is_waited_for_or_reported(make_lock, finishes, monkeypatch):
     lock, index, taken, done = make_lock(), [], threading.Event(), threading.Event()
     monkeypatch.setattr(launcher_selector, "_LOCK_SECONDS", 30 if finishes else 0.1)
 
@@ -263,9 +266,9 @@ def test_what_a_held_lock_guards_is_waited_for_or_reported(make_lock, finishes, 
 
     threading.Thread(target=build).start()
     taken.wait()
-    assert fetch_all(2, fetch) == [int(finishes)] * 2
+    with contextlib.nullcontext() if finishes else pytest.raises(ResourceError, match="<lock> has been held"):
+        assert fetch_all(2, fetch) == [1, 1]
     done.set()
-    assert ("<lock> was held" in caplog.text) is not finishes
 
 
 @pytest.mark.parametrize(("lock", "kind"), [(fcntl.flock, fcntl.LOCK_EX), (fcntl.lockf, fcntl.LOCK_SH)])

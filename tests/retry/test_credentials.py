@@ -95,4 +95,4 @@ def test_a_client_that_a_worker_built_without_credentials_is_built_again(store, 
         return get(clients[os.getpid()], index)
 
     loader = DataLoader(Indexed(1, fetch), None, num_workers=1, backoff=0)
-    assert (list(loader), loader.stats.restarts) == ([payload(0)], 1)
+    assert list(loader) == [payload(0)] and loader.stats.retries

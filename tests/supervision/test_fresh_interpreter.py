@@ -126,12 +126,12 @@ def test_a_stream_that_a_comparison_has_taken_from_is_an_error(tmp_path):
 
 
 def probe_of(dataset):
-    config = FetchConfig(Options(), 1, 0, None, False, False, None, False, False, False, False)
+    config = FetchConfig(Options(), 1, False, False, None, False, False)
     return Probe.of({"dataset": dataset, "collate_fn": lambda sample: sample}, config, [0, 1], 60)
 
 
 def test_what_cannot_be_undone_is_not_read_in_the_main_process():
-    numbers = iter(range(9))
+    numbers = (number for number in range(9))
     assert probe_of(Indexed(2, lambda index: next(numbers))).rehearse() is None
 
 

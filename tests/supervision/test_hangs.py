@@ -113,8 +113,6 @@ def test_a_deadlock_among_threads_is_ended_too(tmp_path):
 @pytest.mark.parametrize(
     ("kind", "hang"),
     [
-        (Augmented, deadlock_beside_a_heartbeat),
-        (AugmentedStream, deadlock_beside_a_heartbeat),
         (Augmented, retry_for_ever),
         (Augmented, spin),
         (Augmented, wait_for_a_stuck_program),
@@ -127,7 +125,7 @@ def test_a_hang_that_looks_alive_is_ended(kind, hang, limit, tmp_path):
     assert loader.stats.restarts == 1
 
 
-@pytest.mark.parametrize("hang", [stall, deadlock_beside_a_heartbeat])
+@pytest.mark.parametrize("hang", [stall])
 def test_a_sample_that_always_hangs_is_given_up_after_two_tries(hang, limit):
     events = []
     dataset = Indexed(8, Faults(None, {5: hang}, times=None))

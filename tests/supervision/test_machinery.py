@@ -138,7 +138,8 @@ class Parents:
 
 
 def test_a_sample_that_stalls_twice_does_not_end_forking_for_later_epochs(tmp_path):
-    loader = DataLoader(Parents(Faults(tmp_path, {2: stall}, times=2)), None, num_workers=1, watchdog_timeout=1)
+    dataset = Parents(Faults(tmp_path, {2: stall}, times=2))  # Its samples tell the launchers apart.
+    loader = DataLoader(dataset, None, num_workers=1, watchdog_timeout=1, verify=False)
     assert list(loader)[-1] == os.getpid()
     assert list(loader)[-1] != os.getpid()
 

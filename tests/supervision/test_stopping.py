@@ -109,7 +109,7 @@ def test_a_workers_subprocesses_end_with_it_and_no_others_do(method, tmp_path, m
         monkeypatch.setattr(selector, "first_launcher", lambda self, graph: self._new_interpreter())
     dataset = StartsPrograms(tmp_path)
     with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as ours:
-        assert list(DataLoader(dataset, None, num_workers=1, multiprocessing_context=method)) == [[], []]
+        assert list(DataLoader(dataset, None, num_workers=1, multiprocessing_context=method, verify=False)) == [[], []]
         assert [is_gone(pid) for pid in dataset.started()] == [True] * 3
         assert ours.poll() is None
 

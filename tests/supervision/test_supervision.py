@@ -211,7 +211,7 @@ def test_a_stall_without_workers_is_logged_with_its_stack(caplog):
 def test_a_worker_over_its_memory_limit_is_replaced_between_batches(caplog):
     def loader(cls, **args):
         leak = []
-        return cls(Indexed(24, lambda i: leak.append(b"x" * 20_000_000) or torch.rand(1)), 2, num_workers=1, **args)
+        return cls(Indexed(48, lambda i: leak.append(b"x" * 8_000_000) or torch.rand(1)), 2, num_workers=1, **args)
 
     ours = loader(DataLoader, max_worker_memory=150e6)
     assert run(ours) == run(loader(data.DataLoader))

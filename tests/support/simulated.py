@@ -101,6 +101,15 @@ class SimulatedWorker:
     def try_kill(self):
         return True
 
+    def note_final_counters(self):
+        pass
+
+    def has_fetched(self):
+        return True
+
+    def writes(self, is_stream):
+        return []
+
     def dump_stack(self):
         return StackDump(lambda: "", 0)
 

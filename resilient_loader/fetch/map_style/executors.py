@@ -16,7 +16,7 @@ from resilient_loader.recovery.in_place import Origin
 from resilient_loader.recovery.snapshot import Snapshot
 from resilient_loader.transport.status import POSITION
 
-_WATCHED_SAMPLES = 64
+_WATCHED_SAMPLES, _FIRST_SAMPLES = 64, 4
 _WORTH_A_SNAPSHOT = 500e-6  # seconds: beside a quicker sample, one would show
 _WORTH_A_MARK = 30e-6  # likewise, for the microsecond of noting the global generators
 
@@ -107,7 +107,11 @@ class SerialExecutor:
         pass
 
     def _run_from(self, request: BatchRequest, start: int) -> Iterable[Any]:
-        return (self._samples.fetch(request, at, self.new_run()) for at in range(start, len(request.indices)))
+        for position in range(start, len(request.indices)):
+            is_due = self._seen.samples + position < _FIRST_SAMPLES or self.holdings.is_note_due
+            if position and is_due and self._verifies:
+                self.holdings.note_within_batch()
+            yield self._samples.fetch(request, position, self.new_run())
 
     def _run_quickly(self, request: BatchRequest, before: Snapshot) -> Iterable[Any]:
         """The first attempt is made inline, because each call here shows beside near-free samples."""

@@ -43,12 +43,14 @@ class RecordingFetcher:
         self.inner, self._dataset_state, self._config = fetcher, dataset_state, config
         self._holdings, self._take_over = dataset_state.holdings, take_over
         self._held_back: list[BatchRequest] = []  # Threads must not begin these before the takeover.
-        self._submitting = threading.Lock()
+        self._submitting, self._is_first = threading.Lock(), True
         self.latest = state if take_over or not config.in_worker else state._replace(rng=random_state.save())
         fetcher.takes_checksums, fetcher.is_recorded = config.options.verify, True
 
     def begin_epoch(self, epoch: int) -> None:
-        pass
+        """Without workers, what the script sets from now on must win. A record without batches needs a request."""
+        if self._take_over and not self._config.in_worker and all(it.batches for it in self.latest.first_uses):
+            self.take_over(None)
 
     def submit(self, request: BatchRequest) -> None:
         with self._submitting:
@@ -79,7 +81,9 @@ class RecordingFetcher:
         return self.latest
 
     def close(self) -> None:
-        if not self._config.in_worker and not self._take_over:
+        if not self._config.in_worker and self._take_over:
+            self._dataset_state.unresumed = self.latest
+        elif not self._config.in_worker:
             # With nothing but generators to carry, a batch of this epoch says nothing about the next.
             self._dataset_state.records = (
                 self.latest if self.latest.carried.changed else self.latest._replace(last=None)
@@ -113,15 +117,17 @@ class RecordingFetcher:
         if in_worker:
             return Record(state.point, ((item, None),))
         self._holdings.note(by_fetching=False)
-        return Record(Point(random_state.save(), state.saved, self._holdings.save()), ((item, None),))
+        saved = self._dataset_state.save(quietly=True) if self._is_first else state.saved  # `set_epoch` may have run.
+        self._is_first = False
+        return Record(Point(random_state.save(), saved, self._holdings.save()), ((item, None),))
 
     def _may_fall_behind(self, record: Record) -> bool:
         is_slow = self._holdings.cost > _CHEAP_NOTE and not self._holdings.is_note_due
         if self._config.for_checkpoints:  # Those have the dataset's own state as it is, and only plain indices.
-            is_slow = is_slow and self.latest.saved is None and _is_simple(record.batches[-1][0], {int})
-        return (is_slow or not (self._config.for_checkpoints or self._dataset_state.is_due)) and len(
-            record.batches
-        ) < _MAX_BEHIND
+            is_slow = is_slow and not self._dataset_state.has_own and _is_simple(record.batches[-1][0], {int})
+        else:
+            is_slow = is_slow or not self._dataset_state.is_due
+        return is_slow and len(record.batches) < _MAX_BEHIND
 
     def _take_state(self, record: Record, last: Record | None) -> None:
         state, first_uses = self.latest, self.latest.first_uses

@@ -21,7 +21,7 @@ from resilient_loader.fetch.retrying.retrier import Retrier
 from resilient_loader.recovery import check
 from resilient_loader.recovery.check import Mismatched
 from resilient_loader.recovery.dataset_state import DatasetState
-from resilient_loader.recovery.holdings import How
+from resilient_loader.recovery.holdings import How, pattern_of
 from resilient_loader.recovery.inventory import Places
 from resilient_loader.recovery.ladder import Takeover
 from resilient_loader.recovery.snapshot import Snapshot
@@ -78,7 +78,7 @@ class MapTakeover:
             cause = unpack_error(state.state_dict_error)
             message = f"a new worker cannot go on without the dataset's state_dict(), which raised {describe(cause)}"
             raise WorkerError(message) from cause
-        self._first_saved = self._dataset_state.save()
+        self._first_saved = self._dataset_state.save(quietly=True)
         status_row = self._retrier.effects.row()
         task, status_row[TASK] = status_row[TASK], EARLIER_TASK
         try:
@@ -112,16 +112,16 @@ class MapTakeover:
             trial = self._compare(trial, Mismatch(checksums=checksums), is_repeatable)
             self._recorder.latest = self._recorder.latest._replace(noise=tuple(sorted(trial.noise)))
             return
-        takes: Takes = self._all_values
+        takes: Takes = _no_values if trial.way is Way.NO_VALUES else self._all_values
         with self._watch(trial) as is_repeatable:
             self._repeat_first_uses(trial.way)
             if state.last and trial.way is Way.COUNTERS:
                 takes, found = self._find_counters(state.last)
-            elif state.last and (trial.way is Way.VALUES or state.is_behind or state.last.first_changed):
+            elif state.last and (trial.way is not Way.UNCHECKED or state.is_behind or state.last.first_changed):
                 found = _mismatch_of(self._fetch_again(state.last, takes))
         if trial.way is not Way.UNCHECKED:
             trial = self._compare(trial, found, is_repeatable)
-        elif trial.control and not trial.control.has_other_shared_memory:
+        elif trial.control and trial.control.is_stateless and not trial.control.has_other_shared_memory:
             self._retrier.report(_OTHER_DATA)
         if not state.is_behind:
             self._load(state.point, takes)
@@ -154,12 +154,12 @@ class MapTakeover:
         return bool(self._how(pattern) & How.REPEATEDLY) or pattern not in self._made_here
 
     def _repeat_first_uses(self, way: Way) -> None:
-        takes = (lambda pattern: False) if way is Way.COUNTERS else self._all_values
+        takes = _no_values if way in (Way.COUNTERS, Way.NO_VALUES) else self._all_values
         for record in self._state.first_uses:
             is_needed = (
                 not all(self._how(it) & How.REPEATEDLY for it in record.first_changed) or not record.first_changed
             )
-            if is_needed and (record != self._state.last or way is Way.COUNTERS):
+            if is_needed and record != self._state.last:
                 self._fetch_again(record, takes)
 
     def _find_counters(self, last: Record) -> tuple[Takes, Mismatch]:
@@ -169,14 +169,20 @@ class MapTakeover:
         def takes(pattern: str) -> bool:
             return pattern in counters or pattern not in known
 
-        cold, warm = self._fetch_again(last, takes), self._fetch_again(last, takes)
+        def fetch_last() -> _Refetched:
+            """If it has first uses, it makes them each time."""
+            before.undo(change for change in before.changes() if pattern_of(change.path) in last.first_changed)
+            return self._fetch_again(last, takes)
+
+        before = Snapshot(self._holdings.view.places)
+        cold, warm = fetch_last(), fetch_last()
         pairs, untouched = [(cold, warm)], {it for it, how in known.items() if how & How.REPEATEDLY} - cold.changed
         for record in self._state.first_uses:
             if untouched.intersection(record.first_changed):
                 pairs.append((self._fetch_again(record, takes), self._fetch_again(record, takes)))
         counters.update(*(second.changed for _, second in pairs))
-        counters -= {pattern for pattern, how in known.items() if how & How.UNCARRIED}
-        final = self._fetch_again(last, takes) if counters or len(pairs) > 1 else warm
+        counters -= {pattern for pattern, how in known.items() if how & How.UNCARRIED or not how & How.REPEATEDLY}
+        final = fetch_last() if counters or len(pairs) > 1 else warm
         keeps_draws = not all(first.draws.has_same_draws(second.draws) for first, second in pairs)
         has_state = self._state.saved or any(how & (How.REPEATEDLY | How.ALTERED) for how in known.values())
         is_stateless = not (has_state or keeps_draws) and not check.differences(cold.checksums, final.checksums) - set(
@@ -237,6 +243,10 @@ class MapTakeover:
             ).noise
             recorder.latest = recorder.latest._replace(noise=tuple(sorted(noise)))
         return fetched
+
+
+def _no_values(pattern: str) -> bool:
+    return False
 
 
 def _mismatch_of(refetched: _Refetched) -> Mismatch:

@@ -29,7 +29,15 @@ from resilient_loader.recovery.in_place import Origin
 from resilient_loader.recovery.snapshot import Snapshot
 from resilient_loader.resources import per_worker
 from resilient_loader.retry.transient import THROTTLING_STATUSES
-from resilient_loader.transport.status import FINISHED_A_SAMPLE, IDLE, POSITION, TASK, WHOLE_BATCH, StatusPage
+from resilient_loader.transport.status import (
+    EARLIER_TASK,
+    FINISHED_A_SAMPLE,
+    IDLE,
+    POSITION,
+    TASK,
+    WHOLE_BATCH,
+    StatusPage,
+)
 
 _LOOKS = 4  # for slow samples, in the time that makes a sample slow
 _FIRST_LOOK = 0.05  # seconds, while it is not known what is slow
@@ -89,7 +97,7 @@ class ThreadExecutor:
         self._submitting = threading.Lock()
         self._current: _StartedBatch | None = None
         self._gathered = self._is_timed = False
-        self._is_first_batch = True
+        self._is_first_batch, self._previous = True, EARLIER_TASK
         self._opened_in: set[int] = set()  # the undelivered batches whose samples have opened a file or a connection
         self._wakeups: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._wake = partial(_wake, self._wakeups)
@@ -118,14 +126,16 @@ class ThreadExecutor:
 
     def begin(self, request: BatchRequest) -> Snapshot:
         self._current, self._gathered = self._started.pop(request.number, None), False
+        previous, self._previous = self._previous, request.number
         self._is_timed = self._current is None and self._pacer.is_serial and not request.one_at_a_time
         if self._current is None:
             before = self._serial.begin(request)
             if self._is_timed:
                 self._pacer.begin_serial()
             return before
-        if not self._in_worker:
-            self._turns.accept_draws()  # the training loop has drawn since the last batch
+        if not self._in_worker or EARLIER_TASK in (request.number, previous):
+            self._turns.accept_draws()  # The training loop or a takeover has set the generators since the last batch.
+        self._retrier.effects.files.mark(self._status_row)
         before = self._turns.expected
         self._turns.open_until(self._current.tickets.stop)
         return before

@@ -17,8 +17,8 @@ from resilient_loader.fetch.config import FetchConfig
 from resilient_loader.fetch.retrying.attempts import AttemptLog, ClientEvidence
 from resilient_loader.fetch.retrying.hook_lock import HookLock
 from resilient_loader.recovery import ladder
+from resilient_loader.recovery.dataset_state import DatasetState
 from resilient_loader.recovery.effects.tracker import EffectTracker, NeedsNewWorker
-from resilient_loader.recovery.holdings import Holdings
 from resilient_loader.recovery.in_place import Origin, Redo, Surroundings
 from resilient_loader.recovery.ladder import Finding, Step
 from resilient_loader.resources.adapters import reopening
@@ -35,6 +35,7 @@ from resilient_loader.transport.status import BEATS, watchdog_paused
 T = TypeVar("T")
 Hook = Callable[[], object]
 
+_OWN_FAILURES = 8
 _POOL_RENEWAL_INTERVAL = 5.0  # seconds; under concurrency, new pools cost every thread a handshake
 
 
@@ -46,7 +47,7 @@ class Retrier:
         config: FetchConfig,
         resources: ResourceManager,
         effects: EffectTracker,
-        holdings: Holdings,
+        dataset_state: DatasetState,
         report: Callable[[SampleFailure | Advice], None],
         attempts: AttemptLog,
     ) -> None:
@@ -57,7 +58,8 @@ class Retrier:
         self.reported: Collection[Stamp] = ()  # the work whose failures an earlier worker has told of
         self.trusted: set[int] = set()  # the signatures of the errors after which no new worker is asked
         self._doubts: dict[Stamp, int | None] = {}  # the work that has been retried in place, with those signatures
-        self._config, self._has_given_up = config, False
+        self._config, self._dataset_state, self._has_given_up = config, dataset_state, False
+        holdings = dataset_state.holdings
         self.policy = RetryPolicy(
             options, lambda: effects.requests.was_ended(effects.stamp()), self._has_had_credentials
         )
@@ -92,8 +94,8 @@ class Retrier:
             progress: The count of attempts starts anew whenever this grows.
             may_be_lost: Whether `on_error` applies to it.
         """
-        steps, stamp = _RetriedWork(self, redo, label, status_row, began), self.effects.stamp()
-        earlier = self.attempts.take_inherited(stamp)
+        earlier = self.attempts.take_inherited(stamp := self.effects.stamp())
+        steps = _RetriedWork(self, redo, label, status_row, began, earlier)
         try:
             try:
                 result = self.policy.recover(error, lambda: redo.attempt(work), steps, progress, earlier)
@@ -125,7 +127,9 @@ class Retrier:
     def can_replace(self) -> bool:
         """Whether a new worker can be had. It could not take again what this one has taken from a queue or a pipe."""
         has_spares = self._config.in_worker and self.options.max_restarts > 0 and self.is_set_up
-        return has_spares and not self._config.for_comparison and not self.effects.channels.has_taken()
+        lacks_state = self._dataset_state.error is not None and not self._config.is_stream
+        has_taken = self.effects.channels.has_taken() or (self.effects.requests.is_polling and self.options.verify)
+        return has_spares and not (self._config.for_comparison or lacks_state or has_taken)
 
     def _can_confirm(self) -> bool:
         """A second worker beside this one could upset a barrier, or the answers in a pipe."""
@@ -211,6 +215,7 @@ class _RetriedWork:
     label: Callable[[], WorkLabel]
     status_row: memoryview
     began: float | None
+    earlier: int  # failures, in other workers
     failures: int = 0  # of this work so far, in all workers
     evidence: ClientEvidence = field(default_factory=ClientEvidence)
 
@@ -261,7 +266,10 @@ class _RetriedWork:
             self._leave_if_possible(error, "a fault may have left one of its clients dead")
 
     def _leave_if_possible(self, error: BaseException, reason: str) -> None:
-        can_replace = self.retrier.can_replace() and not self.redo.counts_its_failures
+        # A new worker would count its failures from the start. But a dead client can look just like that.
+        plain = self.redo.plain
+        stays = plain and (self.earlier or (not plain.draws_fail and self.failures < _OWN_FAILURES))
+        can_replace = self.retrier.can_replace() and not stays
         if ladder.step_for(Finding.DEAD_CLIENT, can_replace=can_replace) is Step.NEW_WORKER:
             raise NeedsNewWorker(error, Finding.DEAD_CLIENT, reason, self.retrier.effects.stamp())
 

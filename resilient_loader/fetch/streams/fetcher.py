@@ -157,14 +157,15 @@ class StreamFetcher:
 
     def _finish_inherited_epoch(self, state: WorkerState) -> None:
         """Leave the dataset as another process's last epoch did, since the next one may go on from there."""
-        must_replay = uncarried(state.carried, How.REPEATEDLY, How.ALTERED) and not self._config.may_lose_items
-        if self._restarts_anew or not (state.latest or (must_replay and state.epoch_start)):
-            self._with_retries(lambda: self._way_back.load(state.carried))
-        else:
+        may_replay = state.epoch_start is not None and not self._config.may_lose_items
+        must_replay = state.latest or (may_replay and uncarried(state.carried, How.REPEATEDLY, How.ALTERED))
+        if self._restarts_anew or not must_replay:
+            must_replay = not self._with_retries(lambda: self._way_back.load(state.carried)) and may_replay
+        if must_replay:
             self._become_as_at_start()
             with random_state.preserved(), self._holdings.as_the_script_had_set(self._snapshots.start.point.carried):
                 self._with_retries(lambda: self._run_to_the_end(is_checked=state.latest is None))
-            self._holdings.load(state.carried)
+            self._holdings.load(state.carried, resets=False)
         self._holdings.adopt(state.carried)
         self._inherited = None
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 from resilient_loader import random_state
 from resilient_loader.fetch.streams.reader import StreamReader, StreamSource
@@ -17,7 +17,7 @@ from resilient_loader.fetch.streams.snapshots import Snapshots
 from resilient_loader.recovery import check
 from resilient_loader.recovery.check import Mismatched
 from resilient_loader.recovery.dataset_state import state_checksum
-from resilient_loader.recovery.holdings import How, uncarried
+from resilient_loader.recovery.holdings import How, pattern_of, uncarried
 from resilient_loader.recovery.inventory import Places
 from resilient_loader.recovery.snapshot import Snapshot
 from resilient_loader.retry.policy import Failure
@@ -57,23 +57,28 @@ class WayBack:
         reader.checksums, self._shortcut = goal.checksums, None
         return reader, trial
 
-    def load(self, carried: Carried) -> None:
-        """Give a new process the generators and values. What the stream builds on first use needs a sample."""
-        made_here: set[str] = set()
-        if self._holdings.lacks_generators(carried) or any(
-            not how & How.REPEATEDLY for how in carried.changed.values()
-        ):
-            self._holdings.note(by_fetching=False)
-            with random_state.preserved(), self._only_transient_errors():
-                next(iter(self._dataset_state.dataset), None)
-            made_here = set(self._holdings.note(by_fetching=True))
+    def load(self, carried: Carried) -> bool:
+        """Give a new process the generators and values. Returns False if a sample advances something else too."""
+        made_here, advancing = set[str](), set[str]()
+        has_first_uses = any(not how & How.REPEATEDLY for how in carried.changed.values())
+        if has_first_uses or self._holdings.lacks_generators(carried):
+            made_here, advancing = self._make_first_uses()
         if uncarried(carried, How.REPEATEDLY):  # A flag or a container may then stand for data that is missing here.
-            carried = carried._replace(
-                values={path: it for path, it in carried.values.items() if type(it) in (int, float)}
-            )
-        self._holdings.load(
-            carried, lambda it: it not in made_here or bool(carried.changed.get(it, How.REPEATEDLY) & How.REPEATEDLY)
-        )
+            numbers = {path: it for path, it in carried.values.items() if type(it) in (int, float)}
+            carried = carried._replace(values=numbers)
+        own = {it for it in made_here if not carried.changed.get(it, How.REPEATEDLY) & How.REPEATEDLY}
+        self._holdings.load(carried, lambda pattern: pattern not in own)
+        return not any(carried.changed.get(pattern, 0) & How.UNCARRIED for pattern in advancing)
+
+    def _make_first_uses(self) -> tuple[set[str], set[str]]:
+        """Open the stream twice. What only the first time changes stays, and the rest is put back. Returns both."""
+        self._holdings.note(by_fetching=False)
+        before, first = Snapshot(self._holdings.view.places), self._changed_by_a_sample()
+        between, second = Snapshot(self._holdings.view.places), self._changed_by_a_sample()
+        between.restore()
+        before.undo(change for change in before.changes() if pattern_of(change.path) in second)
+        self._holdings.note(by_fetching=False)
+        return first - second, second
 
     def _watch(self, trial: Trial) -> contextlib.AbstractContextManager[Callable[[], bool]]:
         return check.watch_control(
@@ -88,8 +93,7 @@ class WayBack:
             snapshot = shortcut or (kept.to_check_from(self._rng_jumps.known_from) if way is Way.SAVED else kept.start)
         if snapshot is not kept.start:
             self.load(_within_the_epoch(snapshot, kept))
-        is_unchecked = way is Way.UNCHECKED or not goal.batches
-        load = snapshot.samples > 0 or way is Way.LOADED_START or (is_unchecked and self._start_needs_load())
+        load = snapshot.samples > 0 or self._start_needs_load() != (way is Way.OTHER_START)
         self.reader = None
         try:
             self.reader = StreamReader(self._source, snapshot, load=load, version=goal.checksum_version)
@@ -102,7 +106,7 @@ class WayBack:
     def _start_needs_load(self) -> bool:
         """A state from before `__iter__` ran may be the end of the pass before, and would leave this epoch empty.
 
-        With nothing to check against, it is loaded unless the stream starts over by itself each time.
+        So it is loaded unless the stream starts over by itself each time.
         """
         start = self._snapshots.start
         if state_checksum(start.point.saved) in (0, state_checksum(self._dataset_state.save())):
@@ -149,13 +153,14 @@ class WayBack:
                 self._shortcut = reader.snapshot(random_state.save()) or self._shortcut
         return trial
 
-    @contextlib.contextmanager
-    def _only_transient_errors(self) -> Iterator[None]:
+    def _changed_by_a_sample(self) -> set[str]:
         try:
-            yield
+            with random_state.preserved():
+                next(iter(self._dataset_state.dataset), None)
         except Exception as error:
             if isinstance(error, Failure) or self._retrier.policy.is_retryable(error):
                 raise
+        return set(self._holdings.note(by_fetching=True))
 
 
 def _within_the_epoch(snapshot: StreamSnapshot, kept: Snapshots) -> Carried:

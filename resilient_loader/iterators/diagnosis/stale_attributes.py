@@ -56,4 +56,5 @@ def _differs(change: Change) -> bool:
     obj: Any = change.place.node.obj
     if type(change.place) is Array:
         return not (hasattr(obj, "is_shared") and obj.is_shared())
-    return checksum_of(change.old) != checksum_of(change.new) or (callable(change.new) and change.key is not None)
+    old, new = ((type(it), getattr(it, "__code__", None), checksum_of(it)) for it in (change.old, change.new))
+    return old != new

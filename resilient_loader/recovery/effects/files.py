@@ -57,6 +57,10 @@ class FileLog:
         self._add(status_row, EffectKind.CLOSED_FILE, path)
         status_row[DIRTIED] += METADATA_BYTES
 
+    def on_refusal(self, status_row: memoryview, path: str) -> None:
+        """The worker may die before it has sent its error."""
+        self._add(status_row, EffectKind.BROKEN_FILE, path)
+
     def on_program(self, status_row: memoryview) -> None:
         self.has_run_programs = True
         self._add(status_row, EffectKind.PROGRAM, "")

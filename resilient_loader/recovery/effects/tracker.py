@@ -182,6 +182,7 @@ class EffectTracker:
         error.__cause__ = cause
         if finding is Finding.LEFTOVER_USED and (file := abandoned.attach(error, name)):
             self._abandoned[name] = file.detail
+            self.files.on_refusal(self.row(), name)
         return error
 
     def _judge_inherited(self, is_due: Callable[[Writes], bool], *, has_finished: bool) -> None:
@@ -205,9 +206,8 @@ class EffectTracker:
         """The dataset is about to open a file for reading."""
         if not self._is_stream:  # That may read ahead, so its file need not be that of the sample which fails.
             self.opened.on_open(target, sys._getframe(1), self.stamp())
-        if self._abandoned and self._abandoned.get(path := os.path.abspath(os.fsdecode(target)), 0) == signature_of(
-            path
-        ):
+        path = os.path.abspath(os.fsdecode(target)) if self._abandoned else ""
+        if path in self._abandoned and self._abandoned[path] == signature_of(path):
             self._abandoned_and_read.append(path)
 
     def on_network(self, data: object = None) -> None:

@@ -40,9 +40,7 @@ class Activity(NamedTuple):
     stopped: bool = False
 
 
-def diagnose(
-    before: Activity, now: Activity, seconds: float, thread: int, awaited: Awaited, *, is_stream: bool
-) -> Condition:
+def diagnose(before: Activity, now: Activity, seconds: float, thread: int, awaited: Awaited) -> Condition:
     """The condition of `thread`, which its own process says is waiting for `awaited`."""
     unknown = ThreadFacts(Wait.UNKNOWN, 0.0)
     was, own = before.threads.get(thread, unknown), now.threads.get(thread, unknown)
@@ -67,15 +65,15 @@ def diagnose(
         or now.awaits_answer
         or own.wait in (Wait.PEER, Wait.PIPE, Wait.POLL)
         or (own.wait is Wait.LOCK and talked)  # Another thread may be receiving its samples.
-        or _another_listens(before, now, count_polls=is_stream)
+        or _another_listens(before, now)
     ):
         return Condition.AWAITS_PROGRAM
     return Condition.BLOCKED if own.wait is was.wait is Wait.LOCK else Condition.IDLE
 
 
-def _another_listens(before: Activity, now: Activity, *, count_polls: bool) -> bool:
-    """A thread may be receiving the samples for this one. An idle event loop polls too, so a poll proves less."""
-    listening = (Wait.PEER, Wait.PIPE, Wait.POLL) if count_polls else (Wait.PEER, Wait.PIPE)
+def _another_listens(before: Activity, now: Activity) -> bool:
+    """A thread may be receiving the samples for this one."""
+    listening = (Wait.PEER, Wait.PIPE, Wait.POLL)
     return any(
         facts.wait in listening and thread in before.threads and before.threads[thread].wait in listening
         for thread, facts in now.threads.items()

@@ -44,7 +44,6 @@ class HealthCheck:
             worker,
             patient=auto,
             sees_deadlocks=config.for_comparison,
-            is_stream=config.is_stream,
             boot_seconds=worker.boot_seconds,
         )
         self._requests = RequestTimer(limit) if auto else None

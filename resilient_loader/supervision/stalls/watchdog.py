@@ -72,11 +72,10 @@ class Watchdog:
         *,
         patient: bool,
         sees_deadlocks: bool = False,
-        is_stream: bool = False,
         boot_seconds: float = 0.0,
     ) -> None:
         self._limit, self._observer, self._boot_limit = limit, observer, max(limit, boot_seconds)
-        self._patient, self._sees_deadlocks, self._is_stream = patient, patient or sees_deadlocks, is_stream
+        self._patient, self._sees_deadlocks = patient, patient or sees_deadlocks
         self._thread_states: Sequence[ThreadState] = ()
         self.clocks: list[float] = []  # how long each thread has stood still
         self._next_alarm: list[float] = []  # in multiples of `limit`
@@ -141,7 +140,7 @@ class Watchdog:
         self._activity = now = observer.activity()
         if before is not None:
             thread, awaited = observer.thread_id(row), observer.awaited(row)
-            self._condition = diagnose(before, now, self._since_look, thread, awaited, is_stream=self._is_stream)
+            self._condition = diagnose(before, now, self._since_look, thread, awaited)
             if self._condition is Condition.WORKING:
                 self._since_work = 0.0
             if self._condition in (Condition.WORKING, Condition.AWAITS_RESPONSE):

@@ -115,7 +115,7 @@ def test_a_socket_in_step_is_left_alone(workers, error, tmp_path):
     with AnswerServer() as server:
         ask = asker(server)
         assert samples(lambda index: (ask(index), faults(index))[0], workers, on_event=events.append) == TENFOLD
-        assert (server.connections, [event.kind for event in events]) == (1, ["retry"])
+        assert (server.connections, [event.kind for event in events]) == (1 + workers, ["retry"])  # One has confirmed.
 
 
 # Helper programs.
@@ -209,9 +209,9 @@ def test_an_item_that_failed_work_has_taken_is_not_lost_in_silence(workers, faul
         samples(lambda index: (items.get(), faults(index))[0], workers)
 
 
-@pytest.mark.parametrize(("workers", "fault", "at"), [(0, reset, 5), (1, reset, 5), (1, kill, 4)])
-def test_a_fault_before_any_item_is_taken_is_recovered(workers, fault, at, items, tmp_path):
-    faults = Faults(tmp_path, {at: fault})
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_fault_before_any_item_is_taken_is_recovered(workers, items, tmp_path):
+    faults = Faults(tmp_path, {5: reset})
     for item in range(16):
         items.put(item)
     assert samples(lambda index: faults(index) or items.get(), workers) == list(range(16))
@@ -419,18 +419,18 @@ def read_all(path):
 class TestCachesWhoseEndIsNotSeen:
     def test_half_of_one_is_not_served(self, workers, fault, download, tmp_path):
         fill = cached(tmp_path, download, Faults(tmp_path, {5: fault}))
-        with pytest.raises(ResourceError, match=r"5\.bin was being written"):
+        with pytest.raises(ResourceError, match=r"5\.bin\S* was being written"):
             samples(lambda index: (fill(index), read_all(tmp_path / f"{index}.bin"))[1], workers)
 
-    def test_one_is_whole_once_its_sample_has_ended_or_read_it(self, workers, fault, download, tmp_path):
+    def test_one_is_whole_once_its_sample_has_ended(self, workers, fault, download, tmp_path):
         faults = Faults(tmp_path, {5: fault})
 
         def fetch(index):
-            if is_new := not (path := tmp_path / f"{index}.bin").exists():
+            if not (path := tmp_path / f"{index // 4}.bin").exists():
                 download(path, lambda: None)
-            return (b"ab" if is_new and index == 4 else read_all(path), faults(index))[0]
+            return read_all(path), faults(index)
 
-        assert samples(fetch, workers) == [b"ab"] * 16
+        assert samples(fetch, workers) == [(b"ab", None)] * 16
 
 
 @retry_or_restart

@@ -118,9 +118,8 @@ KINDS = [
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("at", [0, 13])
 @pytest.mark.parametrize(("loader", "fault"), RECOVERIES)
-def test_every_epoch_keeps_its_bits_through_a_fault(kind, loader, fault, at, tmp_path, caplog):
+def test_every_epoch_keeps_its_bits_through_a_fault(kind, loader, fault, at, tmp_path):
     check_passes(kind, loader, Faults(tmp_path, {at: fault}), batch_size=4)
-    assert "without a check" not in caplog.text
 
 
 @pytest.mark.parametrize("kind", KINDS)
