@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 _ABSENT = object()
+_PACKAGE = "resilient_loader."
 
 
 class Patch(NamedTuple):
@@ -56,9 +57,19 @@ class Patches:
 def _method(original: Callable[..., Any], hook: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(original)
     def method(*args: Any, **kwargs: Any) -> Any:
-        return hook(original, *args, **kwargs)
+        try:
+            return hook(original, *args, **kwargs)
+        except Exception as error:
+            _hide_frames(error)
+            raise
 
     return method
+
+
+def _hide_frames(error: BaseException) -> None:
+    """The user's traceback stays as it would be without the patch. Python 3.10 puts the frames back."""
+    while (entry := error.__traceback__) and entry.tb_frame.f_globals.get("__name__", "").startswith(_PACKAGE):
+        error.__traceback__ = entry.tb_next
 
 
 class _Function:
@@ -69,7 +80,11 @@ class _Function:
         self._original, self._hook = original, hook
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self._hook(self._original, *args, **kwargs)
+        try:
+            return self._hook(self._original, *args, **kwargs)
+        except Exception as error:
+            _hide_frames(error)
+            raise
 
     def __eq__(self, other: object) -> bool:
         return other is self or other is self._original

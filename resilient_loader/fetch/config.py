@@ -7,6 +7,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset
 
+from resilient_loader.compat import linux
 from resilient_loader.fetch.scanner import Scanner
 from resilient_loader.options import Options
 
@@ -26,6 +27,7 @@ class FetchConfig:
     batch_size: int | None
     drop_last: bool
     persistent: bool
+    shares_buffers: bool = False
     base_seed: int = 0
     pipe_seed: int | None = None
     for_checkpoints: bool = False  # a dataset's own state must then be exact after every batch
@@ -39,7 +41,7 @@ class FetchConfig:
     def of(cls, loader: DataLoader[Any], options: Options) -> FetchConfig:
         batched, is_stream = loader.batch_sampler is not None, isinstance(loader.dataset, IterableDataset)
         batching = batched, is_stream, loader.batch_size, loader.drop_last
-        return cls(options, loader.num_workers, *batching, loader.persistent_workers)
+        return cls(options, loader.num_workers, *batching, loader.persistent_workers, linux.AVAILABLE)
 
     @property
     def in_worker(self) -> bool:

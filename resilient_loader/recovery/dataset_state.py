@@ -172,7 +172,8 @@ class DatasetState:
         if state is not None:
             places = Places.of(ObjectGraph({"dataset": self.dataset}))
             before = Snapshot(places.only(place for place in places.all if not place.node.is_global))
-            with random_state.preserved():  # it may hold the global generators, which the loader restores by itself
+            # It may hold the global generators, which the loader restores by itself.
+            with random_state.preserved(), self.holdings.unnoted():
                 self._owner.load_state_dict(state)
             for change in before.changes():
                 if change.key is not None:
@@ -186,9 +187,10 @@ class DatasetState:
 
     def undo_loads(self) -> None:
         """Undo the assignments of `load_state_dict` that nothing has overwritten since."""
-        for change in self._assigned.values():
-            if change.place.value(change.key) is change.new:
-                change.undo()
+        with self.holdings.unnoted():
+            for change in self._assigned.values():
+                if change.place.value(change.key) is change.new:
+                    change.undo()
         self._assigned.clear()
 
 

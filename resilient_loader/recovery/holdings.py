@@ -135,6 +135,16 @@ class Holdings:
     def is_note_due(self) -> bool:
         return time.perf_counter() >= self._next_note
 
+    @contextlib.contextmanager
+    def unnoted(self) -> Iterator[None]:
+        """For the loader's own changes, which are neither fetching's nor the script's."""
+        self.note_within_batch()
+        try:
+            yield
+        finally:
+            view, now = self.view, Snapshot(self.view.places)
+            view.is_stale, view.baseline = view.is_stale or any(map(_attaches, view.baseline.changes(now))), now
+
     def note_within_batch(self) -> None:
         """So that the next snapshot covers what the samples have built. The next `note` returns these changes too."""
         self._noted = self.note(by_fetching=True)
@@ -211,6 +221,10 @@ class Holdings:
         self.note(by_fetching=True)
         if self.view.is_stale:
             self._walk_again()
+        with self.unnoted():
+            self._load(carried, takes, resets=resets)
+
+    def _load(self, carried: Carried, takes: Callable[[str], bool], *, resets: bool) -> None:
         view = self.view
         for path, frozen in sorted({**(self._values if resets else {}), **carried.values}.items()):
             is_unknown = frozen is ABSENT or (path in carried.changed and path not in carried.values)
@@ -224,7 +238,6 @@ class Holdings:
                 self._generators.setdefault(view.generator_paths[place], place.read())
                 with contextlib.suppress(Exception):  # It is of another kind now, which a check will show.
                     place.write(None, state)
-        self.note(by_fetching=False)
 
     def lacks_generators(self, carried: Carried) -> bool:
         """Whether some are yet to be built, on first use."""
@@ -251,11 +264,9 @@ class Holdings:
             self._set(now)
 
     def _set(self, numbers: Mapping[str, Any]) -> None:
-        if numbers:
-            self.note(by_fetching=True)
+        with self.unnoted():
             for path, number in numbers.items():
                 self.view.load_at(path, number)
-            self.note(by_fetching=False)
 
 
 class _View:

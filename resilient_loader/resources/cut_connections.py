@@ -64,7 +64,7 @@ class CutConnections:
     def explain(self, error: BaseException) -> ResourceError | None:
         """The error to raise instead, if a cut connection caused `error`. Ask only once retrying has not helped."""
         for link in causes(error) if self._descriptors else ():
-            frames = [frame for frame, _ in traceback.walk_tb(link.__traceback__)]
+            frames = _frames_of(link)
             if frames and (culprit := self._connection_at_fault(link, frames)):
                 inherited = f"{culprit} {_CAUSE}, and it does not reconnect ({describe(link)}). {_REMEDY}"
                 return ResourceError(self._reasons.get(culprit, inherited))
@@ -77,7 +77,7 @@ class CutConnections:
         worker was forked with.
         """
         for link in causes(error) if self._descriptors and not self._reasons else ():
-            frames = [frame for frame, _ in traceback.walk_tb(link.__traceback__)]
+            frames = _frames_of(link)
             client = _inherited_client(frames, inherited)
             if (frames and self._met_a_cut_socket(link, frames[-1])) or (client and _quotes_a_cut_socket(link)):
                 return f"This error may be because the connection of {client or 'a client'} {_CAUSE}. {_REMEDY}."
@@ -121,6 +121,12 @@ class CutConnections:
         ends = [node.obj for node in nearby.instances((socket.socket, io.FileIO))]
         nearby_fds = {-1 if getattr(end, "closed", False) else end.fileno() for end in ends}
         return "a connection" if nearby_fds <= self._descriptors else None
+
+
+def _frames_of(error: BaseException) -> list[FrameType]:
+    """Without those of the loader's patches."""
+    frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
+    return [frame for frame in frames if _package(frame.f_globals.get("__name__")) != "resilient_loader"]
 
 
 def _inherited_client(frames: list[FrameType], inherited: ObjectGraph) -> str | None:

@@ -89,7 +89,7 @@ class Worker:
         self._resources = ResourceManager(user_objects, lambda *advice: channel.send(Advice(*advice)), in_worker=True)
         self._dataset_state = DatasetState(self._dataset)
         self._unapplied: deque[ReleaseBuffers] = deque()  # read, perhaps by another thread
-        self._buffer_pool = BufferPool(channel.send_descriptor, self._releases) if linux.AVAILABLE else None
+        self._buffer_pool = BufferPool(channel.send_descriptor, self._releases) if config.shares_buffers else None
         self._collation = DirectCollation(self._buffer_pool)
         self._memory_limit = MemoryLimit(config.options.max_worker_memory)
         self.profiler = Profiler(in_worker=True)
@@ -240,9 +240,12 @@ class Worker:
             header[VERDICT] = Verdict.WAIT
             self._channel.send(result)
             while header[VERDICT] == Verdict.WAIT:
-                time.sleep(_VERDICT_POLL_SECONDS)
+                self._pause(_VERDICT_POLL_SECONDS)
         if header[VERDICT] == Verdict.TRUSTED:
             retrier.trusted.update(filter(None, result.doubt.signatures))
+
+    def _pause(self, seconds: float) -> None:
+        time.sleep(seconds)
 
     def _refuse_task(self, task: Task) -> TaskResult:
         """After a failed set-up, every batch raises its error. A stream raises it once, and then has ended."""

@@ -83,8 +83,9 @@ class StoppableWorker(Worker):
         elif self._in_task:
             raise KeyboardInterrupt
 
-    def _has_hung_up(self, seconds: float) -> bool:
-        return self._hang_up.wait(seconds) if hasattr(select, "poll") else super()._has_hung_up(seconds)
+    def _pause(self, seconds: float) -> None:
+        if self._hang_up.wait(seconds):
+            raise EOFError
 
     def _run_task(self, *args: Any) -> TaskResult:
         self._in_task, self._saw_ctrl_c = True, False

@@ -196,7 +196,7 @@ class KnowsItsCachesSize(Base):
         return self.cache[self.filled - 1].number
 
 
-@entry()
+@entry(IN_PLACE)
 class FillsAnArray(Base):
     def set_up(self):
         self.cache, self.filled = np.full(1000, -1), 0
@@ -235,7 +235,7 @@ class EditsABox(Base):
         return box.tolist()
 
 
-@entry()
+@entry(IN_PLACE)
 class EditsOneOfManyBoxes(EditsABox):
     count_of_boxes = 20_000
 
@@ -255,7 +255,7 @@ class TakesTheNext(Holder):
         return next(self.numbers)
 
 
-@entry()
+@entry(IN_PLACE, RESUME)
 class TakesFromAGenerator(Base):
     def set_up(self):
         self.numbers = (number for number in range(99))
@@ -264,7 +264,7 @@ class TakesFromAGenerator(Base):
         return next(self.numbers)
 
 
-@entry()
+@entry(IN_PLACE, RESUME)
 class FailsInsideAnIterator(Base):
     def set_up(self):
         self.downloads = map(self.download, range(99))
@@ -273,7 +273,7 @@ class FailsInsideAnIterator(Base):
         return next(self.downloads)
 
 
-@entry()
+@entry(IN_PLACE, RESUME)
 class Cycles(Base):
     def set_up(self):
         self.labels = itertools.cycle(range(5))
@@ -282,7 +282,7 @@ class Cycles(Base):
         return next(self.labels)
 
 
-@entry()
+@entry(IN_PLACE, RESUME)
 class CyclesBesideNoise(Cycles):
     def __getitem__(self, index):
         return super().__getitem__(index), noise()
@@ -339,7 +339,7 @@ class RotatesMirrors(Base):
         return self.download(index, next(self.mirrors)), torch.rand(1)
 
 
-@entry()
+@entry(IN_PLACE, RESUME)
 class RotatesMirrorsBesideNoise(RotatesMirrors):
     def __getitem__(self, index):
         return self.download(index, next(self.mirrors)), noise()
@@ -629,7 +629,7 @@ class ShufflesManyBehindAFlag(Base):
         return self.order[index] + torch.rand(())
 
 
-@entry()
+@entry(RESUME)
 class ShufflesEachPart(data.ConcatDataset):
     def __init__(self, faults=lambda key: None):
         parts = (ShufflesManyBehindAFlag(faults) for _ in range(3))
@@ -700,7 +700,7 @@ class ShufflesEachShard(Base):
         return self.rows[index % 8] + random.random()
 
 
-@entry()
+@entry(RESUME)
 class ShufflesEachLargeShard(Base):
     def set_up(self):
         self.orders = {}
@@ -711,7 +711,7 @@ class ShufflesEachLargeShard(Base):
         return int(self.orders[index // 8][index % 8])
 
 
-@entry()
+@entry(RESUME)
 class ReadsAcrossShards(Base):
     shard = -1
 

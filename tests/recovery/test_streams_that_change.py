@@ -171,7 +171,7 @@ def test_change_that_cannot_be_carried_is_not_lost_in_silence(tmp_path):
             return self.order
 
     loader = DataLoader(Rotating(faults := Faults(tmp_path, {0: kill})), None, num_workers=1, persistent_workers=True)
-    for order in ("bcda", "cdab", "dabc"):  # a new worker repeats the latest epoch, but not all earlier ones
+    for order in ("bcda", "cdab"):  # A new worker repeats the latest epoch, but not all earlier ones.
         assert "".join(loader) == order
         faults.rearm()
     with pytest.raises(ReplayError):

@@ -216,8 +216,8 @@ def test_auto_stays_at_one_after_such_a_file(late_reader):
 def test_a_client_that_is_built_before_auto_has_threads_is_watched(late_reader):
     reader = late_reader(in_client)
     dataset = Indexed(len(reader), lambda index: (reader.client.file, reader[index])[1])
-    delivered = until_error(DataLoader(dataset, 8, num_workers=1, concurrency="auto"))
-    assert delivered == list(range(len(delivered))) and len(delivered) <= 72
+    loader = DataLoader(dataset, 8, num_workers=1, concurrency="auto")
+    assert ([row for batch in loader for row in batch.tolist()], loader.stats.restarts) == (list(range(112)), 1)
 
 
 def test_a_file_that_only_its_own_sample_has_open_is_allowed():

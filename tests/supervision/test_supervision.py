@@ -201,7 +201,7 @@ def test_auto_spares_a_worker_that_cannot_be_killed_safely(kind, quick_auto, tmp
 
 def test_a_stall_without_workers_is_logged_with_its_stack(caplog):
     def the_slow_one(index):
-        return wait_for(lambda: loader.stats.stalls) if index == 7 else index
+        return wait_for(lambda: "index 7" in caplog.text) if index == 7 else index
 
     loader = DataLoader(Indexed(9, the_slow_one), 3, watchdog_timeout=0.3)
     assert len(list(loader)) == 3

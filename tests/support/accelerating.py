@@ -1,5 +1,6 @@
 """Jobs under Accelerate and Trainer that save at every step. torch's loader, unbroken, is the ground truth."""
 
+import io
 import random
 from pathlib import Path
 
@@ -72,13 +73,17 @@ class Tokens:
     """It notes what the main process reads."""
 
     def __init__(self):
-        self.read = []
+        self._log = io.StringIO()  # A list would be state that a resume has to carry.
+
+    @property
+    def read(self):
+        return self._log.getvalue().split()
 
     def __len__(self):
         return 24
 
     def __getitem__(self, index):
-        self.read.append(index)
+        print(index, file=self._log)
         return {"inputs": torch.rand(2) + index}
 
 

@@ -1,8 +1,6 @@
 """Hide from this process and its forks what gVisor does not report. Under gVisor itself this changes nothing."""
 
-import builtins
 import errno
-import io
 import os
 import re
 import resource
@@ -25,17 +23,14 @@ _EDITS = {
 
 
 def hide_facts(patch):
-    open_file, getsockopt, prlimit = builtins.open, socket.socket.getsockopt, resource.prlimit
+    read_proc, getsockopt, prlimit = linux.read_proc, socket.socket.getsockopt, resource.prlimit
     memory_full_info = psutil.Process.memory_full_info
 
-    def open_in_sandbox(path, *args, **kwargs):
-        if isinstance(path, str) and re.fullmatch("/proc/.*/(wchan|syscall|schedstat)", path):
-            raise FileNotFoundError(errno.ENOENT, path)
-        for name, edit in _EDITS.items():
-            if isinstance(path, str) and re.fullmatch(f"/proc/.*/{name}", path):
-                with open_file(path, "rb") as file:
-                    return io.BytesIO(edit(file.read()))
-        return open_file(path, *args, **kwargs)
+    def read_in_sandbox(path):
+        if re.fullmatch(".*/(wchan|syscall|schedstat)", path):
+            return b""
+        edits = (edit for name, edit in _EDITS.items() if re.fullmatch(f".*/{name}", path))
+        return next(edits, bytes)(read_proc(path))
 
     def blank_tcp_info(self, *args):
         value = getsockopt(self, *args)
@@ -46,7 +41,7 @@ def hide_facts(patch):
             raise PermissionError(errno.EPERM, "Operation not permitted")
         return prlimit(pid, limit, *value)
 
-    patch.setattr(builtins, "open", open_in_sandbox)
+    patch.setattr(linux, "read_proc", read_in_sandbox)
     patch.setattr(socket.socket, "getsockopt", blank_tcp_info)
     patch.setattr(resource, "prlimit", set_few_limits)
     patch.setattr(psutil.Process, "memory_full_info", lambda self: (m := memory_full_info(self))._replace(uss=m.rss))

@@ -134,7 +134,8 @@ class RecordingFetcher:
         noted = self._holdings.note(by_fetching=True)
         if first := tuple(pattern for pattern, is_first in noted.items() if is_first):
             first_use = record._replace(first_changed=first)
-            first_uses = (*(it for it in first_uses if not set(it.first_changed) <= set(first)), first_use)
+            rests = ((it, tuple(pattern for pattern in it.first_changed if pattern not in first)) for it in first_uses)
+            first_uses = (*(it._replace(first_changed=rest) for it, rest in rests if rest), first_use)
             last = first_use if last is record else last
             if len(first_uses) > _MAX_FIRST_USES:
                 first_uses = first_uses[:-1]

@@ -95,9 +95,9 @@ class MapTakeover:
         takeover = Takeover(check.ways_for_batches(state, self._config.options), state.noise, is_resume=True)
 
         def undo() -> None:
-            before.restore()
+            with self._holdings.unnoted():
+                before.restore()
             self._made_here.clear()
-            self._holdings.note(by_fetching=False)
 
         with random_state.preserved():
             mismatch = check.in_this_process(takeover, self._attempt, undo)
@@ -182,7 +182,11 @@ class MapTakeover:
                 pairs.append((self._fetch_again(record, takes), self._fetch_again(record, takes)))
         counters.update(*(second.changed for _, second in pairs))
         counters -= {pattern for pattern, how in known.items() if how & How.UNCARRIED or not how & How.REPEATEDLY}
-        final = fetch_last() if counters or len(pairs) > 1 else warm
+        final = warm
+        if counters or len(pairs) > 1:
+            with self._holdings.unnoted():  # A number that stands for data would pass with that of these fetches.
+                before.undo(before.changes())
+            final = fetch_last()
         keeps_draws = not all(first.draws.has_same_draws(second.draws) for first, second in pairs)
         has_state = self._state.saved or any(how & (How.REPEATEDLY | How.ALTERED) for how in known.values())
         is_stateless = not (has_state or keeps_draws) and not check.differences(cold.checksums, final.checksums) - set(
@@ -226,7 +230,6 @@ class MapTakeover:
         self._holdings.load(point.carried, takes)
         if point.saved is not None:
             self._dataset_state.load(point.saved)
-            self._holdings.note(by_fetching=False)
         if point.rng is not None:
             random_state.restore(point.rng)
 

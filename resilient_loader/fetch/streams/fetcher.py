@@ -67,7 +67,7 @@ class StreamFetcher:
         self._reader: StreamReader | None = None
         self._at_start: Snapshot | None = None  # the dataset as this epoch found it
         self._earlier: list[Change] = []  # what the script had changed before the work that is being done again
-        self._is_interrupted = is_interrupted
+        self._is_interrupted, self._is_noted = is_interrupted, False
         self._is_lost = is_interrupted or state.progress is not None  # It has to find its place.
         self._error: Exception | None = None  # the one that is being recovered from
         self._furthest_sample = self._furthest_in_replay = self._restarts = 0
@@ -110,7 +110,7 @@ class StreamFetcher:
             self._progress = self._progress._replace(ended=True)
             return None
         self._rng_at_fetch = random_state.save()
-        if self._config.for_checkpoints and not self._config.in_worker and self._holdings.is_note_due:
+        if self._config.for_checkpoints and not self._config.in_worker and self._is_noted:
             self._holdings.note(by_fetching=False)
         try:
             self._become_as_at_start()
@@ -158,7 +158,7 @@ class StreamFetcher:
     def _finish_inherited_epoch(self, state: WorkerState) -> None:
         """Leave the dataset as another process's last epoch did, since the next one may go on from there."""
         may_replay = state.epoch_start is not None and not self._config.may_lose_items
-        must_replay = state.latest or (may_replay and uncarried(state.carried, How.REPEATEDLY, How.ALTERED))
+        must_replay = bool(state.latest or (may_replay and uncarried(state.carried, How.REPEATEDLY, How.ALTERED)))
         if self._restarts_anew or not must_replay:
             must_replay = not self._with_retries(lambda: self._way_back.load(state.carried)) and may_replay
         if must_replay:
@@ -301,7 +301,7 @@ class StreamFetcher:
         self._reader = None
         self._reader, trial = self._way_back.follow(trial, self._progress)
         self._noise = tuple(sorted(trial.noise))
-        self._trial = self._trial and trial
+        self._trial = self._trial and self._trial._replace(noise=trial.noise)
         return self._reader
 
     def _read_on(self, trial: Trial) -> Outcome:
@@ -312,7 +312,9 @@ class StreamFetcher:
         self._holdings.adopt(self._carried)
         if self._progress.batches or not self._config.in_worker:
             random_state.restore(self._rng_at_fetch)
-        return reader.read_batch()
+        if not self._progress.batches and not reader.samples:
+            reader.refuse_a_lingering_load()
+        return self._read(reader)
 
     def _read_first_batch(self, trial: Trial) -> Outcome:
         """With no batch to go by, two trials must agree, if the failed one may have used something up."""
@@ -367,12 +369,15 @@ class StreamFetcher:
             progress = progress._replace(first_checksums=reader.checksums, signature=signature)
         self._progress = progress._replace(batches=reader.batches, checksums=reader.checksums, ended=outcome is None)
         is_due = outcome is not None and not reader.batches % self._config.snapshot_every and self._dataset_state.is_due
+        self._is_noted = True
         if is_due and not self._restarts_anew and (snapshot := reader.snapshot(now)):
             self._snapshots.add(snapshot)
             self._carried = snapshot.point.carried
         elif outcome is None or self._config.persistent or self._holdings.is_note_due:
             self._holdings.note(by_fetching=True)
             self._carried = self._holdings.save()
+        else:
+            self._is_noted = False
 
     def _report_inexact_recovery(self) -> None:
         how = "from its latest state_dict()" if self._snapshots.latest else "by reading as many samples again"

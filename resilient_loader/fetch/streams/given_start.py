@@ -15,6 +15,7 @@ def begin_at_given_state(state: WorkerState, dataset_state: DatasetState, config
     if state.progress is not None and state.progress.ended:
         if config.persistent or not config.in_worker:
             _load_after_end(state.saved, dataset_state)
+            dataset_state.holdings.note(by_fetching=False)
         return state
     # A start after one sample or more is always loaded. How many there really were is unknown.
     start = StreamSnapshot(0, 1, {}, Point(random_state.save(), state.saved))

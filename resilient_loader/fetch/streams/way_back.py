@@ -75,9 +75,9 @@ class WayBack:
         self._holdings.note(by_fetching=False)
         before, first = Snapshot(self._holdings.view.places), self._changed_by_a_sample()
         between, second = Snapshot(self._holdings.view.places), self._changed_by_a_sample()
-        between.restore()
-        before.undo(change for change in before.changes() if pattern_of(change.path) in second)
-        self._holdings.note(by_fetching=False)
+        with self._holdings.unnoted():
+            between.restore()
+            before.undo(change for change in before.changes() if pattern_of(change.path) in second)
         return first - second, second
 
     def _watch(self, trial: Trial) -> contextlib.AbstractContextManager[Callable[[], bool]]:
