@@ -13,7 +13,7 @@ import socket
 import struct
 import sys
 import tempfile
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 # These are imported at once, because a job that drops its privileges may be unable to read them later.
@@ -179,8 +179,16 @@ def marked_processes(marks: Collection[int]) -> Iterator[int]:
             yield pid
 
 
+def descriptors() -> Iterable[int]:
+    """Some of them may be closed."""
+    try:
+        return map(int, os.listdir("/proc/self/fd"))
+    except OSError:  # Listing them takes one, and none is left.
+        return range(max(os.sysconf("SC_OPEN_MAX"), 1024))
+
+
 def open_descriptors() -> Iterator[tuple[int, os.stat_result]]:
-    for fd in map(int, os.listdir("/proc/self/fd")):
+    for fd in descriptors():
         try:
             info = os.fstat(fd)
         except OSError:

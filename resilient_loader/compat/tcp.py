@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-import os
 import socket
 import struct
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from resilient_loader.compat.linux import borrowed_socket, peer_of
+from resilient_loader.compat.linux import borrowed_socket, descriptors, peer_of
 
 # Of struct tcp_info: unacked, last_data_sent, last_data_recv, last_ack_recv, bytes_acked and bytes_received.
 _INFO = struct.Struct("=24xI16xI4xII60xQQ")
@@ -23,7 +22,7 @@ class TcpFacts(NamedTuple):
 
 
 def connections() -> Iterator[int]:
-    return filter(is_connection, map(int, os.listdir("/proc/self/fd")))
+    return filter(is_connection, descriptors())
 
 
 def is_connection(fd: int) -> bool:

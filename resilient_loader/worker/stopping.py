@@ -29,6 +29,8 @@ class HangUp:
                 self._poll.register(end, select.POLLHUP)
 
     def wait(self, seconds: float) -> bool:
+        if self._poll is None:
+            time.sleep(seconds)
         return bool(self._poll and self._poll.poll(1000 * seconds))
 
 

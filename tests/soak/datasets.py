@@ -93,11 +93,13 @@ def draw_from_every_generator(index):
 class OwnGenerators:
     def __init__(self):
         self.generators = random.Random(1), np.random.default_rng(2), torch.Generator().manual_seed(3)
+        self.calls = 0
 
     def __call__(self, index):
         ours, numpys, torchs = self.generators
         own = torch.tensor([ours.gauss(0, 1), numpys.normal(), torch.rand((), generator=torchs)])
-        return own + draw_from_every_generator(index)
+        self.calls += 1
+        return self.calls + own + draw_from_every_generator(index)
 
 
 def draw_nothing(index):

@@ -2,6 +2,7 @@
 
 import os
 import socket
+import sqlite3
 
 from resilient_loader import per_worker
 from tests.support.peers import helper_program
@@ -118,6 +119,76 @@ class RenamingCache(Cache):
         os.replace(f"{path}.{os.getpid()}", path)
 
 
+class ShardNote(Hazard):
+    """Notes which shard it has, and only then loads it."""
+
+    shard = None
+
+    def read(self, index):
+        if self.shard != index // 4:
+            self.shard, self.rows = index // 4, []
+            for row in range(4 * self.shard, 4 * self.shard + 4):
+                self.traps.spring("in mid-question", row)
+                self.rows.append(self.truth(row))
+        return self.rows[index % 4]
+
+
+class HalfFilledCache(Hazard):
+    """Makes a cache's entry, and then fills it."""
+
+    def __init__(self, traps, address):
+        super().__init__(traps, address)
+        self.entries = {}
+
+    def read(self, index):
+        if index not in self.entries:
+            self.entries[index] = parts = [self.truth(index)[:4]]
+            self.traps.spring("in mid-question", index)
+            parts.append(self.truth(index)[4:])
+        return b"".join(self.entries[index])
+
+
+class EditedRecords(Hazard):
+    """Edits a record where it lies, and takes that back at the end."""
+
+    name_in_error = "hazard.records"  # Without workers, there may be too many of them to be put back.
+
+    def __init__(self, traps, address):
+        super().__init__(traps, address)
+        self.records = [{"number": index} for index in range(300)]
+
+    def read(self, index):
+        record = self.records[index]
+        record["number"] *= 10
+        self.traps.spring("in mid-question", index)
+        body, record["number"] = b"%08d" % record["number"], index
+        return body
+
+
+class SqliteCache(Hazard):
+    """Commits a sample's rows once they are all there."""
+
+    name_in_error = "going on could give wrong data"  # A C library's file has no name to give.
+    database = None
+
+    def read(self, index):
+        if self.database is None:
+            self.database = sqlite3.connect(os.path.join(self.traps.folder, f"{os.getpid()}.db"))
+            self.database.execute("pragma synchronous = off")
+            self.database.execute("create table if not exists parts (key, part)")
+        query = "select part from parts where key = ?", (index,)
+        if not self.database.execute(*query).fetchone():
+            self.database.execute("insert into parts values (?, ?)", (index, self.truth(index)[:4]))
+            self.traps.spring("in mid-write", index)
+            self.database.execute("insert into parts values (?, ?)", (index, self.truth(index)[4:]))
+            self.database.commit()
+        return b"".join(part for (part,) in self.database.execute(*query))
+
+    def close(self):
+        if self.database is not None:
+            self.database.close()
+
+
 HAZARDS = {
     "own socket": OwnSocket,
     "per_worker socket": PerWorkerSocket,
@@ -125,4 +196,8 @@ HAZARDS = {
     "inherited helper": InheritedHelper,
     "cache": Cache,
     "renaming cache": RenamingCache,
+    "shard note": ShardNote,
+    "half-filled entry": HalfFilledCache,
+    "edited records": EditedRecords,
+    "sqlite cache": SqliteCache,
 }

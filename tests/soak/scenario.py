@@ -28,7 +28,7 @@ class Scenario:
     outage: float = 0.0
     hazard: str | None = None
     late_answers: dict = field(default_factory=dict, repr=False)  # index: the bytes of its answer that come in time
-    own_state: bool = False  # The dataset holds generators of its own, and a stream counts its epochs.
+    own_state: bool = False  # The dataset holds generators and a counter of its own, and a stream counts its epochs.
     preemptions: frozenset = frozenset()  # (epoch, step): a new loader and dataset go on from a checkpoint
 
 
@@ -80,7 +80,7 @@ def draw(seed):
     thickness = 0.06 if context == "spawn" else dice.choice([0.5, 1, 1.5])  # a new interpreter costs seconds
     scenario = _vary(dice, scenario) if context == "fork" else scenario
     if source != "memory":
-        replayed = length // max(scenario.torch_args["num_workers"], 1) if kind == "stream" else 1
+        replayed = length // max(scenario.torch_args["num_workers"], 1) if kind != "map" else 1
         scenario = replace(scenario, proxy_rates=_draw_rates(dice, source, replayed))
     if scenario.our_args["concurrency"] > 1:
         scenario.our_args.update(concurrency=dice.choice([3, "auto"]), hedge=dice.random() < 0.6)
@@ -94,7 +94,7 @@ def draw(seed):
 def _vary(dice, scenario):
     """Some rounds have no workers, the default watchdog, a dataset's own state, a hazard, or checkpoints."""
     torch_args, our_args = dict(scenario.torch_args), dict(scenario.our_args)
-    hazard = dice.choice(list(HAZARDS)) if scenario.source == "memory" and dice.random() < 0.6 else None
+    hazard = dice.choice(list(HAZARDS)) if scenario.source == "memory" and dice.random() < 0.75 else None
     if hazard:
         our_args.update(concurrency=1, on_error="raise")
     if hazard == "inherited helper":  # Two workers would read each other's answers with no fault at all.
@@ -130,7 +130,7 @@ def draw_outage(seed, seconds):
 
 
 def _draw_rates(dice, source, replayed):
-    """A stream without state_dict goes on only after `replayed` downloads in a row have succeeded."""
+    """A short stream goes on only after `replayed` downloads in a row have succeeded."""
     rates = {"reset": 0.04, "cut": 0.04, "delay": 0.01, "stall": 0.004}
     if source == "https":  # no client can notice a garbled plain body
         rates["garble"] = 0.03

@@ -53,10 +53,15 @@ class Leftovers:
         """Returns the bytes that have gone into it, if it has not been closed."""
         if kind is EffectKind.RENAMED_FILE or (signature := signature_of(path)) is None:
             return 0
-        info, was_empty = os.stat(path), size_at_open == "0"
-        is_folder = stat.S_ISDIR(info.st_mode)
+        try:
+            is_folder = stat.S_ISDIR((info := os.stat(path)).st_mode)
+            if is_folder and os.listdir(path):
+                return 0
+        except OSError:  # It has just been removed, or no descriptor is left.
+            return 0
+        was_empty = size_at_open == "0"
         is_newer = info.st_ctime_ns > self.writes.ended_at  # Another try has written it since.
-        if is_newer or (is_folder and os.listdir(path)) or (size_at_open == IN_PLACE and not self._has_changed(info)):
+        if is_newer or (size_at_open == IN_PLACE and not self._has_changed(info)):
             return 0
         self._files[path] = _Leftover(signature, kind is EffectKind.CLOSED_FILE or not (was_empty and info.st_size))
         self._open += [path] if kind is EffectKind.OPEN_FILE else []
