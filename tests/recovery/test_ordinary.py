@@ -1,0 +1,139 @@
+"""The datasets that most people write recover with no error, from a real server's faults."""
+
+import logging
+import os
+import random
+import sqlite3
+import tempfile
+import urllib.request
+
+import numpy as np
+import pytest
+import requests
+from torch.utils import data
+
+from resilient_loader import DataLoader
+from resilient_loader.errors import ResourceError
+from tests.support.faults import Faults, Indexed, kill, reset, run, seed_all
+from tests.support.store import payload
+
+RECOVERIES = [(0, reset), (2, reset), (2, kill)]
+
+
+class Client:
+    """A user's own wrapper, which keeps books."""
+
+    def __init__(self, url):
+        self.url, self.session, self.requests = url, requests.Session(), 0
+
+    def get(self, index, faults):
+        self.requests += 1
+        body = self.session.get(f"{self.url}/data/{index}").content
+        return faults(index) or body
+
+
+class Usual:
+    """A lazy client, a cache in memory, one on disk that workers share, two logs, and noise with and without a seed."""
+
+    client = None
+
+    def __init__(self, url, folder, faults):
+        self.url, self.folder, self.faults, self.memory = url, folder, faults, {}
+        self.log = open(folder / "log", "a", buffering=1)  # noqa: SIM115
+        self.logger = logging.Logger("job")
+        self.logger.addHandler(logging.FileHandler(folder / "job.log"))
+
+    def __len__(self):
+        return 48
+
+    def __getitem__(self, index):
+        self.client = self.client or Client(self.url)
+        print("reading", index, file=self.log)
+        if not (path := self.folder / f"{index // 2}.bin").exists():
+            with tempfile.NamedTemporaryFile(dir=self.folder, delete=False) as part:
+                part.write(b"header")
+                part.flush()
+                self.logger.warning("downloading %d", index)
+                part.write(self.client.get(index // 2, self.faults))
+            os.replace(part.name, path)
+        self.memory[index] = np.fromfile(path, np.uint8)
+        return int(self.memory[index].sum()), random.random(), np.random.default_rng().random()
+
+
+@pytest.mark.parametrize(("workers", "fault"), RECOVERIES)
+@pytest.mark.parametrize("hook", [None, lambda dataset: setattr(dataset, "client", Client(dataset.url))])
+def test_the_usual_dataset(workers, fault, hook, store, tmp_path):
+    def epoch(cls, folder, faults, **options):
+        folder.mkdir()
+        seed_all(0)
+        loader = cls(Usual(store.url(), folder, faults), 4, shuffle=True, num_workers=workers, **options)
+        return [(sums.tolist(), draws.tolist()) for sums, draws, _ in loader]
+
+    faults = Faults(tmp_path, dict.fromkeys(range(0, 24, 3), fault))
+    ours = epoch(DataLoader, tmp_path / "ours", faults, backoff=0, reinit_fn=hook)
+    assert ours == epoch(data.DataLoader, tmp_path / "torch", Faults())
+    assert faults.struck() == 8
+
+
+def test_frequent_faults_of_one_kind_stop_costing_workers(store, tmp_path):
+    def fetch(index):
+        with urllib.request.urlopen(store.object_url(str(index))) as response:
+            return faults(index) or response.read()
+
+    def note_start(worker):
+        tempfile.mkdtemp(prefix="worker", dir=tmp_path)
+
+    faults = Faults(tmp_path, dict.fromkeys(range(5, 60, 4), reset))
+    loader = DataLoader(Indexed(60, fetch), None, num_workers=1, worker_init_fn=note_start, backoff=0)
+    assert list(loader) == list(map(payload, range(60)))
+    assert (len(list(tmp_path.glob("worker*"))), loader.stats.retries, loader.stats.restarts) == (3, 14, 0)
+
+
+def test_a_lone_worker_reads_on_in_an_inherited_file_as_on_torch(tmp_path):
+    def epochs(cls):
+        with open(tmp_path / "tokens", "rb", buffering=0) as file:
+            return run(cls(Indexed(4, lambda index: file.read(1)), 2, num_workers=1), epochs=3)
+
+    (tmp_path / "tokens").write_bytes(bytes(range(100)))
+    assert epochs(DataLoader) == epochs(data.DataLoader)
+
+
+class InSqlite(Indexed):
+    """It commits only once all is there."""
+
+    database = None
+
+    def __init__(self, path, faults):
+        self.length, self.path, self.faults = 8, path, faults
+
+    def __getitem__(self, index):
+        if self.database is None:
+            self.database = sqlite3.connect(self.path)
+            self.database.execute("create table if not exists parts (key, part)")
+        query = "select part from parts where key = ?", (index,)
+        if not self.database.execute(*query).fetchone():
+            self.database.execute("insert into parts values (?, 1)", (index,))
+            self.faults(index)
+            self.database.execute("insert into parts values (?, 2)", (index,))
+            self.database.commit()
+        return self.database.execute(*query).fetchall()
+
+
+@pytest.mark.parametrize("fault", [reset, kill])
+def test_an_open_transaction_ends_with_its_worker(fault, tmp_path):
+    dataset = InSqlite(tmp_path / "cache.db", Faults(tmp_path, {5: fault}))
+    assert list(DataLoader(dataset, None, num_workers=1)) == [[[1], [2]]] * 8
+
+
+@pytest.mark.parametrize(("workers", "fault"), [(0, reset), (1, reset), (1, kill)])
+def test_half_a_file_from_os_system_is_not_served(workers, fault, tmp_path):
+    def fetch(index):
+        if not os.path.exists(path := tmp_path / f"{index}.txt"):
+            os.system(f"echo first > {path}")
+            faults(index)
+            os.system(f"echo second >> {path}")
+        return np.fromfile(path, np.uint8).size
+
+    faults = Faults(tmp_path, {5: fault})
+    with pytest.raises(ResourceError, match="going on could give wrong data"):
+        list(DataLoader(Indexed(8, fetch), None, num_workers=workers))
