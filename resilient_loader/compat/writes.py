@@ -9,6 +9,7 @@ import stat
 import struct
 import sys
 import time
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from resilient_loader.compat import linux
@@ -49,17 +50,14 @@ def reads_so_far() -> int:
     return int(fields[5]) if fields else 0
 
 
-def files_open_for_writing() -> tuple[list[os.stat_result], list[os.stat_result]]:
-    """This process's logs, which it only adds to, and the files that it both reads and writes, as a database does."""
-    logs, updated = [], []
+def files_open_for_writing() -> Iterator[tuple[str, os.stat_result, bool]]:
+    """Those of this process, each with its path, and with whether it is a log: one that is only added to."""
     for fd, info in linux.open_descriptors() if linux.AVAILABLE else ():
         with contextlib.suppress(OSError):  # Another thread has closed it.
             flags = fcntl.fcntl(fd, fcntl.F_GETFL) if stat.S_ISREG(info.st_mode) else os.O_RDONLY
-            if flags & (os.O_WRONLY | os.O_APPEND) or (flags & os.O_RDWR and fd <= 2):
-                logs.append(info)
-            elif flags & os.O_RDWR and info.st_nlink:
-                updated.append(info)
-    return logs, updated
+            if flags & os.O_ACCMODE != os.O_RDONLY:
+                is_log = fd <= 2 or not info.st_nlink or flags & (os.O_WRONLY | os.O_APPEND)
+                yield os.readlink(f"/proc/self/fd/{fd}"), info, bool(is_log)
 
 
 class ReadWatch:

@@ -109,7 +109,8 @@ def ways_for_stream(state: WorkerState, options: Options) -> list[Way]:
         return [Way.UNCHECKED]
     start, latest = state.epoch_start, state.latest
     if start is None or start.point.saved is None:
-        return [Way.SAVED, Way.START] if state.previous else [Way.START]
+        fewer = [Way.FEWER_VALUES] if start and uncarried(start.point.carried, How.REPEATEDLY, How.ALTERED) else []
+        return [Way.SAVED, Way.START, *fewer] if state.previous else [Way.START, *fewer]
     from_start = [Way.START] if start.samples else [Way.START, Way.OTHER_START]
     if latest is None or state.previous is None:
         return from_start

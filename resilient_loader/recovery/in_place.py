@@ -17,7 +17,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 from resilient_loader import random_state
 from resilient_loader.checksum import Checksums, checksum_of
 from resilient_loader.recovery import ladder, out_of_reach
-from resilient_loader.recovery.effects.leftovers import Leftovers
+from resilient_loader.recovery.effects.leftovers import Leftovers, paths_in_frames, without_bytecode
 from resilient_loader.recovery.effects.second_try import SecondTry
 from resilient_loader.recovery.effects.tracker import EffectTracker, NeedsNewWorker
 from resilient_loader.recovery.holdings import Holdings
@@ -94,8 +94,8 @@ class Redo(Generic[T]):
             self._changes = before.changes(self._after)
         if self._around.verifies:
             left = self._effects.files.so_far(self._row)
-            has_written_bytecode = before is not None and len(sys.modules) > before.modules
-            self.leftovers.append(Leftovers(left.by_name_alone() if has_written_bytecode else left))
+            left = without_bytecode(left, imported=before.modules if before else len(sys.modules))
+            self.leftovers.append(Leftovers(left, paths_in_frames(error)))
             self._has_used_network |= self._effects.has_used_network() and not left.files
             self._readers = out_of_reach.readers_at_fault(self._around.holdings.walk, error)
         return self
@@ -165,20 +165,21 @@ class Redo(Generic[T]):
         """One watched try. The files that earlier ones have left are judged by it."""
         self._effects.files.forget(self._row)
         self._effects.files.mark(self._row)
+        written = self._effects.files.unnamed_bytes()
         try:
             with self._effects.watch(self.leftovers) as tried:
                 result = work()
         except Failure:
             raise
         except Exception as error:
-            self._judge_files(has_finished=False)
+            self._judge_files(None)
             self.note_failure(error)
             if may_go_plain and self._before and self._around.verifies and self._around.is_retryable(error):
                 is_self_made = may_count_failures(error, tried, self._before, self._changes)
                 if is_self_made and not self._effects.channels.channels:
                     self._plain = PlainRetry(self._before, self._changes, tried)
             raise
-        self._judge_files(has_finished=True)
+        self._judge_files(self._effects.files.unnamed_bytes() - written)
         return result, tried
 
     def _attempt_plainly(self, work: Callable[[], T], plain: PlainRetry) -> T:
@@ -199,10 +200,10 @@ class Redo(Generic[T]):
         self.note_failure(error)
         raise error
 
-    def _judge_files(self, *, has_finished: bool) -> None:
-        second = self._effects.files.so_far(self._row) if has_finished and self.leftovers else None
-        verdicts = [each.verdict(second) for each in self.leftovers]
-        self.leftovers = [] if has_finished else [Leftovers(each.writes) for each in self.leftovers if each]
+    def _judge_files(self, written: int | None) -> None:
+        """`written` is None if the try has failed."""
+        verdicts = [each.verdict(written) for each in self.leftovers]
+        self.leftovers = [each.once_more() for each in self.leftovers if each and written is None]
         if verdict := next(filter(None, verdicts), None):
             self._act_on(*verdict)
 

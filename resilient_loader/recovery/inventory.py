@@ -178,6 +178,10 @@ class _Finder:
         is_client = issubclass(type(obj), (io.IOBase, *_OF_A_CLIENT)) or node.adapter is not None
         if not (is_dataset or is_client):
             is_client = any(issubclass(type(member), _OF_A_CLIENT) for member in list(members.values()))
+        if not (is_dataset or is_client) and layout.container is None and _is_native(type(obj)):
+            self._closed.add(node)
+            self.opaque += [] if callable(obj) else [node]
+            return []
         if is_client and not issubclass(type(obj), threading.local):  # Its books must agree with another party's.
             self._closed.add(node)
             self.opaque.append(node)

@@ -9,6 +9,7 @@ from __future__ import annotations
 import functools
 import sys
 from collections.abc import Collection, Iterator
+from importlib.machinery import EXTENSION_SUFFIXES
 from types import CodeType, FunctionType, MemberDescriptorType, ModuleType
 from typing import Any
 
@@ -31,6 +32,17 @@ Namespace = dict[str, Any]
 def is_followed(module: object) -> bool:
     """Whether to follow the code of the module with this name. Cython's metaclasses have a descriptor for a name."""
     return module is None or (isinstance(module, str) and package_of(module) not in _NOT_FOLLOWED)
+
+
+def native_packages() -> frozenset[str]:
+    """Those with compiled code. Their globals say how far that code has been set up, and must stay in step with it."""
+    return _native_among(len(sys.modules))
+
+
+@functools.lru_cache(maxsize=1)
+def _native_among(count: int) -> frozenset[str]:
+    loaded = [(name, attributes_of(module).get("__file__")) for name, module in list(sys.modules.items())]
+    return frozenset(package_of(name) for name, file in loaded if str(file).endswith(tuple(EXTENSION_SUFFIXES)))
 
 
 @functools.lru_cache(maxsize=8192)

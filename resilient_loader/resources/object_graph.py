@@ -43,6 +43,7 @@ from resilient_loader.resources.named_code import (
     may_be_called,
     methods_of,
     names_in,
+    native_packages,
 )
 from resilient_loader.resources.survey import survey
 
@@ -155,7 +156,7 @@ class ObjectGraph:
         self._wanted: tuple[type, ...] = ()  # No chunk with one of these is put aside.
         self._visited_classes: set[int] = set()
         self._visits_left, self._code_visits = _MAX_VISITS, Counter[str]()
-        self._own_packages, self._foreign_visits = {"__main__", "__mp_main__"}, Counter[str]()
+        self.own_packages, self._foreign_visits = {"__main__", "__mp_main__"}, Counter[str]()
         self._has_cut_a_list = False
         self._enqueue(None, [(name, obj, None, None) for name, obj in roots.items()])
         for root in self._queue:
@@ -252,8 +253,8 @@ class ObjectGraph:
     def _visit(self, node: Node) -> None:
         obj, cls = node.obj, type(node.obj)
         if not node.package:
-            self._own_packages.add(package_of(obj.__module__ if cls is FunctionType else cls.__module__))
-        elif node.package not in self._own_packages:
+            self.own_packages.add(package_of(obj.__module__ if cls is FunctionType else cls.__module__))
+        elif node.package not in self.own_packages:
             self._foreign_visits[node.package] += 1
             if self._foreign_visits[node.package] > _MAX_FOREIGN_VISITS:
                 return
@@ -329,7 +330,10 @@ class ObjectGraph:
         return bool(uncalled)
 
     def _add_globals(self, node: Node, found: Iterable[tuple[Namespace, str]], *, with_code: bool = True) -> None:
+        native = native_packages()
         for namespace, name in found:
+            if (package := package_of(namespace.get("__name__"))) not in self.own_packages and package in native:
+                continue
             is_code = issubclass(type(value := namespace.get(name)), FunctionType | ModuleType | type)
             if not is_code:
                 self.namespaces.setdefault(id(namespace), (namespace, {}))[1][name] = None

@@ -21,9 +21,9 @@ import torch
 
 from resilient_loader.checksum import checksum_of
 from resilient_loader.resources.adapters import loaded_adapters
-from resilient_loader.resources.edges import COLLECTIONS, attributes_of, layout_of
+from resilient_loader.resources.edges import COLLECTIONS, attributes_of, layout_of, package_of
 from resilient_loader.resources.environment import Environment
-from resilient_loader.resources.named_code import is_followed
+from resilient_loader.resources.named_code import is_followed, native_packages
 from resilient_loader.resources.object_graph import ObjectGraph
 from resilient_loader.torch_modes import TorchModes
 
@@ -51,8 +51,7 @@ class ProcessSettings:
 
     @classmethod
     def capture(cls, graph: ObjectGraph, modes: TorchModes, environment: Environment) -> ProcessSettings:
-        modules = [module for module in _modules_in(graph) if not _has_a_registry(module)]
-        plain = dict(entry for module in modules for entry in _settings_in(module, (module.__name__,)))
+        plain = dict(entry for module in _modules_in(graph) for entry in _settings_in(module, (module.__name__,)))
         authkey = bytes(multiprocessing.current_process().authkey)
         return cls(modes, environment, list(sys.argv), authkey, {**dict(_library_switches()), **plain})
 
@@ -109,8 +108,9 @@ def _modules_in(graph: ObjectGraph) -> list[ModuleType]:
     """Those whose code or globals the graph has, apart from `__main__`, which is sent by value."""
     names = {node.obj.__module__ for node in graph.nodes if issubclass(type(node.obj), FunctionType | type)}
     names |= {owner.get("__name__") for owner, _ in graph.namespaces.values() if type(owner) is dict}
-    modules = (sys.modules.get(name) for name in sorted(it for it in names - {"__main__", None} if is_followed(it)))
-    return [module for module in modules if type(module) is ModuleType]
+    left_out = native_packages() - graph.own_packages
+    kept = sorted(it for it in names - {"__main__", None} if is_followed(it) and package_of(it) not in left_out)
+    return [it for it in map(sys.modules.get, kept) if type(it) is ModuleType and not _has_a_registry(it)]
 
 
 def _has_a_registry(module: ModuleType) -> bool:
@@ -127,7 +127,7 @@ def _has_a_registry(module: ModuleType) -> bool:
 
 def globals_in(graph: ObjectGraph) -> list[GlobalName]:
     """The values in modules and classes that a graph reaches, which no pickle of it has."""
-    modules = {module.__name__ for module in _modules_in(graph) if not _has_a_registry(module)}
+    modules = {module.__name__ for module in _modules_in(graph)}
     found: list[GlobalName] = []
     for owner, names in graph.namespaces.values():
         path = (

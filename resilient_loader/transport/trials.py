@@ -20,6 +20,7 @@ class Way(enum.Enum):
     SAVED = enum.auto()  # Load a state from some thousand samples back, and read on from there.
     START = enum.auto()  # Read the epoch again.
     OTHER_START = enum.auto()  # Likewise, with the other choice of whether to load the state from before the epoch.
+    FEWER_VALUES = enum.auto()  # Like START, without the numbers that stand beside a container which is not carried.
     # Either.
     UNCHECKED = enum.auto()  # Load the latest state.
 

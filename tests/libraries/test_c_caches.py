@@ -145,6 +145,8 @@ class Renames(Cached):
 
 
 class FailsOnceItIsWhole(Cached):
+    """Nothing shows that it is."""
+
     def fill(self, path, index):
         self.write(path, [index, 1, 2, 3])
         self.strike(index)
@@ -169,7 +171,13 @@ class CleansUp(Cached):
 
 @pytest.mark.parametrize(
     ("dataset", "suffix", "workers"),
-    [*((Cached, suffix, 0) for suffix in FORMATS), (Cached, "h5", 2), (ReturnsEarly, "h5", 0), (TriesToRead, "h5", 0)],
+    [
+        *((Cached, suffix, 0) for suffix in FORMATS),
+        (Cached, "h5", 2),
+        (ReturnsEarly, "h5", 0),
+        (TriesToRead, "h5", 0),
+        (FailsOnceItIsWhole, "h5", 0),
+    ],
 )
 def test_half_a_file_is_named_and_not_served(dataset, suffix, workers, tmp_path):
     loader = DataLoader(dataset(tmp_path, suffix, fails_at=2), batch_size=None, num_workers=workers, backoff=0)
@@ -178,7 +186,7 @@ def test_half_a_file_is_named_and_not_served(dataset, suffix, workers, tmp_path)
 
 
 @pytest.mark.parametrize("suffix", ["h5", "db"])
-@pytest.mark.parametrize("dataset", [Renames, FailsOnceItIsWhole, IsOvertakenByAnotherWorker, CleansUp])
+@pytest.mark.parametrize("dataset", [Renames, IsOvertakenByAnotherWorker, CleansUp])
 def test_a_cache_with_only_whole_files_gives_torchs_samples(dataset, suffix, tmp_path):
     expected = list(data.DataLoader(dataset(tmp_path / "control", suffix), batch_size=None))
     assert list(DataLoader(dataset(tmp_path, suffix, fails_at=2), batch_size=None, backoff=0)) == expected

@@ -52,7 +52,7 @@ def test_a_skipped_sample_may_not_leave_half_a_file_for_the_next_epoch(tmp_path)
                 file.create_dataset("x", (), "i4")[()] = 6 // (index - 1)
         return index
 
-    with pytest.raises(ResourceError, match=r"1\.h5 was being written"):
+    with pytest.raises(ResourceError, match="going on could give wrong data"):
         list(DataLoader(Indexed(4, read), batch_size=4, on_error="skip"))
 
 

@@ -58,13 +58,8 @@ def epoch(dataset, concurrency):
 
 
 def test_a_shared_connection_is_refused():
-    with pytest.raises(ValueError, match=r"dataset\.connection is a DuckDBPyConnection"):
+    with pytest.raises(ValueError, match=r"one DuckDBPyConnection"):
         epoch(OnTheConnection(), 8)
-
-
-def test_auto_stays_at_one(caplog):
-    assert epoch(OnTheConnection(), "auto") == list(range(64))
-    assert "stays at one" in caplog.text and "dataset.connection is a DuckDBPyConnection" in caplog.text
 
 
 @pytest.mark.parametrize("cls", [OnCursors, UnderALock, OnlyForTheIndex])

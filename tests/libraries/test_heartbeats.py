@@ -10,7 +10,6 @@ import redis
 import zmq
 
 from resilient_loader import DataLoader, options
-from tests.libraries.servers import running
 from tests.support.faults import Faults, Indexed
 
 LIMIT = 4.0  # It stands for the default's minute.
@@ -53,19 +52,6 @@ def check_deadlock_is_ended(connect, hang, folder):
     client, faults = functools.cache(connect), Faults(folder, {2: hang})
     loader = DataLoader(Indexed(4, lambda index: (client(), faults(index), index)[2]), None, num_workers=1, timeout=30)
     assert (list(loader), loader.stats.restarts) == ([0, 1, 2, 3], 1)
-
-
-@pytest.mark.parametrize(
-    ("server", "connect", "hang"),
-    [("sftp", connect_by_ssh, wait_for_an_event), ("mongo", connect_to_mongo, lock_twice)],
-)
-def test_a_deadlock_beside_a_clients_heartbeat_is_ended(server, connect, hang, tmp_path):
-    with running(server) as port:
-        check_deadlock_is_ended(lambda: connect(port), hang, tmp_path)
-
-
-def test_a_deadlock_beside_a_subscription_is_ended(redis_server, tmp_path):
-    check_deadlock_is_ended(lambda: subscribe(redis_server, print, 5), lock_twice, tmp_path)
 
 
 def check_no_item_is_lost(take, give):

@@ -60,7 +60,7 @@ class StreamFetcher:
         is_interrupted: bool,
     ) -> None:
         self._source, self._config, self._serialize, self._trial = source, config, serialize, trial
-        self._dataset_state, self._retrier = source.dataset_state, source.retrier
+        self._dataset_state, self._retrier, self._options = source.dataset_state, source.retrier, config.options
         self._holdings, self._restarts_anew = source.dataset_state.holdings, config.options.stream_recovery == "restart"
         self._inherited = state if state.progress else None  # until this process has caught up
         self._progress, self._carried, self._noise = state.progress or StreamProgress(-1), state.carried, state.noise
@@ -291,7 +291,7 @@ class StreamFetcher:
             return attempt(self._trial)
         assert self._at_start is not None
         state, results = self.state(), list[T]()
-        takeover = Takeover(check.ways_for_stream(state, self._config.options), self._noise)
+        takeover = Takeover(check.ways_for_stream(state, self._options), self._noise)
         mismatch = check.in_this_process(takeover, lambda trial: results.append(attempt(trial)), self._at_start.restore)
         if mismatch is not None:
             raise Fatal(check.refusal(state, mismatch, is_stream=True, cause=self._error))
@@ -327,6 +327,8 @@ class StreamFetcher:
                 random_state.restore(self._rng_at_fetch)
             reader.refuse_a_lingering_load()
             outcome = self._read(reader)
+        if isinstance(outcome, Exception) and trial.way is not check.ways_for_stream(self.state(), self._options)[-1]:
+            raise Mismatched(Mismatch())
         if not is_repeatable():
             if outcome is None and not is_thrown_away:
                 raise Mismatched(Mismatch(is_unrepeatable=True))
@@ -356,7 +358,7 @@ class StreamFetcher:
     def _record(self, outcome: Outcome) -> None:
         reader, progress, now = self._reader, self._progress, random_state.save()
         assert reader is not None
-        if self._is_lost and self._config.options.stream_recovery != "exact" and (self._error or self._inherited):
+        if self._is_lost and self._options.stream_recovery != "exact" and (self._error or self._inherited):
             self._report_inexact_recovery()
         self._is_lost = self._is_interrupted = False
         self._inherited = self._trial = self._error = None

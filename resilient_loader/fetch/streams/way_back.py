@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 from resilient_loader import random_state
 from resilient_loader.fetch.streams.reader import StreamReader, StreamSource
@@ -59,26 +59,34 @@ class WayBack:
 
     def load(self, carried: Carried) -> bool:
         """Give a new process the generators and values. Returns False if a sample advances something else too."""
-        made_here, advancing = set[str](), set[str]()
-        has_first_uses = any(not how & How.REPEATEDLY for how in carried.changed.values())
-        if has_first_uses or self._holdings.lacks_generators(carried):
-            made_here, advancing = self._make_first_uses()
+        own, advancing = set[str](), set[str]()
+        once = {pattern for pattern, how in carried.changed.items() if not how & How.REPEATEDLY}
+        if once or self._holdings.lacks_generators(carried):
+            own, advancing = self._make_first_uses(once)
         if uncarried(carried, How.REPEATEDLY):  # A flag or a container may then stand for data that is missing here.
             numbers = {path: it for path, it in carried.values.items() if type(it) in (int, float)}
             carried = carried._replace(values=numbers)
-        own = {it for it in made_here if not carried.changed.get(it, How.REPEATEDLY) & How.REPEATEDLY}
         self._holdings.load(carried, lambda pattern: pattern not in own)
         return not any(carried.changed.get(pattern, 0) & How.UNCARRIED for pattern in advancing)
 
-    def _make_first_uses(self) -> tuple[set[str], set[str]]:
-        """Open the stream twice. What only the first time changes stays, and the rest is put back. Returns both."""
+    def _without_sizes(self, carried: Carried) -> Carried:
+        """A number beside a container may be its size, or a key in it."""
+        lacking = (it for it, how in carried.changed.items() if how & How.UNCARRIED)
+        owners = {it.rpartition(".")[0] for it in lacking if isinstance(self._holdings.view.value_at(it), Collection)}
+        values = {path: it for path, it in carried.values.items() if path.rpartition(".")[0] not in owners}
+        changed = {it: how for it, how in carried.changed.items() if it in values or it not in carried.values}
+        return carried._replace(values=values, changed=changed)
+
+    def _make_first_uses(self, once: set[str]) -> tuple[set[str], set[str]]:
+        """Open the stream twice. Returns what only the first time changes, which stays, and what the second does."""
         self._holdings.note(by_fetching=False)
         before, first = Snapshot(self._holdings.view.places), self._changed_by_a_sample()
         between, second = Snapshot(self._holdings.view.places), self._changed_by_a_sample()
+        own = (first - second) & once
         with self._holdings.unnoted():
             between.restore()
-            before.undo(change for change in before.changes() if pattern_of(change.path) in second)
-        return first - second, second
+            before.undo(change for change in before.changes() if pattern_of(change.path) not in own)
+        return own, second
 
     def _watch(self, trial: Trial) -> contextlib.AbstractContextManager[Callable[[], bool]]:
         return check.watch_control(
@@ -93,6 +101,8 @@ class WayBack:
             snapshot = shortcut or (kept.to_check_from(self._rng_jumps.known_from) if way is Way.SAVED else kept.start)
         if snapshot is not kept.start:
             self.load(_within_the_epoch(snapshot, kept))
+        elif way is Way.FEWER_VALUES:
+            self.load(self._without_sizes(snapshot.point.carried))
         load = snapshot.samples > 0 or self._start_needs_load() != (way is Way.OTHER_START)
         self.reader = None
         try:

@@ -78,10 +78,9 @@ class FileLog:
         stamp, now = (status_row[TASK], status_row[POSITION]), writes.own_counters(is_alone=self.is_alone)
         return Writes.of(stamp, self.effects_of(status_row), counters_in(status_row), now, is_stream=self._is_stream)
 
-    def since_start(self) -> Writes:
-        """What this process has written, apart from the files that are known by name."""
-        now = writes.own_counters(is_alone=True)
-        return Writes(0, 0, (), writes.Counters(written=self._named_bytes), now, now.time)
+    def unnamed_bytes(self) -> int:
+        """What this process has written so far, apart from the files that are known by name."""
+        return writes.own_counters(is_alone=True).written - self._named_bytes
 
     def forget(self, status_row: memoryview) -> None:
         """Those writes have been judged."""

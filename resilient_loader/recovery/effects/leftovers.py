@@ -8,7 +8,11 @@ from __future__ import annotations
 
 import contextlib
 import os
+import pathlib
 import stat
+import sys
+import traceback
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from resilient_loader.compat import writes
@@ -17,6 +21,7 @@ from resilient_loader.recovery.effects.second_try import Look
 from resilient_loader.recovery.ladder import Finding
 from resilient_loader.transport.effects import EffectKind, Writes
 
+_LONGEST_PATH = 4096
 _HOLES = 16 << 10  # bytes by which a file may be larger than what was written to it
 
 
@@ -33,7 +38,8 @@ class _Leftover:
 class Leftovers:
     """Those of one piece of work. Make it before the second try, and pass that try's looks to `on_look`."""
 
-    def __init__(self, left: Writes) -> None:
+    def __init__(self, left: Writes, paths: Iterable[str] = ()) -> None:
+        """`paths` may have been written, as those in the failed frames."""
         self.writes = left
         self._has_run_a_program = any(effect.kind is EffectKind.PROGRAM for effect in left.files)
         self._files: dict[str, _Leftover] = {}
@@ -43,11 +49,19 @@ class Leftovers:
         self._open: list[str] = []
         still_open = sum(self._add_named(it.name, it.kind, it.detail) for it in left.files)
         began, ended = left.began, left.ended or left.began
-        self._logs, updated = writes.files_open_for_writing()
-        has_logged = any(log.st_mtime_ns >= began.time for log in self._logs)
+        changed = [file for file in writes.files_open_for_writing() if self._has_changed(file[1])]
+        self._logs = [info for _, info, is_log in changed if is_log and info.st_size]
         self._unnamed = max(ended.written - began.written - still_open, 0)
-        dirtied = ended.dirtied - began.dirtied - still_open - METADATA_BYTES * has_logged
-        self.has_unnamed_file = self._unnamed > 0 and (dirtied > 0 or any(map(self._has_changed, updated)))
+        dirtied = ended.dirtied - began.dirtied - still_open - METADATA_BYTES * bool(self._logs)
+        self.has_unnamed_file = self._unnamed > 0 and (dirtied > 0 or not all(is_log for *_, is_log in changed))
+        for path, info, _ in changed:  # Its writer may flush it only when it is collected.
+            self._open += [path] if not info.st_size and self._suspect(path, is_sure_of_writer=True) else []
+        for path in paths:
+            self._suspect(path, is_sure_of_writer=False)
+
+    def once_more(self) -> Leftovers:
+        """For a third try, after the second has failed too."""
+        return Leftovers(self.writes, [path for path, file in self._files.items() if not file.is_named])
 
     def _add_named(self, path: str, kind: EffectKind, size_at_open: str) -> int:
         """Returns the bytes that have gone into it, if it has not been closed."""
@@ -92,10 +106,8 @@ class Leftovers:
         is_same_sample = position == self.writes.position or min(position, self.writes.position) < 0
         if look is Look.LIST:
             self._listed.add(path)
-        if is_same_sample and look is Look.LIST:
-            self._search(path)
-        if is_same_sample and path not in self._files and look in (Look.STAT, Look.READ):
-            self._suspect(path, os.stat(path), is_sure_of_writer=self._has_run_a_program or self.writes.ended is None)
+        if is_same_sample and look in (Look.LIST, Look.STAT, Look.READ):
+            self._suspect(path, is_sure_of_writer=self._has_run_a_program or self.writes.ended is None)
         if (file := self._files.get(path)) is None or file.is_rewritten:
             return
         # A program that cleans a cache up looks at each file that it lists.
@@ -108,39 +120,64 @@ class Leftovers:
             file.is_used = True
             file.is_appended_to |= look is Look.RENAME  # It lives on under another name.
 
-    def verdict(self, second: Writes | None) -> tuple[Finding, str] | None:
-        """`second` is what the second try has written, if it has finished."""
+    def verdict(self, second: int | None) -> tuple[Finding, str] | None:
+        """`second` has the bytes that the second try has written to no named file, if it has finished."""
         self.end()
         for path, file in self._files.items():
             is_kept = not file.is_rewritten and (file.is_appended_to or signature_of(path) == file.signature)
-            if file.is_used and is_kept and (second or not file.is_whole):  # A whole file may just be a corrupt one.
+            if (
+                file.is_used and is_kept and (second is not None or not file.is_whole)
+            ):  # A whole file may just be a corrupt one.
                 return Finding.LEFTOVER_USED, path
-        has_written = self.has_unnamed_file or not all(file.is_named for file in self._files.values())
-        if has_written and second and second.ended and second.ended.written - second.began.written < self._unnamed:
+        has_written = self.has_unnamed_file or not all(it.is_named or it.is_whole for it in self._files.values())
+        if has_written and second is not None and second < self._unnamed:
             return Finding.WROTE_LESS, ""
         return None
 
-    def _search(self, folder: str) -> None:
-        """A C library may go on to read what has been listed."""
-        if self._unnamed > 0 and os.stat(folder).st_mtime_ns >= self.writes.began.time:
-            for entry in os.scandir(folder):
-                with contextlib.suppress(OSError):
-                    if entry.path not in self._files and self._suspect(
-                        entry.path, entry.stat(), is_sure_of_writer=False
-                    ):
-                        self._files[entry.path].is_whole = True  # Listing it is no use of it.
-                        if self._reads and self.has_unnamed_file:
-                            self._reads.add(entry.path)
-
-    def _suspect(self, path: str, info: os.stat_result, *, is_sure_of_writer: bool) -> bool:
+    def _suspect(self, path: str, *, is_sure_of_writer: bool) -> bool:
         """A dead worker's programs are not in its counters, and the counters themselves may be unknown."""
-        room = self._unnamed and self._unnamed + _HOLES
-        has_room = is_sure_of_writer or 0 < min(info.st_size, 512 * getattr(info, "st_blocks", 1)) <= room
-        is_log = any(os.path.samestat(info, log) for log in self._logs)
-        is_its_own = stat.S_ISREG(info.st_mode) and has_room and self._has_changed(info)
-        if is_its_own and not is_log and path not in self.writes.finished and (signature := signature_of(path)):
-            self._files[path] = _Leftover(signature, is_whole=not info.st_size, is_named=False)
-        return path in self._files
+        try:
+            if not stat.S_ISDIR((info := os.stat(path)).st_mode):
+                return self._suspect_file(path, info, is_sure_of_writer=is_sure_of_writer)
+            for entry in os.scandir(path) if self._unnamed and info.st_mtime_ns >= self.writes.began.time else ():
+                if self._suspect_file(entry.path, entry.stat(), is_sure_of_writer=False):
+                    self._files[entry.path].is_whole = True  # A look at its folder is no use of it.
+        except (OSError, ValueError):
+            pass
+        return False
+
+    def _suspect_file(self, path: str, info: os.stat_result, *, is_sure_of_writer: bool) -> bool:
+        """Returns whether it is a new suspect."""
+        room = self._unnamed + _HOLES if self.has_unnamed_file else 2 * self._unnamed
+        has_room = is_sure_of_writer or min(info.st_size, 512 * getattr(info, "st_blocks", 1)) <= room
+        is_known = path in self._files or path in self.writes.finished or self._is_log(info)
+        if is_known or not (stat.S_ISREG(info.st_mode) and has_room and self._has_changed(info)):
+            return False
+        self._files[path] = _Leftover(signature_of(path) or "", is_whole=not info.st_size, is_named=False)
+        self._new.append(path)
+        if self._reads:
+            self._reads.add(path)
+        return True
+
+    def _is_log(self, info: os.stat_result) -> bool:
+        return any(os.path.samestat(info, log) for log in self._logs)
 
     def _has_changed(self, info: os.stat_result) -> bool:
         return self.writes.began.time <= info.st_ctime_ns <= self.writes.ended_at
+
+
+def paths_in_frames(error: BaseException) -> set[str]:
+    """The values in the failed frames that may be paths."""
+    values = [value for frame, _ in traceback.walk_tb(error.__traceback__) for value in frame.f_locals.values()]
+    texts = [str(value) for value in values if type(value) is str or issubclass(type(value), pathlib.PurePath)]
+    return {os.path.abspath(text) for text in texts if 0 < len(text) < _LONGEST_PATH}
+
+
+def without_bytecode(left: Writes, *, imported: int) -> Writes:
+    """Leave out what Python has cached for the modules after the first so many."""
+    began = left.began
+    for module in list(sys.modules.values())[imported:]:
+        with contextlib.suppress(KeyError, OSError, TypeError):
+            if (info := os.stat(vars(module)["__cached__"])).st_mtime_ns >= began.time:
+                began = began._replace(written=began.written + info.st_size, dirtied=began.dirtied + METADATA_BYTES)
+    return left._replace(began=began)

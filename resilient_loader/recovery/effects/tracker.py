@@ -191,7 +191,7 @@ class EffectTracker:
         self._inherited[:] = [each for each in self._inherited if each not in due]
         if not self._inherited:
             self._inherited_watch.close()
-        second = self.files.since_start() if has_finished else None
+        second = self.files.unnamed_bytes() if has_finished else None
         if verdict := next(filter(None, [each.verdict(second) for each in due]), None):
             raise Fatal(self.refusal(*verdict, None))
 
