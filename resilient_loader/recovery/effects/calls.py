@@ -87,7 +87,8 @@ def _opened(original: Call, args: tuple[Any, ...], kwargs: dict[str, Any], targe
         info = os.fstat(opened if type(opened) is int else opened.fileno())
         if stat.S_ISREG(info.st_mode):
             second_try.on_effect()
-            tracker.requests.on_side_effect(tracker.stamp())
+            if type(opened) is not int or not flags & os.O_EXCL:  # That is a marker.
+                tracker.requests.on_side_effect(tracker.stamp())
             size = IN_PLACE if info.st_size and not flags & os.O_APPEND else str(info.st_size)
             tracker.files.on_write(tracker.row(), _absolute(target), size, opened)
     return opened
