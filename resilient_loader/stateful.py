@@ -158,7 +158,7 @@ class StatefulDataLoader(ResilientDataLoader[T_co]):
         tracker = EpochTracker(self, sampler_replay, resume, same_rank, self.snapshot_every_n_steps or 1, first_batch)
         redo(set_since_load)
         iterator = make_iterator(self, self._iterator_context()._replace(tracker=tracker))
-        redo(change for change in set_since_load if change.place.node.obj is self.dataset)
+        redo(change for change in set_since_load if change.place.address == id(self.dataset))
         self._tracker, self._loaded, self._attributes_at_load = tracker, None, None
         return iterator
 

@@ -20,6 +20,8 @@ from resilient_loader.checksum.version_2 import checksum_of
 
 Checksums = Mapping[str, int]  # by the path of a field
 
+FLOATS = "."  # ends the path of a field of floating-point numbers
+
 _MAX_FIELDS, _MAX_DEPTH = 64, 3
 _MAX_PARTS = 16  # of a tuple or a list that is taken for a sample, and not for a row of values
 _PIECES, _PIECE_BYTES = 512, 64
@@ -38,7 +40,7 @@ def fold(running: Checksums, batch: Checksums) -> Checksums:
     """The checksums of a stream so far, with one more batch. Its fields may have other names each time."""
     folded = dict(running)
     for path, checksum in batch.items():
-        path = path if path in folded or len(folded) < _MAX_FIELDS else "..."
+        path = path if path in folded or len(folded) < _MAX_FIELDS else "others"
         folded[path] = xxh3_64_intdigest(checksum.to_bytes(8, "little"), folded.get(path, 0)) & _EXACT_IN_JSON
     return folded
 
@@ -46,16 +48,26 @@ def fold(running: Checksums, batch: Checksums) -> Checksums:
 def _add_fields(value: Any, path: str, depth: int, checksums: dict[str, int], *, is_column: bool) -> None:
     """A column is a list with one field of each sample."""
     if (cls := type(value)) is torch.Tensor or cls is np.ndarray:
-        checksums[path] = _of_array(value)
+        checksums[path + FLOATS * _has_floats(value)] = _of_array(value)
         return
     fields, are_columns = _split(value, is_column=is_column) if depth else (None, False)
     if fields and len(checksums) + len(fields) <= _MAX_FIELDS:
         for key, field in fields.items():
             _add_fields(field, f"{path}[{key!r}]", depth - 1, checksums, is_column=are_columns)
-    elif cls is list and value and type(value[0]) in _ARRAYS:
+        return
+    path += FLOATS * _has_floats(value)
+    if cls is list and value and type(value[0]) in _ARRAYS:
         checksums[path] = checksum_of([_of_array(it) if type(it) in _ARRAYS else checksum_of(it) for it in value])
     else:
         checksums[path] = checksum_of(value)
+
+
+def _has_floats(value: Any) -> bool:
+    for _ in range(_MAX_DEPTH):
+        value = value[0] if type(value) in (list, tuple) and value else value
+    if type(value) is torch.Tensor:
+        return value.is_floating_point()
+    return type(value) is float or (issubclass(type(value), np.ndarray | np.generic) and value.dtype.kind == "f")
 
 
 def _split(value: Any, *, is_column: bool) -> tuple[Mapping[Any, Any] | None, bool]:

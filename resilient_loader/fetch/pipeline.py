@@ -78,7 +78,10 @@ def build_fetcher(
             host.initialize(retrier)
             graph = resources.graph() if resources.user_objects["worker_init_fn"] or resources.hooks(graph) else graph
         retrier.is_set_up = True
-        holdings.begin(graph)
+        dataset_state.begin(graph)
+        effects.holds_shared_memory = bool(holdings.view.shared)
+        if not config.in_worker:  # A fork keeps what it has inherited, whose finalizers are its parent's.
+            del resources.first_graph
         if config.is_stream:
             state = begin_at_given_state(init.state, dataset_state, config)
             return TrackedFetcher(

@@ -1,7 +1,8 @@
 """Do failed work again, and show from facts that its result is right. Start with `ladder`.
 
 ladder         what follows from each finding, and in which order a new process tries to take over
-places         the parts of the user's objects that can change
+places, values the parts of the user's objects that can change
+references     which objects those may keep alive
 inventory      finds those places in a graph
 snapshot       those places at one moment, and the way back there
 holdings       what fetching has changed, and the part of it that another process can be given

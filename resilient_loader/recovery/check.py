@@ -14,6 +14,7 @@ from resilient_loader.recovery.in_place import Surroundings
 from resilient_loader.recovery.ladder import Takeover
 from resilient_loader.recovery.out_of_reach import OutOfReach
 from resilient_loader.recovery.snapshot import Snapshot
+from resilient_loader.recovery.values import OtherIterator
 from resilient_loader.transport.exceptions import unpack_error
 from resilient_loader.transport.trials import Mismatch, Trial, Way
 from resilient_loader.transport.worker_state import WorkerState
@@ -69,11 +70,13 @@ def watch_control(
         yield lambda: False
         return
     holdings = around.holdings
-    rest = None if is_thrown_away else OutOfReach(holdings.view.graph, Snapshot(holdings.view.places))
-    shared = holdings.shared_checksum()
+    rest = None if is_thrown_away else OutOfReach(holdings.walk(), Snapshot(holdings.view.places))
+    shared, places = holdings.shared_checksum(), holdings.view.places.all
 
     def is_repeatable() -> bool:
-        is_undone = rest is None or not (rest.places.opaque or rest.changed())
+        is_undone = rest is None or not (
+            rest.opaque or rest.changed() or any(type(it) is OtherIterator for it in places)
+        )
         return tried.is_repeatable and is_undone and not holdings.view.shares and shared == holdings.shared_checksum()
 
     with around.effects.watch(all_threads=True) as tried:
@@ -97,11 +100,11 @@ def ways_for_batches(state: WorkerState, options: Options, *, can_replay: bool =
     if not (options.verify and state.last and state.last.checksums):
         return [Way.UNCHECKED]
     carried, replay = state.carried, [Way.REPLAY] * can_replay
-    has_repeated = any(how & How.REPEATEDLY for how in carried.changed.values())
+    has_repeated = any(how & (How.REPEATEDLY | How.USED_UP) for how in carried.changed.values())
     is_all_carried = carried.is_whole and not uncarried(carried, How.REPEATEDLY)
     if is_all_carried or (state.last.first_changed and not has_repeated):
         return [Way.VALUES, Way.COUNTERS, *replay]
-    return [Way.COUNTERS, *replay, Way.VALUES, *[Way.NO_VALUES] * bool(carried.values)]
+    return [Way.COUNTERS, *replay, Way.VALUES]
 
 
 def ways_for_stream(state: WorkerState, options: Options) -> list[Way]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
 import pickle
@@ -19,7 +20,8 @@ from resilient_loader.checksum import checksum_of
 from resilient_loader.errors import annotate, describe
 from resilient_loader.recovery.holdings import Holdings
 from resilient_loader.recovery.inventory import Places
-from resilient_loader.recovery.places import Change
+from resilient_loader.recovery.places import CannotWrite, Change
+from resilient_loader.recovery.references import Unheld
 from resilient_loader.recovery.snapshot import Snapshot
 from resilient_loader.resources.edges import attributes_of
 from resilient_loader.resources.object_graph import ObjectGraph
@@ -119,16 +121,21 @@ class DatasetState:
         self.is_fetching = False
         self.state_after_load: bytes | None = None  # the state one sample after the latest load
         self.error: bytes | None = None  # the one that the latest `save` met
-        self._usable = True
+        self._usable = self._may_hold_a_state = True
         self._not_before = 0.0
         self._advice: Advice | None = None
         self._assigned: dict[tuple[int, str], Change] = {}
+
+    def begin(self, graph: ObjectGraph) -> None:
+        """Fetching begins, with the objects as `graph` shows them."""
+        self.holdings.begin(graph)
+        self._may_hold_a_state = "_owner" in vars(self) or _may_hold_a_state(graph)
 
     @functools.cached_property
     def _owner(self) -> Any:
         if is_stateful(self.dataset) or isinstance(self.dataset, IterableDataset):
             return self.dataset
-        if not _may_hold_a_state(self.holdings.view.graph):
+        if not self._may_hold_a_state:
             return None
         parts = list(_inner_stateful_datasets(self.dataset, {id(self.dataset)}))
         return _InnerDatasets(parts) if parts else None
@@ -171,13 +178,13 @@ class DatasetState:
         state = pickle.loads(saved)[0]
         if state is not None:
             places = Places.of(ObjectGraph({"dataset": self.dataset}))
-            before = Snapshot(places.only(place for place in places.all if not place.node.is_global))
+            before = Snapshot(places.only(place for place in places.all if not place.is_global))
             # It may hold the global generators, which the loader restores by itself.
             with random_state.preserved(), self.holdings.unnoted():
                 self._owner.load_state_dict(state)
             for change in before.changes():
                 if change.key is not None:
-                    first = self._assigned.get(key := (id(change.place.node.obj), change.key), change)
+                    first = self._assigned.get(key := (change.place.address, change.key), change)
                     self._assigned[key] = change._replace(old=first.old)
 
     def load_iterator(self, saved: bytes, iterator: Any) -> None:
@@ -189,8 +196,10 @@ class DatasetState:
         """Undo the assignments of `load_state_dict` that nothing has overwritten since."""
         with self.holdings.unnoted():
             for change in self._assigned.values():
-                if change.place.value(change.key) is change.new:
-                    change.undo()
+                now, new = change.place.value(change.key), change.new
+                if now is new or (type(new) is Unheld and new.stands_for(now)):
+                    with contextlib.suppress(CannotWrite):
+                        change.undo()
         self._assigned.clear()
 
 

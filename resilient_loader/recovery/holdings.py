@@ -24,19 +24,9 @@ from resilient_loader.checksum import checksum_of
 from resilient_loader.random_state import GlobalRngState
 from resilient_loader.recovery import plain
 from resilient_loader.recovery.inventory import Places
-from resilient_loader.recovery.places import (
-    ABSENT,
-    CacheSize,
-    CannotWrite,
-    Change,
-    Extent,
-    Items,
-    Members,
-    Place,
-    RandomGenerator,
-    Shared,
-)
+from resilient_loader.recovery.places import ABSENT, CannotWrite, Change, Contents, Extent, Items, Members, Place
 from resilient_loader.recovery.snapshot import Snapshot
+from resilient_loader.recovery.values import CacheSize, OtherIterator, RandomGenerator, Shared
 from resilient_loader.resources.edges import SCALARS
 from resilient_loader.resources.object_graph import ObjectGraph
 from resilient_loader.transport.worker_state import Carried
@@ -46,6 +36,7 @@ _FREE_WALKS = 4  # after a new object has been attached; later ones must be paid
 _SHARE = 0.03  # of the time, at most, goes into walks, and as much into snapshots that could be spared
 _INDEX = re.compile(r"\[.*?\]")
 _NUMBERS = (bool, int, float)
+_SHARED = (BaseProxy, Connection, Queue, SimpleQueue)
 _UNSET = object()  # the first value of an attribute that did not exist
 
 
@@ -56,6 +47,7 @@ class How(enum.IntFlag):
     REPEATEDLY = 1
     UNCARRIED = 2  # It is no plain value, so another process has to make it again.
     ALTERED = 4  # It was more than filled in or added to.
+    USED_UP = 8  # It is an iterator that cannot be put anywhere.
 
 
 def pattern_of(path: str) -> str:
@@ -181,6 +173,7 @@ class Holdings:
         # The script may have emptied it since, as `set_epoch` does to ask for a new draw.
         is_first = noted.get(pattern, pattern not in self.changed or (fills and change.old is None and path == pattern))
         how |= (How.ONCE if is_first else How.REPEATEDLY) | (How.ONCE if fills else How.ALTERED)
+        how |= How.USED_UP if type(place) is OtherIterator else How.ONCE
         if not how & How.UNCARRIED and (path in self._values or _frozen(place.value(change.key)) is not ABSENT):
             self._values.setdefault(path, _first_value(change))
         else:
@@ -192,10 +185,10 @@ class Holdings:
         if if_due and self._walks >= _FREE_WALKS and time.perf_counter() < self._next_walk:
             return
         began, old = time.thread_time(), self.view
-        self._view = view = _View(self.walk())
-        known = {id(place.node.obj) for place in old.generator_paths}
+        self._view = view = _View(self.walk(), old.lasting)
+        known = {place.address for place in old.generator_paths}
         for place, path in view.generator_paths.items():
-            if id(place.node.obj) not in known:
+            if place.address not in known:
                 self._generators.setdefault(path, ABSENT)
         self._walks, self._next_walk = self._walks + 1, time.perf_counter() + (time.thread_time() - began) / _SHARE
 
@@ -272,30 +265,27 @@ class Holdings:
 class _View:
     """The places of one walk, by path."""
 
-    def __init__(self, graph: ObjectGraph) -> None:
-        self.graph, self.places = graph, Places.of(graph)
+    def __init__(self, graph: ObjectGraph, lasting: set[int] | None = None) -> None:
+        """It does not keep the graph, which holds every object. `lasting` is that of the view before."""
+        found = Places.of(graph, lasting=lasting)
+        self.places, self.has_bulk = found.only(found.all), bool(found.bulk)
+        addresses = {place.address for place in found.all}
+        self.lasting = addresses if lasting is None else lasting & addresses  # those of the first view's objects
+        hides_state = any(type(place) in (CacheSize, OtherIterator) for place in found.all)
+        self.is_whole = graph.is_whole and not (found.opaque or found.bulk or hides_state)
+        # What goes through a queue, a pipe or a Manager's proxy is not seen.
+        self.shares = any(issubclass(type(node.obj), _SHARED) and not node.in_handle for node in graph.handles)
         self.baseline, self.is_stale = Snapshot(self.places), False
         self.shared = [place for place in self.places.all if type(place) is Shared]
         self.generators: dict[str, Place] = {}
         for place in self.places.all:
-            if type(place) is RandomGenerator:
-                self.generators[_unique(_name_of_generator(place), self.generators)] = place
+            if isinstance(place, RandomGenerator):
+                self.generators[_unique(_in_any_process(place.name), self.generators)] = place
         self.generator_paths = {place: path for path, place in self.generators.items()}
         self.only_generators = self.places.only(self.generator_paths)
         self._near = dict.fromkeys([*self.places.all[:_NEAR], *self.only_generators.all[:_NEAR]])
         self._changes = Counter[Place]()
         self.near = self.places if len(self.places) <= _NEAR else self.places.only(self._near)
-
-    @functools.cached_property
-    def is_whole(self) -> bool:
-        has_a_cache = any(type(place) is CacheSize for place in self.places.all)
-        return self.graph.is_whole and not (self.places.opaque or self.places.bulk or has_a_cache)
-
-    @functools.cached_property
-    def shares(self) -> bool:
-        """Whether there is a queue, a pipe or a Manager's proxy. What goes through those is not seen."""
-        kinds = (BaseProxy, Connection, Queue, SimpleQueue)
-        return any(issubclass(type(node.obj), kinds) and not node.in_handle for node in self.graph.handles)
 
     def note_busy(self, changes: list[Change]) -> None:
         self._changes.update(places := {change.place for change in changes})
@@ -330,8 +320,8 @@ class _View:
 
     def numbers(self) -> Iterator[tuple[str, Any]]:
         for place in self.near.with_objects:
-            if isinstance(place, Members):
-                members = place.read().items()
+            if isinstance(place, Members) and (obj := place.get()) is not None:
+                members = list(place.members(obj).items())
                 yield from ((f"{self._paths[place]}.{key}", it) for key, it in members if type(it) in _NUMBERS)
 
     @functools.cached_property
@@ -351,13 +341,6 @@ class _View:
     @functools.cached_property
     def _whole(self) -> dict[str, Place]:
         return {path: place for place, path in self._paths.items() if not isinstance(place, Members)}
-
-
-def _name_of_generator(place: Place) -> str:
-    """One that a class holds goes by that class, because an instance may have its own under the same name."""
-    holder, key = place.node.holders[0]
-    is_of_a_class = issubclass(type(holder), type)
-    return _in_any_process(f"{holder.__module__}.{holder.__qualname__}.{key}" if is_of_a_class else place.path)
 
 
 def _in_any_process(path: str) -> str:
@@ -395,7 +378,7 @@ def _attaches(change: Change) -> bool:
     """Whether there may be places now that the walk has not seen."""
     if type(change.place) is Items:
         return len(change.new) > 2 * plain.MAX_ITEMS or _holds_objects(change.new)
-    return change.place.holds_objects and type(change.new) not in SCALARS and change.new is not ABSENT
+    return isinstance(change.place, Contents) and type(change.new) not in SCALARS and change.new is not ABSENT
 
 
 def _holds_objects(container: Any) -> bool:

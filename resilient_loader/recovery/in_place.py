@@ -25,12 +25,14 @@ from resilient_loader.recovery.inventory import Places
 from resilient_loader.recovery.ladder import Finding, Step, Trust
 from resilient_loader.recovery.out_of_reach import OutOfReach
 from resilient_loader.recovery.own_failures import PlainRetry, may_count_failures
-from resilient_loader.recovery.places import Change, GeneratorFrame, RandomGenerator, Shared
+from resilient_loader.recovery.places import Change
 from resilient_loader.recovery.snapshot import Snapshot, redo
+from resilient_loader.recovery.values import RandomGenerator, Shared
 from resilient_loader.resources.named_code import is_followed
 from resilient_loader.resources.object_graph import ObjectGraph
 from resilient_loader.retry.policy import Failure, Fatal
 from resilient_loader.retry.transient import is_file_system_fault
+from resilient_loader.transport.status import has_used_network
 
 T = TypeVar("T")
 
@@ -75,7 +77,8 @@ class Redo(Generic[T]):
         self._error: BaseException | None = None
         self._changes: list[Change] = []  # by the latest attempt
         self._after: Snapshot | None = None  # that attempt
-        self._has_used_network = self._is_unsure = self._has_retried = False
+        self._has_used_network = self._has_retried = False
+        self._left: list[str] = []  # the paths of what may not have been undone
         self._readers: set[tuple[str, int]] = set()  # that were held when a read failed
         self._plain: PlainRetry | None = None
         self.leftovers: list[Leftovers] = []  # that have yet to be judged
@@ -96,7 +99,7 @@ class Redo(Generic[T]):
             left = self._effects.files.so_far(self._row)
             left = without_bytecode(left, imported=before.modules if before else len(sys.modules))
             self.leftovers.append(Leftovers(left, paths_in_frames(error)))
-            self._has_used_network |= self._effects.has_used_network() and not left.files
+            self._has_used_network |= has_used_network(self._row) and not left.has_finished_a_file
             self._readers = out_of_reach.readers_at_fault(self._around.holdings.walk, error)
         return self
 
@@ -113,8 +116,8 @@ class Redo(Generic[T]):
             ):
                 self._act_on(Finding.READ_FAILED, path)
         for change in self._undo():
-            self._is_unsure = True
-            if type(change.place) is not Shared and self._checksums:
+            self._left.append(change.path)
+            if not change.place.is_only_watched and self._checksums:
                 self._act_on(Finding.CANNOT_UNDO, change.path)
         rest = self._watch_the_rest()
         try:
@@ -149,7 +152,7 @@ class Redo(Generic[T]):
             return []
         by_hooks = {it[:2] for it in self._after.changes() if type(it.place) is not RandomGenerator}
         changes = [change for change in self._changes if change[:2] not in by_hooks]
-        self._is_unsure |= any(change.key is None and change[:2] in by_hooks for change in self._changes)
+        self._left += [change.path for change in self._changes if change.key is None and change[:2] in by_hooks]
         left, rng = before.undo(changes), before.rng
         if rng is not None:
             random_state.rewind(rng)
@@ -218,7 +221,7 @@ class Redo(Generic[T]):
     def _look_for_signs(self, work: Callable[[], T], result: T, tried: SecondTry, rest: OutOfReach | None) -> None:
         assert self._checksums is not None
         if self._has_used_network and not tried.has_used_network:
-            self._act_on(Finding.SKIPPED_NETWORK)
+            self._act_on(Finding.SKIPPED_FOR_SHARED if self._around.holdings.view.shared else Finding.SKIPPED_NETWORK)
         changed, unseen = bool(rest and rest.changed()), self._what_may_change_unseen(tried, rest)
         if self._alone is None and (changed or unseen):
             self._do_once_more(work, self._checksums(result), self._before, unseen)
@@ -233,13 +236,10 @@ class Redo(Generic[T]):
             self._around.quiet.add(self.signature, agreed=not changed)
 
     def _what_may_change_unseen(self, tried: SecondTry, rest: OutOfReach | None) -> str:
-        """A generator function that the retry was seen to advance cannot have moved unseen before."""
         changes = self._before.changes() if self._before else []
-        advanced = {id(it.place.node.obj) for it in changes if type(it.place) is GeneratorFrame}
-        opaque = (rest or self._around.holdings.view).places.opaque
-        names = [it.path for it in changes if type(it.place) is Shared]
-        names += [node.path for node in opaque if id(node.obj) not in advanced]
-        names += ["the dataset"] * (self._is_unsure or (rest is not None and not rest.is_whole))
+        names = self._left + [it.path for it in changes if type(it.place) is Shared]
+        names += [it.path for it in (rest or self._around.holdings.view.places).opaque]
+        names += ["the dataset"] * (rest is not None and not rest.is_whole)
         if not self._effects.channels.has_taken():  # Otherwise it is known that the failed attempt has taken nothing.
             names += ["a server or a program"] * (not tried.is_repeatable or self._around.holdings.view.shares)
         return next(iter(names), "")
@@ -276,6 +276,6 @@ def _with_new_objects(old: Places, graph: ObjectGraph) -> Places:
     """After a hook. A generator that it has built again goes on where the one in its place was."""
     new, generators = Places.of(graph), {it.path: it for it in old.all if type(it) is RandomGenerator}
     for place in new.all:
-        if (was := generators.get(place.path)) and type(was.node.obj) is type(place.node.obj):
+        if (was := generators.get(place.path)) and type(was.get()) is type(place.get()):
             place.write(None, was.read())
     return new

@@ -5,6 +5,8 @@ A known client is opaque, and so is all that it holds.
 
 from __future__ import annotations
 
+import array
+import builtins
 import contextlib
 import ctypes
 import io
@@ -12,19 +14,21 @@ import itertools
 import mmap
 import socket
 import threading
-from collections.abc import Iterable
+import types
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from multiprocessing.sharedctypes import SynchronizedBase
-from types import FunctionType, GeneratorType
-from typing import Any
+from types import FunctionType
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from resilient_loader import random_state
-from resilient_loader.recovery import places
+from resilient_loader.recovery import places, values
 from resilient_loader.recovery.places import Place
 from resilient_loader.recovery.plain import MAX_BYTES, MAX_ITEMS
+from resilient_loader.recovery.references import can_be_weak, is_light
 from resilient_loader.resources.edges import (
     CACHED_FUNCTION,
     CODE,
@@ -35,7 +39,7 @@ from resilient_loader.resources.edges import (
     layout_of,
     package_of,
 )
-from resilient_loader.resources.named_code import is_followed
+from resilient_loader.resources.named_code import is_followed, native_packages
 from resilient_loader.resources.object_graph import Node, ObjectGraph
 
 _MOST_OBJECTS = 2000  # in long lists, such as shards, that get places of their own
@@ -46,7 +50,14 @@ _PLAIN_HOLDERS = frozenset(
     {"argparse", "builtins", "collections", "functools", "resilient_loader", "torch", "types", "_thread"}
 )
 _OF_A_CLIENT = (socket.socket, threading.Thread)
+_BUFFERS = (array.array, bytearray, memoryview)
+_OF_PYTHON = {it for module in (builtins, types) for it in vars(module).values() if isinstance(it, type)}
 _CTYPES = (ctypes._SimpleCData, ctypes.Array, ctypes.Structure)
+
+
+class Opaque(NamedTuple):
+    path: str
+    address: int
 
 
 @dataclass
@@ -54,57 +65,78 @@ class Places:
     """The places in a graph, the nearest first, and what is left over."""
 
     all: list[Place] = field(default_factory=list)
-    opaque: list[Node] = field(default_factory=list)  # These may change unseen: iterators, native objects, clients.
+    opaque: list[Opaque] = field(default_factory=list)  # These may change unseen: native objects and clients.
     bulk: list[Node] = field(default_factory=list)  # These are too large to copy.
 
     def __len__(self) -> int:
         return len(self.all)
 
     def __post_init__(self) -> None:
-        self.with_objects = [place for place in self.all if place.holds_objects]
-        self.with_values = [place for place in self.all if not place.holds_objects]
+        self.with_objects = [place for place in self.all if isinstance(place, places.Contents)]
+        self.with_values = [place for place in self.all if not isinstance(place, places.Contents)]
         self.readers = [place.read for place in self.with_objects], [place.read for place in self.with_values]
 
     @classmethod
-    def of(cls, graph: ObjectGraph, *, deep: bool = False) -> Places:
-        """With `deep`, containers and arrays of up to a million items in all are copied too."""
+    def of(
+        cls, graph: ObjectGraph, *, deep: bool = False, lasting: Collection[int] | None = None, holds_all: bool = False
+    ) -> Places:
+        """With `deep`, containers and arrays of up to a million items in all are copied too.
+
+        A list or a dict lives as long as its place. So a heavy one gets none, unless its address is in `lasting`.
+        """
         graph.take_up_objects(_MOST_OBJECTS)
-        finder = _Finder(_DEEP_ITEMS if deep else 0)
+        finder = _Finder(lasting, deep=deep)
+        finder.keeps = (lambda obj: True) if holds_all else finder.keeps
         for node in graph.nodes:
             with contextlib.suppress(Exception):  # It is half built, closed, or of a subclass that refuses.
-                finder.found += finder.places_of(node)
-        named = [places.Named(owner, names) for owner, names in graph.namespaces.values() if names]
+                finder.add(node)
+        named = [places.Named(owner, names, finder.keeps) for owner, names in graph.namespaces.values() if names]
         return cls([*finder.found, *named], finder.opaque, finder.bulk)
 
     @classmethod
     def attributes_of(cls, objects: Iterable[Any]) -> Places:
         """Only the attributes of these very objects."""
-        return cls([places.Members(Node(obj, type(obj).__name__, None), attributes_of(obj)) for obj in objects])
+        return cls([places.Members(Node(obj, type(obj).__name__, None), lambda value: True) for obj in objects])
 
     def only(self, chosen: Iterable[Place]) -> Places:
-        return Places(list(chosen), self.opaque, self.bulk)
+        return Places(list(chosen), self.opaque)
 
 
 class _Finder:
     """Decides for each node, after its parent, which places it has."""
 
-    def __init__(self, room: int) -> None:
+    def __init__(self, lasting: Collection[int] | None, *, deep: bool) -> None:
         self.found: list[Place] = []
-        self.opaque: list[Node] = []
+        self.opaque: list[Opaque] = []
         self.bulk: list[Node] = []
-        self._room = room  # items, for what would otherwise be bulk
-        self._closed: set[Node | None] = set()  # nothing below these has a place
+        self._lasting, self._room = lasting, _DEEP_ITEMS * deep  # items, for what would otherwise be bulk
+        self._closed: set[Node | None] = set()  # Nothing below these has a place.
+        self._native: set[Node | None] = set()  # Below these, only generators have.
+        self._held = held = set[int]()  # the addresses of the objects that their places keep alive anyway
+        self.keeps: places.Keeps = lambda obj: id(obj) in held or is_light(obj, of_any_size=deep)
 
-    def places_of(self, node: Node) -> list[Place]:
+    def add(self, node: Node) -> None:
+        obj, found = node.obj, self._places_of(node)
+        if found and not can_be_weak(obj):
+            if not (self._lasting is None or id(obj) in self._lasting or is_light(obj)):
+                self.bulk.append(node)
+                return
+            self._held.add(id(obj))
+        self.found += found
+
+    def _places_of(self, node: Node) -> list[Place]:
         obj, cls = node.obj, type(node.obj)
         if node.parent in self._closed:
             self._closed.add(node)
             return []
-        if issubclass(cls, CODE):
-            return self._of_code(node)
         if issubclass(cls, GENERATORS):
             random_state.state_reader(obj)()  # A subclass may have no state to read.
-            return [places.RandomGenerator(node)] if random_state.is_own(obj) else []
+            return [values.RandomGenerator(node)] if random_state.is_own(obj) else []
+        if node.parent in self._native:
+            self._native.add(node)
+            return []
+        if issubclass(cls, CODE):
+            return self._of_code(node)
         if cls is torch.Tensor or issubclass(cls, np.ndarray):
             return self._of_array(node)
         if layout_of(cls).is_opaque:
@@ -115,50 +147,53 @@ class _Finder:
             return found
         return self._of_instance(node)
 
+    def _add_opaque(self, node: Node) -> list[Place]:
+        self.opaque.append(Opaque(node.path, id(node.obj)))
+        return []
+
     def _of_code(self, node: Node) -> list[Place]:
         if type(node.obj) is CACHED_FUNCTION:
-            return [places.CacheSize(node)]
+            return [values.CacheSize(node)]
         if type(node.obj) is not FunctionType or not is_followed(node.obj.__module__):
             return []
-        cells = [places.Described.cells(node)] if node.obj.__closure__ else []
-        return [*cells, places.Members(node, vars(node.obj))] if vars(node.obj) else [*cells]
+        kinds = [places.Slots] * bool(node.obj.__closure__), [places.Members] * bool(vars(node.obj))
+        return [kind(node, self.keeps) for kind in itertools.chain(*kinds)]
 
     def _of_array(self, node: Node) -> list[Place]:
-        array = base = node.obj
+        obj = base = node.obj
         while issubclass(type(base), np.ndarray) and base.base is not None:
             base = base.base
-        if type(array) is torch.Tensor:
-            is_readable = array.is_cpu and array.layout is torch.strided and array.is_contiguous()
-        elif not array.flags.writeable:
+        if type(obj) is torch.Tensor:
+            is_readable = obj.is_cpu and obj.layout is torch.strided and obj.is_contiguous()
+        elif not obj.flags.writeable:
             return []
         else:
-            is_readable = array.flags.c_contiguous and not array.dtype.hasobject
-        is_small = is_readable and (array.nbytes <= MAX_BYTES or self._has_room(array.nbytes // array.itemsize))
+            is_readable = obj.flags.c_contiguous and not obj.dtype.hasobject
+        is_small = is_readable and (obj.nbytes <= MAX_BYTES or self._has_room(obj.nbytes // obj.itemsize))
         self.bulk += [] if is_small else [node]
-        if not is_readable or not array.nbytes:
+        if not is_readable or not obj.nbytes:
             return []
         is_shared = (
             base.is_shared() if type(base) is torch.Tensor else not issubclass(type(base), np.ndarray | bytearray)
         )
-        return [places.Shared(node, array) if is_shared else places.Array(node, is_whole=is_small)]
+        return [values.Shared(node) if is_shared else values.Array(node, is_whole=is_small)]
 
     def _of_standard_object(self, node: Node) -> list[Place] | None:
         """None for one that merely holds others."""
         obj, cls = node.obj, type(node.obj)
         if cls in _SEQUENCE_ITERATORS:
-            return [places.IteratorPosition(node)]
+            return [values.IteratorPosition(node)]
         if cls is itertools.count and "." not in repr(obj):
-            return [places.CountPosition(node)]
+            return [values.CountPosition(node)]
         if issubclass(cls, (SynchronizedBase, *_CTYPES)):
-            return [places.Shared(node, obj.get_obj() if issubclass(cls, SynchronizedBase) else obj)]
+            return [values.Shared(node.child(obj.get_obj(), "", None) if issubclass(cls, SynchronizedBase) else node)]
         if issubclass(cls, io.IOBase | mmap.mmap):
             return self._of_file(node)
-        if cls is bytearray or (node.adapter is None and "__next__" in vars(cls)):
-            self.opaque.append(node)
-            return [places.GeneratorFrame(node)] if cls is GeneratorType else []
-        if node.is_per_thread and node.parent and not issubclass(type(node.parent.obj), threading.local):
-            self.opaque.append(node)  # It lies in a queue.
-            return []
+        if node.adapter is None and "__next__" in vars(cls):
+            return [values.OtherIterator(node)]
+        lies_in_a_queue = node.is_per_thread and node.parent and not issubclass(type(node.parent.obj), threading.local)
+        if cls in _BUFFERS or lies_in_a_queue or (cls.__module__ == "builtins" and cls not in _OF_PYTHON):
+            return self._add_opaque(node)  # The last is an extension's class that names no module.
         is_holder = package_of(cls.__module__) in _PLAIN_HOLDERS and (node.adapter is None or cls is threading.local)
         return None if is_holder else []
 
@@ -167,9 +202,8 @@ class _Finder:
         if file.closed or not (issubclass(type(file), mmap.mmap) or file.readable()):
             return []
         if issubclass(type(file), io.BytesIO | io.StringIO | mmap.mmap) or (file.seekable() and not file.writable()):
-            return [places.FilePosition(node)]
-        self.opaque.append(node)
-        return []
+            return [values.FilePosition(node)]
+        return self._add_opaque(node)
 
     def _of_instance(self, node: Node) -> list[Place]:
         obj, layout = node.obj, layout_of(type(node.obj))
@@ -178,24 +212,21 @@ class _Finder:
         is_client = issubclass(type(obj), (io.IOBase, *_OF_A_CLIENT)) or node.adapter is not None
         if not (is_dataset or is_client):
             is_client = any(issubclass(type(member), _OF_A_CLIENT) for member in list(members.values()))
-        if not (is_dataset or is_client) and layout.container is None and _is_native(type(obj)):
-            self._closed.add(node)
-            self.opaque += [] if callable(obj) else [node]
-            return []
         if is_client and not issubclass(type(obj), threading.local):  # Its books must agree with another party's.
             self._closed.add(node)
-            self.opaque.append(node)
-            return []
+            return self._add_opaque(node)
+        is_beside_native_code = is_followed(module := type(obj).__module__) and package_of(module) in native_packages()
+        is_native = _is_native(type(obj)) or (is_beside_native_code and not callable(obj))
+        if is_native and not is_dataset and layout.container is None:  # Likewise, with that code's.
+            self._native.add(node)
+            return [] if callable(obj) else self._add_opaque(node)
         if layout.get_dict is not None:
-            found.append(places.Members(node, members))
-        slots = {name: (slot, obj) for name, slot in layout.slots if "__slots__" in vars(slot.__objclass__)}
-        if slots and is_followed(type(obj).__module__):
-            found.append(places.Described(node, slots))
+            found.append(places.Members(node, self.keeps))
+        if is_followed(type(obj).__module__) and places.Slots.of(obj):
+            found.append(places.Slots(node, self.keeps))
         if layout.container is not None:
-            found += self._of_container(node, layout.container)
-        elif _is_native(type(obj)) and not callable(obj):
-            self.opaque.append(node)
-        return found
+            return found + self._of_container(node, layout.container)
+        return found + (self._add_opaque(node) if _is_native(type(obj)) else [])
 
     def _of_container(self, node: Node, base: Any) -> list[Place]:
         length = base.__len__(node.obj)
@@ -205,7 +236,7 @@ class _Finder:
             self.bulk.append(node)
         if base is tuple or base is frozenset:
             return []
-        return [places.Items(node) if is_small else places.Extent(node)]
+        return [places.Items(node, self.keeps) if is_small else places.Extent(node)]
 
     def _has_room(self, items: int) -> bool:
         fits = items <= self._room
@@ -216,14 +247,9 @@ class _Finder:
 def _is_native(cls: type) -> bool:
     """Whether an extension's code keeps a part of each instance to itself, as the size of the instances shows."""
     extensions = (base for base in cls.__mro__ if is_followed(base.__module__) or base.__module__ == "builtins")
-    return any(_adds_native_fields(base) for base in extensions if base.__module__ != "builtins" or _is_heap_type(base))
+    return any(_adds_native_fields(base) for base in extensions if base not in _OF_PYTHON)
 
 
 def _adds_native_fields(cls: type) -> bool:
     pointers = len(vars(cls).get("__slots__", ())) + ("__dict__" in vars(cls)) + ("__weakref__" in vars(cls))
     return cls.__basicsize__ - (cls.__base__ or object).__basicsize__ > pointers * ctypes.sizeof(ctypes.c_void_p)
-
-
-def _is_heap_type(cls: type) -> bool:
-    """An extension's class that names no module seems to be one of the built-ins, which are not made on the heap."""
-    return bool(cls.__flags__ & 1 << 9)

@@ -47,6 +47,7 @@ class Finding(enum.Enum):
     LEFTOVER_USED = enum.auto()
     WROTE_LESS = enum.auto()
     SKIPPED_NETWORK = enum.auto()
+    SKIPPED_FOR_SHARED = enum.auto()
     KEEPS_CHANGING = enum.auto()
     OTHER_SAMPLE = enum.auto()
     COUNTS_ITS_FAILURES = enum.auto()
@@ -111,6 +112,12 @@ LADDER: dict[Finding, Rule] = {
         "the failed attempt used the network and the retry did not, so it has used something that was half loaded",
         _USE_WORKERS,
     ),
+    Finding.SKIPPED_FOR_SHARED: Rule(
+        _RAISE,
+        _RAISE,
+        "only the failed work used the network, so the second try may have used shared memory that was half filled",
+        f"Mark an entry as loaded only once it is. {_VOUCH}",
+    ),
     Finding.KEEPS_CHANGING: Rule(
         _NEW_WORKER, _RAISE, "each attempt changes {}, which is too large or too far away to be put back", _USE_WORKERS
     ),
@@ -168,7 +175,7 @@ class Takeover:
             # The same indices give other data than they did, and no state of the dataset's is the cause.
             self.trial, self._later = Trial(Way.UNCHECKED, mismatch.noise, mismatch), []
         else:
-            if mismatch.keeps_draws:  # The last batch alone could pass without the draws that earlier ones have kept.
+            if mismatch.needs_replay:
                 self._later = [way for way in self._later if way not in (Way.VALUES, Way.NO_VALUES)]
             if not self._later:
                 return None

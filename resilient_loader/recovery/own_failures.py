@@ -14,8 +14,9 @@ from typing import TypeVar
 
 from resilient_loader import random_state
 from resilient_loader.recovery.effects.second_try import SecondTry
-from resilient_loader.recovery.places import Change, RandomGenerator, Shared
+from resilient_loader.recovery.places import Change
 from resilient_loader.recovery.snapshot import Snapshot
+from resilient_loader.recovery.values import RandomGenerator, Shared
 from resilient_loader.retry.transient import is_file_system_fault, may_come_from_native_code
 
 T = TypeVar("T")

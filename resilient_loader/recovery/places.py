@@ -1,32 +1,25 @@
-"""The parts of the user's objects that can change: attributes, globals, containers, arrays, generators and positions.
+"""The parts of the user's objects that can change. Here are attributes and containers, and `values` has the rest.
 
-Each kind of place knows how to read itself in well under a microsecond, and how to write that back. None of the user's
-code is run.
+Each kind of place knows how to read itself in about a microsecond, and how to write that back. None of the user's code
+is run, and nothing is kept alive that `references` says must not be.
 """
 
 from __future__ import annotations
 
-import contextlib
-import ctypes
-import gc
 import itertools
 import operator
 from collections import OrderedDict, deque
 from collections.abc import Callable, Collection, Iterator
-from functools import partial
-from types import CellType
+from types import CellType, FunctionType
 from typing import Any, NamedTuple
 
-import numpy as np
-import torch
-
-from resilient_loader import random_state
-from resilient_loader.resources.edges import layout_of, package_of
+from resilient_loader.recovery.references import Unheld, reference_to
+from resilient_loader.resources.edges import attributes_of, layout_of, package_of
 from resilient_loader.resources.object_graph import Node
 
 ABSENT: Any = object()
 
-_PROBED_ITEMS, _PROBED_BYTES = 8, 256  # at the start of a large list or array, which show a shuffle
+_PROBED_ITEMS = slice(8)  # of a large list, which show a shuffle
 _CELL_CONTENTS = vars(CellType)["cell_contents"]
 
 
@@ -53,19 +46,21 @@ class Change(NamedTuple):
         self.place.write(self.key, self.new)
 
 
-class Place:
-    """`read` gives a value to compare with `==`, unless `holds_objects`: then it gives a dict or a list of them."""
+Keeps = Callable[[Any], bool]  # whether a snapshot may hold an object
 
-    holds_objects = False
+
+class Place:
+    """`read` gives a value to compare with `==`. That of `Contents` is the same object until something changes."""
+
     is_edited = True  # If not, it is used up, and a lost sample keeps what it has taken.
-    read: Callable[[], Any]
+    is_only_watched = False  # It is never put back, and a change need not reach the samples.
 
     def __init__(self, node: Node) -> None:
-        self.node = node
+        self.path, self.is_global, self.address = node.path, node.is_global, id(node.obj)
+        self.get = reference_to(node.obj)  # This gives None once the object has gone.
 
-    @property
-    def path(self) -> str:
-        return self.node.path
+    def read(self) -> Any:
+        raise NotImplementedError
 
     def changes(self, old: Any, new: Any) -> Iterator[Change]:
         if old != new:
@@ -83,27 +78,71 @@ class Place:
         raise CannotWrite
 
 
-class Members(Place):
+class Contents(Place):
+    """It holds other objects, and is read as a list of them, or of an `Unheld` in the place of one."""
+
+    def __init__(self, node: Node, keeps: Keeps) -> None:
+        super().__init__(node)
+        self._keeps = keeps
+        self._latest: tuple[list[int], list[Any], list[int]] = [], [], []  # addresses, reading, where it has an Unheld
+
+    def live(self, obj: Any) -> list[Any]:
+        """A dict gives its keys, followed by its values."""
+        raise NotImplementedError
+
+    def read(self) -> list[Any]:
+        addresses, reading, unheld = self._latest
+        if (obj := self.get()) is None:
+            return reading
+        now = list(map(id, live := self.live(obj)))
+        if now == addresses and (not unheld or all(reading[at].stands_for(live[at]) for at in unheld)):
+            return reading
+        known = dict(zip(addresses, reading, strict=True))
+        reading = [it if known.get(id(it), ABSENT) is it else self._hold(it, known.get(id(it))) for it in live]
+        self._latest = now, reading, [at for at, it in enumerate(reading) if type(it) is Unheld]
+        return reading
+
+    def _hold(self, obj: object, earlier: object) -> object:
+        if type(earlier) is Unheld and earlier.stands_for(obj):
+            return earlier
+        return obj if self._keeps(obj) else Unheld(obj)
+
+    def _object_for(self, held: Any) -> Any:
+        if type(held) is not Unheld:
+            return held
+        if (obj := held.get()) is None and (obj := next(filter(held.stands_for, self.live(self.get())), None)) is None:
+            raise CannotWrite
+        return obj
+
+
+class Members(Contents):
     """The attributes of an object, each of which changes by itself."""
 
-    holds_objects = True
+    def members(self, obj: Any) -> dict[str, Any]:
+        return attributes_of(obj)
 
-    def __init__(self, node: Node, members: dict[str, Any]) -> None:
-        self.node, self._members, self.read = node, members, partial(dict.copy, members)
+    def live(self, obj: Any) -> list[Any]:
+        members = dict.copy(self.members(obj))
+        return [*members, *members.values()]
 
-    def changes(self, old: dict[Any, Any], new: dict[Any, Any]) -> Iterator[Change]:
-        for key in old | new:
-            if old.get(key, ABSENT) is not new.get(key, ABSENT):
-                yield Change(self, key, old.get(key, ABSENT), new.get(key, ABSENT))
+    def changes(self, old: list[Any], new: list[Any]) -> Iterator[Change]:
+        was, now = dict(_pairs(old)), dict(_pairs(new))
+        for key in was | now:
+            if was.get(key, ABSENT) is not now.get(key, ABSENT):
+                yield Change(self, key, was.get(key, ABSENT), now.get(key, ABSENT))
 
     def write(self, key: Any, state: Any) -> None:
-        if state is ABSENT:
-            dict.pop(self._members, key, None)
+        if (obj := self.get()) is not None:
+            self._set(obj, key, self._object_for(state))
+
+    def _set(self, obj: Any, key: Any, value: Any) -> None:
+        if value is ABSENT:
+            dict.pop(attributes_of(obj), key, None)
         else:
-            dict.__setitem__(self._members, key, state)
+            dict.__setitem__(attributes_of(obj), key, value)
 
     def value(self, key: Any) -> Any:
-        return self.read().get(key, ABSENT)
+        return ABSENT if (obj := self.get()) is None else self.members(obj).get(key, ABSENT)
 
     def load(self, key: Any, value: Any) -> None:
         self.write(key, value)
@@ -112,117 +151,116 @@ class Members(Place):
 class Named(Members):
     """The globals of a module, or the attributes of a class, that the code may use."""
 
-    def __init__(self, owner: Any, names: Collection[str]) -> None:
-        self._class = None if type(owner) is dict else owner
-        self._members = members = vars(owner) if self._class else owner
-        path = f"{owner.__module__}.{owner.__qualname__}" if self._class else owner.get("__name__", "__main__")
-        self.node, names = Node(owner, path, None, package=package_of(path)), list(names)
-        self.read = lambda: dict(zip(names, map(members.get, names, itertools.repeat(ABSENT)), strict=True))
+    def __init__(self, owner: Any, names: Collection[str], keeps: Keeps) -> None:
+        path = owner.get("__name__", "__main__") if type(owner) is dict else f"{owner.__module__}.{owner.__qualname__}"
+        super().__init__(Node(owner, path, None, package=package_of(path)), keeps)
+        self._names = list(names)
 
-    def write(self, key: Any, state: Any) -> None:
-        if self._class is None:
-            super().write(key, state)
-        elif state is not ABSENT:
-            type.__setattr__(self._class, key, state)
+    def members(self, obj: Any) -> dict[str, Any]:
+        values = map((obj if type(obj) is dict else vars(obj)).get, self._names, itertools.repeat(ABSENT))
+        return dict(zip(self._names, values, strict=True))
+
+    def _set(self, obj: Any, key: Any, value: Any) -> None:
+        if value is not ABSENT:
+            (dict.__setitem__ if type(obj) is dict else type.__setattr__)(obj, key, value)
 
 
-class Described(Members):
+class Slots(Members):
     """An object's slots, or the cells in which a function keeps its `nonlocal` variables."""
 
-    def __init__(self, node: Node, members: dict[str, tuple[Any, Any]]) -> None:
-        """Each member is a descriptor, and the object to give it."""
-        self.node, self._members, self.read = node, members, partial(_read_described, members)
+    @staticmethod
+    def of(obj: Any) -> dict[str, tuple[Any, Any]]:
+        """Each is a descriptor, and the object to give it."""
+        if type(obj) is FunctionType:
+            cells = zip(obj.__code__.co_freevars, obj.__closure__ or (), strict=True)
+            return {f"<{name}>": (_CELL_CONTENTS, cell) for name, cell in cells}
+        return {name: (it, obj) for name, it in layout_of(type(obj)).slots if "__slots__" in vars(it.__objclass__)}
 
-    @classmethod
-    def cells(cls, node: Node) -> Described:
-        cells = zip(node.obj.__code__.co_freevars, node.obj.__closure__, strict=True)
-        return cls(node, {f"<{name}>": (_CELL_CONTENTS, cell) for name, cell in cells})
+    def members(self, obj: Any) -> dict[str, Any]:
+        values = {}
+        for name, (descriptor, owner) in self.of(obj).items():
+            try:
+                values[name] = descriptor.__get__(owner)
+            except (AttributeError, ValueError):  # It is not set.
+                continue
+        return values
 
-    def write(self, key: Any, state: Any) -> None:
-        descriptor, owner = self._members[key]
-        if state is ABSENT:
-            descriptor.__delete__(owner)
-        else:
-            descriptor.__set__(owner, state)
-
-
-def _read_described(members: dict[str, tuple[Any, Any]]) -> dict[str, Any]:
-    values = {}
-    for name, (descriptor, owner) in members.items():
-        try:
-            values[name] = descriptor.__get__(owner)
-        except (AttributeError, ValueError):  # It is not set.
-            continue
-    return values
+    def _set(self, obj: Any, key: Any, value: Any) -> None:
+        descriptor, owner = self.of(obj)[key]
+        descriptor.__delete__(owner) if value is ABSENT else descriptor.__set__(owner, value)
 
 
-class Items(Place):
-    """What a list, a deque, a set or a dict holds. A dict is read as its keys, followed by its values."""
+class Items(Contents):
+    """What a list, a deque, a set or a dict holds."""
 
-    holds_objects = True
+    def __init__(self, node: Node, keeps: Keeps) -> None:
+        super().__init__(node, keeps)
+        self._base = _base_of(node.obj)
+        self._is_dict = issubclass(self._base, dict)
 
-    def __init__(self, node: Node) -> None:
-        self.node, self._base = node, _base_of(obj := node.obj)
-        if issubclass(base := self._base, dict):
-            self.read = lambda: [*base.__iter__(obj), *base.values(obj)]
-        else:
-            self.read = partial(list.copy, obj) if base is list else lambda: list(base.__iter__(obj))
+    def live(self, obj: Any) -> list[Any]:
+        return [*self._base.__iter__(obj), *(self._base.values(obj) if self._is_dict else ())]
 
     def changes(self, old: list[Any], new: list[Any]) -> Iterator[Change]:
         if len(old) != len(new) or any(map(operator.is_not, old, new)):
             yield Change(self, None, old, new)
 
     def write(self, key: Any, state: list[Any]) -> None:
-        self._base.clear(self.node.obj)
-        _extend(self.node.obj, self._entries(state))
+        if (obj := self.get()) is not None:
+            entries = self._entries(list(map(self._object_for, state)))
+            self._base.clear(obj)
+            _extend(obj, entries)
 
     def rebuilt(self, state: list[Any]) -> Any:
         """A container with what `read` has given."""
         return self._base(self._entries(state))
 
     def _entries(self, state: list[Any]) -> list[Any]:
-        half = len(state) // 2
-        return list(zip(state[:half], state[half:], strict=False)) if self._is_dict else state
+        return _pairs(state) if self._is_dict else state
 
     def value(self, key: Any) -> Any:
-        return self.node.obj
+        return self.get()
 
     def load(self, key: Any, value: Any) -> None:
         if not isinstance(value, self._base):
             raise CannotWrite
-        self.write(None, [*value, *value.values()] if self._is_dict else list(value))
-
-    @property
-    def _is_dict(self) -> bool:
-        return issubclass(self._base, dict)
+        self.write(None, self.live(value))
 
 
 class Extent(Place):
     """A container that is too large to copy. What has been added at its end can be taken away again."""
 
     def __init__(self, node: Node) -> None:
-        self.node, self._base = node, _base_of(obj := node.obj)
-        length, first = partial(self._base.__len__, obj), partial(list.__getitem__, obj, slice(_PROBED_ITEMS))
-        self.read = (lambda: (length(), *map(id, first()))) if self._base is list else lambda: (length(),)
+        super().__init__(node)
+        self._base = _base_of(node.obj)
+
+    def read(self) -> tuple[int, ...]:
+        if (obj := self.get()) is None:
+            return (0,)
+        return self._base.__len__(obj), *map(id, list.__getitem__(obj, _PROBED_ITEMS) if self._base is list else ())
 
     def changes(self, old: tuple[int, ...], new: tuple[int, ...]) -> Iterator[Change]:
         """A change has the length to keep, and the items that follow. Those are None unless it has only grown."""
-        if old == new:
+        if old == new or (obj := self.get()) is None:
             return
-        if old[1:] != new[1:] or new[0] < old[0] or self._base is set:
+        if old[1:] != new[1:] or new[0] < old[0] or (base := self._base) is set:
             yield Change(self, None, (old[0], None), (new[0], None))
             return
-        obj, base = self.node.obj, self._base
         latest = reversed(base.items(obj)) if issubclass(base, dict) else base.__reversed__(obj)
         yield Change(self, None, (old[0], []), (old[0], list(itertools.islice(latest, new[0] - old[0]))[::-1]))
 
     def write(self, key: Any, state: tuple[int, list[Any] | None]) -> None:
-        (length, rest), obj, base = state, self.node.obj, self._base
-        if rest is None:
+        (length, rest), obj, base = state, self.get(), self._base
+        if rest is None or obj is None:
             raise CannotWrite
         while base.__len__(obj) > length:
             (base.popitem if issubclass(base, dict) else base.pop)(obj)
         _extend(obj, rest)
+
+
+def _pairs(keys_and_values: list[Any]) -> list[tuple[Any, Any]]:
+    half = len(keys_and_values) // 2
+    return list(zip(keys_and_values[:half], keys_and_values[half:], strict=False))
 
 
 def _base_of(container: Any) -> Any:
@@ -236,149 +274,3 @@ def _extend(container: Any, items: list[Any]) -> None:
             base.__setitem__(container, key, item)
     else:
         (base.extend if base in (list, deque) else base.update)(container, items)
-
-
-class Array(Place):
-    """A contiguous array or tensor in this process's own memory. Of a large one, only the start is watched."""
-
-    def __init__(self, node: Node, *, is_whole: bool) -> None:
-        self.node, self.is_whole = node, is_whole
-        self.read = partial(bytes_of, node.obj, None if is_whole else _PROBED_BYTES)
-
-    def write(self, key: Any, state: bytes) -> None:
-        if not self.is_whole or len(state) != self.node.obj.nbytes:
-            raise CannotWrite
-        ctypes.memmove(_address_of(self.node.obj), state, len(state))
-
-    def value(self, key: Any) -> Any:
-        return self.node.obj
-
-    def load(self, key: Any, value: Any) -> None:
-        if type(value) is not type(obj := self.node.obj) or (value.dtype, value.shape) != (obj.dtype, obj.shape):
-            raise CannotWrite
-        self.write(None, bytes_of(value))
-
-
-class Shared(Place):
-    """Memory that other processes may write to. So it is watched, and never put back."""
-
-    def __init__(self, node: Node, memory: Any) -> None:
-        self.node, self.read = node, partial(bytes_of, memory, _PROBED_BYTES)
-
-
-def bytes_of(array: Any, most: int | None = None) -> bytes:
-    if type(array) is torch.Tensor:  # `numpy()` would mark the storage as one that can never be resized.
-        return ctypes.string_at(array.data_ptr(), min(array.nbytes, most or array.nbytes))
-    return bytes(np.ndarray.tobytes(array) if most is None else np.frombuffer(array, np.uint8)[:most].tobytes())
-
-
-def _address_of(array: Any) -> int:
-    return int(array.data_ptr() if type(array) is torch.Tensor else array.ctypes.data)
-
-
-class RandomGenerator(Place):
-    is_edited = False
-
-    def __init__(self, node: Node) -> None:
-        self.node, self.read = node, random_state.state_reader(node.obj)
-
-    def write(self, key: Any, state: Any) -> None:
-        random_state.write_state(self.node.obj, state)
-
-
-class Position(Place):
-    """How far a file has been read, or an iterator advanced."""
-
-    @property
-    def path(self) -> str:
-        return f"{self.node.path}.<position>"
-
-    def value(self, key: Any) -> Any:
-        return ABSENT if (position := self.read()) is None else position
-
-    def load(self, key: Any, value: Any) -> None:
-        self.write(None, value)
-
-
-class FilePosition(Position):
-    def __init__(self, node: Node) -> None:
-        self.node, self.read = node, partial(_tell, node.obj)
-
-    def write(self, key: Any, state: int | None) -> None:
-        if not self.node.obj.closed:  # A hook may have closed it.
-            if state is None:
-                raise CannotWrite
-            self.node.obj.seek(state)
-
-
-def _tell(file: Any) -> int | None:
-    """None if it is closed, and for a text file in the middle of a loop over its lines."""
-    try:
-        return int(file.tell())
-    except (OSError, ValueError):
-        return None
-
-
-class IteratorPosition(Position):
-    """An iterator over a list, a tuple or a range, by the number of items that are left."""
-
-    is_edited = False
-
-    def __init__(self, node: Node) -> None:
-        self.node, self._recipe = node, node.obj.__reduce__()
-        self.read = lambda: node.obj.__length_hint__()
-
-    def write(self, key: Any, state: int) -> None:
-        build, arguments, *_ = self._recipe
-        fresh = build(*arguments)
-        if (taken := fresh.__length_hint__() - state) < 0:
-            raise CannotWrite
-        deque(itertools.islice(fresh, taken), maxlen=0)
-        with contextlib.suppress(TypeError):
-            self.node.obj.__setstate__(fresh.__reduce__()[2])
-        if self.read() != state:  # One that has ended cannot go back, nor can one over a range since Python 3.12.
-            _replace(self.node, fresh)
-
-
-class CountPosition(Position):
-    """An `itertools.count` of integers."""
-
-    is_edited = False
-
-    def __init__(self, node: Node) -> None:
-        self.node, (_, *self._step) = node, _arguments_of(node.obj)
-        self.read = lambda: _arguments_of(node.obj)[0]
-
-    def write(self, key: Any, state: int) -> None:
-        _replace(self.node, itertools.count(state, *self._step))
-
-
-def _arguments_of(count: Any) -> list[int]:
-    return [int(number) for number in repr(count).removeprefix("count(").removesuffix(")").split(",")]
-
-
-def _replace(node: Node, new: Any) -> None:
-    if any(holder is None or issubclass(type(holder), tuple) for holder, _ in node.holders):
-        raise CannotWrite
-    node.replace(new)
-
-
-class GeneratorFrame(Place):
-    """A generator function's progress, which shows in its variables."""
-
-    def __init__(self, node: Node) -> None:
-        generator = node.obj
-        self.node = node
-        self.read = lambda: (generator.gi_frame and generator.gi_frame.f_lasti, *map(id, gc.get_referents(generator)))
-
-
-class CacheSize(Place):
-    """The size of a `functools.lru_cache`, which can only be emptied. Its entries are whole, so they stay."""
-
-    def __init__(self, node: Node) -> None:
-        info = node.obj.cache_info
-        self.node, self.read = node, lambda: info().currsize
-
-    def write(self, key: Any, state: int) -> None:
-        if state == 0:
-            self.node.obj.cache_clear()

@@ -8,10 +8,9 @@ before.restore()
 from __future__ import annotations
 
 import contextlib
-import gc
 import operator
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from resilient_loader import random_state
@@ -45,7 +44,7 @@ class Snapshot:
     def changes(self, later: Snapshot | None = None) -> list[Change]:
         """What has changed since. `later` must be of the same places, and have been taken just now."""
         later, changes = later or Snapshot(self.places), list[Change]()
-        if not _hold_the_same(self._copies, later._copies):
+        if any(map(operator.is_not, self._copies, later._copies)):
             changes += _changes(self.places.with_objects, self._copies, later._copies)
         if self._values != later._values:
             changes += _changes(self.places.with_values, self._values, later._values)
@@ -72,7 +71,7 @@ class Snapshot:
         imported = set(map(package_of, list(sys.modules)[self.modules :])) if len(sys.modules) > self.modules else ()
         left = []
         for change in changes:
-            if not (change.place.node.is_global and package_of(change.path) in imported):
+            if not (change.place.is_global and package_of(change.path) in imported):
                 try:
                     change.undo()
                 except CannotWrite:
@@ -86,13 +85,7 @@ def redo(changes: Iterable[Change]) -> None:
             change.redo()
 
 
-def _hold_the_same(old: list[Any], new: list[Any]) -> bool:
-    """By identity, and with all loops in C. `==` would run the user's code."""
-    if list(map(len, old)) != list(map(len, new)):
-        return False
-    return all(map(operator.is_, gc.get_referents(*old), gc.get_referents(*new)))
-
-
-def _changes(changed: list[Place], old: list[Any], new: list[Any]) -> Iterator[Change]:
+def _changes(changed: Sequence[Place], old: list[Any], new: list[Any]) -> Iterator[Change]:
     for place, was, now in zip(changed, old, new, strict=True):
-        yield from place.changes(was, now)
+        if was is not now:
+            yield from place.changes(was, now)

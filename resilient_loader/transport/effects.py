@@ -59,6 +59,7 @@ class Writes(NamedTuple):
     ended: Counters | None  # None if they are not known
     ended_at: int  # by the clock of files' times
     finished: frozenset[str] = frozenset()  # the files that it has renamed, or that the samples just before have closed
+    has_used_network: bool = False
 
     @classmethod
     def of(
@@ -72,6 +73,11 @@ class Writes(NamedTuple):
         closed = {it.name for it in effects if it.kind is EffectKind.CLOSED_FILE and it.stamp != stamp}
         renamed = {it.name for it in effects if it.kind is EffectKind.RENAMED_FILE}
         return cls(*stamp, files, began, ended, time.time_ns(), frozenset(closed | renamed))
+
+    @property
+    def has_finished_a_file(self) -> bool:
+        """A second try may then have no need of the network."""
+        return any(it.kind in (EffectKind.CLOSED_FILE, EffectKind.RENAMED_FILE) for it in self.files)
 
     def by_name_alone(self) -> Writes:
         return self._replace(ended=self.began, files=tuple(it for it in self.files if it.name))

@@ -46,9 +46,9 @@ _HEADER_CELLS = 19
 ) = range(_HEADER_CELLS)
 # A row's cells: the task's number, the position in it, a count of heartbeats, the kernel's id for its thread unless
 # that is the main one, an `Awaited`, the watchdog's `RequestOrder`, and its nanoseconds in `watchdog_paused`.
-# Then come the kernel's counters as its sample began.
-_ROW_CELLS = 10
-TASK, POSITION, BEATS, THREAD, AWAITED, ORDER, PAUSED, MARKED_AT, WRITTEN, DIRTIED = range(_ROW_CELLS)
+# Then come the latest position that has used the network, and the kernel's counters as its sample began.
+_ROW_CELLS = 11
+TASK, POSITION, BEATS, THREAD, AWAITED, ORDER, PAUSED, ON_NETWORK, MARKED_AT, WRITTEN, DIRTIED = range(_ROW_CELLS)
 # A position is that of a sample in its batch or stream, or else one of these.
 IDLE, BOOT, SETUP, WHOLE_BATCH, COLLATE = range(-1, -6, -1)
 
@@ -100,6 +100,10 @@ class Verdict(enum.IntEnum):
     WAIT = 0
     GO_ON = 1
     TRUSTED = 2  # It need not ask again after the same errors.
+
+
+def has_used_network(status_row: memoryview) -> bool:
+    return status_row[ON_NETWORK] == status_row[POSITION] != IDLE
 
 
 def counters_in(status_row: memoryview) -> Counters:

@@ -34,9 +34,15 @@ class Mismatch(NamedTuple):
     error: bytes | None = None  # what the trial has raised
     is_unrepeatable: bool = False  # Two trials disagree, and that may be more than noise.
     keeps_draws: bool = False  # A second fetch of the same batch has drawn other random numbers than the first.
+    unsteady: frozenset[str] = frozenset()  # the fields in which it has given other data, with the same values
     is_stateless: bool = False  # It has given the same, and only generators have ever changed.
     has_other_shared_memory: bool = False  # than when the batch was delivered
     has_judged_files: bool = False  # those that earlier workers have left of the first task
+
+    @property
+    def needs_replay(self) -> bool:
+        """Whether the samples depend on state that is not carried. The last batch alone could pass without that."""
+        return self.keeps_draws or not self.unsteady <= self.noise
 
 
 class Trial(NamedTuple):

@@ -125,7 +125,7 @@ class Unrepeatable(AugmentedStream):
     def __iter__(self):
         for position, index in enumerate(random.Random(os.urandom(8)).sample(range(10**6), self.length)):
             self.faults(position)
-            yield index, b""
+            yield index, position
 
 
 @pytest.mark.parametrize(("workers", "fault", "at"), [(0, reset, 5), (0, reset, 30), (1, reset, 30), (1, kill, 30)])
@@ -137,7 +137,7 @@ def test_a_replay_that_differs_raises(workers, fault, at, tmp_path):
 def test_a_field_with_no_seed_is_left_out_of_the_check(tmp_path):
     class Stamped(StatefulStream):
         def __iter__(self):
-            return ((sample[0], os.urandom(8)) for sample in super().__iter__())
+            return ((sample[0], random.SystemRandom().random()) for sample in super().__iter__())
 
     loader = DataLoader(Stamped(Faults(tmp_path, {14: kill, 33: reset})), 4, num_workers=1)
     assert [index for batch in loader for index in batch[0].tolist()] == list(range(60))

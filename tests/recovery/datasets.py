@@ -185,7 +185,7 @@ class OpensBehindAFlag(Base):
         return self.rows[index]
 
 
-@entry()
+@entry(RESUME)
 class KnowsItsCachesSize(Base):
     def set_up(self):
         self.cache, self.filled = [], 0
@@ -211,7 +211,7 @@ class FillsAnArray(Base):
 # Records that are edited where they lie.
 
 
-@entry()
+@entry(RESUME)
 class EditsAPrompt(Base):
     def set_up(self):
         self.records = [{"text": f"q{index}"} for index in range(LENGTH)]
@@ -235,7 +235,7 @@ class EditsABox(Base):
         return box.tolist()
 
 
-@entry(IN_PLACE)
+@entry(IN_PLACE, RESUME)
 class EditsOneOfManyBoxes(EditsABox):
     count_of_boxes = 20_000
 
@@ -286,6 +286,18 @@ class Cycles(Base):
 class CyclesBesideNoise(Cycles):
     def __getitem__(self, index):
         return super().__getitem__(index), noise()
+
+
+@entry(IN_PLACE, RESUME)
+class CyclesNowAndThen(Cycles):
+    def compute(self, index):
+        return next(self.labels) if index % 16 == 0 else -1
+
+
+@entry(IN_PLACE, RESUME)
+class HidesItsItemsInNoise(TakesFromAGenerator):
+    def __getitem__(self, index):
+        return (item := self.compute(index)), self.download(index), {"noise": item + noise()["noise"]}
 
 
 @entry()
@@ -441,6 +453,17 @@ class KeepsRunningValues(Base):
         self.average += (index - self.average) / 2
         self.rebound = 0.9 * self.rebound + index
         return self.average.copy(), self.rebound, self.summed.add_(index).clone()
+
+
+@entry(IN_PLACE, RESUME)
+class RemembersManyKeys(Base):
+    def set_up(self):
+        self.seen = set(range(-1000, 0))
+
+    def compute(self, index):
+        is_new = index % 18 not in self.seen
+        self.seen.add(index % 18)
+        return is_new
 
 
 @entry()

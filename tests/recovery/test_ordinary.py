@@ -8,8 +8,11 @@ import tempfile
 import urllib.request
 
 import numpy as np
+import pandas as pd
 import pytest
 import requests
+import torch
+from PIL import Image
 from torch.utils import data
 
 from resilient_loader import DataLoader
@@ -136,4 +139,45 @@ def test_half_a_file_from_os_system_is_not_served(workers, fault, tmp_path):
 
     faults = Faults(tmp_path, {5: fault})
     with pytest.raises(ResourceError, match="going on could give wrong data"):
+        list(DataLoader(Indexed(8, fetch), None, num_workers=workers))
+
+
+def test_rows_of_a_table_and_lazy_images_recover_without_workers(tmp_path):
+    def fetch(index):
+        return np.asarray(images[index]).sum(), table.iloc[index]["x"], table["name"][index], faults(index)
+
+    for index in range(8):
+        Image.new("L", (2, 2), index).save(tmp_path / f"{index}.png")
+    images = [Image.open(tmp_path / f"{index}.png") for index in range(8)]
+    table, faults = pd.DataFrame({"x": range(8), "name": list("abcdefgh")}), Faults(tmp_path, {5: reset})
+    samples = list(DataLoader(Indexed(8, fetch), None, collate_fn=tuple))
+    assert samples == [(4 * index, index, "abcdefgh"[index], None) for index in range(8)] and faults.struck()
+
+
+@pytest.mark.parametrize(("workers", "fault"), [(0, reset), (1, reset), (1, kill)])
+def test_an_entry_of_shared_memory_that_is_marked_too_early_is_not_served(workers, fault, store, tmp_path):
+    def fetch(index):
+        if not cache[index, 0]:
+            cache[index, 0] = 1
+            cache[index, 1] = len(requests.get(store.object_url(str(index))).content)
+            cache[index, 2] = faults(index) or 1
+        return cache[index].tolist()
+
+    cache, faults = torch.zeros(1000, 3).share_memory_(), Faults(tmp_path, {500: fault})
+    with pytest.raises(ResourceError, match="shared memory that was half filled"):
+        list(DataLoader(Indexed(1000, fetch), None, sampler=range(495, 505), num_workers=workers))
+
+
+@pytest.mark.parametrize(("workers", "fault"), [(0, reset), (1, reset), (1, kill)])
+def test_half_of_a_set_of_renamed_files_is_not_served(workers, fault, tmp_path):
+    def fetch(index):
+        if not (folder := tmp_path / str(index)).exists():
+            folder.mkdir()
+            for frame in range(3):
+                (tmp_path / "part").write_text(faults((index, frame)) or "frame")
+                (tmp_path / "part").rename(folder / str(frame))
+        return sorted(os.listdir(folder))
+
+    faults = Faults(tmp_path, {(5, 1): fault})
+    with pytest.raises(ResourceError, match="was being written"):
         list(DataLoader(Indexed(8, fetch), None, num_workers=workers))

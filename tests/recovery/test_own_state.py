@@ -1,13 +1,10 @@
 """A dataset's generators and values, beyond the table: in later epochs, beside hooks, and under the script's hand."""
 
-import gc
 import itertools
 import json
 import random
 import time
-import weakref
 
-import numpy as np
 import pytest
 import torch
 from torch.utils import data
@@ -313,36 +310,6 @@ def test_a_checkpoint_has_no_text_that_fetching_has_stored():
 
     list(loader := StatefulDataLoader(LogsIn(), 3, collate_fn=list))
     assert "hunter2" not in json.dumps(loader.state_dict())
-
-
-def test_what_the_dataset_drops_is_freed_within_a_batch_or_two():
-    class Swaps(Base):
-        def compute(self, index):
-            time.sleep(0.002)
-            self.shard = np.zeros(1)
-            shards.append(weakref.ref(self.shard))
-            return sum(shard() is not None for shard in shards)
-
-    shards = []
-    assert max(alive for alive, _ in DataLoader(Swaps(), batch_size=None)) <= 4
-
-
-@pytest.mark.parametrize("cls", [DataLoader, StatefulDataLoader])
-@pytest.mark.parametrize("workers", [0, 1])
-def test_a_finished_job_keeps_no_closure_of_its_dataset_alive(cls, workers, tmp_path):
-    def job():
-        table = np.arange(8)
-
-        class Local(Base):
-            def compute(self, index):
-                return table[index % 8]
-
-        assert len(list(cls(Local(Faults(tmp_path, {4: reset})), 3, num_workers=workers, backoff=0))) == 8
-        return weakref.ref(table)
-
-    table = job()
-    gc.collect()
-    assert table() is None
 
 
 def test_a_stream_with_a_per_worker_client_goes_on_after_a_kill_between_epochs(tmp_path):

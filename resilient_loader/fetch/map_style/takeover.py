@@ -21,7 +21,7 @@ from resilient_loader.fetch.retrying.retrier import Retrier
 from resilient_loader.recovery import check
 from resilient_loader.recovery.check import Mismatched
 from resilient_loader.recovery.dataset_state import DatasetState
-from resilient_loader.recovery.holdings import How, pattern_of
+from resilient_loader.recovery.holdings import How, pattern_of, uncarried
 from resilient_loader.recovery.inventory import Places
 from resilient_loader.recovery.ladder import Takeover
 from resilient_loader.recovery.snapshot import Snapshot
@@ -139,8 +139,11 @@ class MapTakeover:
         assert last is not None
         found = found._replace(has_other_shared_memory=last.shared != self._holdings.shared_checksum())
         trial = check.compare(trial, last.checksums, found, is_repeatable)
-        if found.keeps_draws:
-            raise Mismatched(found._replace(checksums=None, noise=trial.noise))
+        found = found._replace(checksums=None, noise=trial.noise)
+        if trial.noise and trial.way is not Way.REPLAY and uncarried(self._state.carried, How.USED_UP):
+            raise Mismatched(found._replace(keeps_draws=True))  # The noise may hide that iterator's items.
+        if found.needs_replay:
+            raise Mismatched(found)
         return trial
 
     def _watch(self, trial: Trial) -> contextlib.AbstractContextManager[Callable[[], bool]]:
@@ -164,7 +167,7 @@ class MapTakeover:
 
     def _find_counters(self, last: Record) -> tuple[Takes, Mismatch]:
         """A counter changes again when the same batch is fetched again. A note on what has been loaded does not."""
-        known, counters = self._state.carried.changed, set[str]()
+        carried, known, counters = self._state.carried, self._state.carried.changed, set[str]()
 
         def takes(pattern: str) -> bool:
             return pattern in counters or pattern not in known
@@ -176,23 +179,30 @@ class MapTakeover:
 
         before = Snapshot(self._holdings.view.places)
         cold, warm = fetch_last(), fetch_last()
-        pairs, untouched = [(cold, warm)], {it for it, how in known.items() if how & How.REPEATEDLY} - cold.changed
+        moving = {pattern for pattern, how in known.items() if how & (How.REPEATEDLY | How.USED_UP)}
+        pairs, untouched = [(cold, warm)], moving - cold.changed
         for record in self._state.first_uses:
             if untouched.intersection(record.first_changed):
                 pairs.append((self._fetch_again(record, takes), self._fetch_again(record, takes)))
         counters.update(*(second.changed for _, second in pairs))
         counters -= {pattern for pattern, how in known.items() if how & How.UNCARRIED or not how & How.REPEATEDLY}
-        final = warm
-        if counters or len(pairs) > 1:
+        keeps_draws = not all(first.draws.has_same_draws(second.draws) for first, second in pairs)
+        final, pairs = warm, [pair for pair in pairs if not counters & pair[1].changed]
+        if counters or untouched:
+            again = None if carried.is_whole and not uncarried(carried, How.REPEATEDLY) else fetch_last()
             with self._holdings.unnoted():  # A number that stands for data would pass with that of these fetches.
                 before.undo(before.changes())
-            final = fetch_last()
-        keeps_draws = not all(first.draws.has_same_draws(second.draws) for first, second in pairs)
+            pairs.append((final := fetch_last(), again or final))
+        unsteady = frozenset().union(*(check.differences(one.checksums, other.checksums) for one, other in pairs))
         has_state = self._state.saved or any(how & (How.REPEATEDLY | How.ALTERED) for how in known.values())
-        is_stateless = not (has_state or keeps_draws) and not check.differences(cold.checksums, final.checksums) - set(
-            self._state.noise
-        )
-        return takes, _mismatch_of(final)._replace(keeps_draws=keeps_draws, is_stateless=is_stateless)
+        is_stateless = not (has_state or keeps_draws) and unsteady.issubset(self._state.noise)
+        found = _mismatch_of(final)._replace(keeps_draws=keeps_draws, is_stateless=is_stateless)
+        return takes, found if self._reads_each_record_once() else found._replace(unsteady=unsteady)
+
+    def _reads_each_record_once(self) -> bool:
+        """A worker that lives for one epoch loses nothing with the edits that its predecessor has made to records."""
+        is_by_record = all("[]" in pattern for pattern in uncarried(self._state.carried, How.REPEATEDLY, How.USED_UP))
+        return self._config.in_worker and not self._config.persistent and is_by_record
 
     def _replay(self) -> Checksums:
         self._recorder.latest = WorkerState(random_state.save())

@@ -102,7 +102,7 @@ class ThreadExecutor:
         self._wakeups: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._wake = partial(_wake, self._wakeups)
         self._pool = FetchThreadPool(status.status_rows[1:], self._set_up_thread)
-        self._hedger = Hedger(self._pool, retrier, serial.holdings.view.graph) if config.options.hedge else None
+        self._hedger = Hedger(self._pool, retrier, serial.holdings.walk()) if config.options.hedge else None
         self._pacer = Pacer(config, self._pool, retrier, self._wake)
         retrier.on_throttling = [listener.add_throttling for listener in (self._pacer, self._hedger) if listener]
         if config.options.hedge or config.options.concurrency == "auto":

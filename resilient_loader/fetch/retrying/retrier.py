@@ -135,9 +135,7 @@ class Retrier:
         """A second worker beside this one could upset a barrier, or the answers in a pipe."""
         if self._config.is_stream or not (self.options.verify and self.can_replace()):
             return False
-        return not (
-            self.effects.channels.channels or meets_other_processes(self.surroundings.holdings.view.graph.handles)
-        )
+        return not (self.effects.channels.channels or meets_other_processes(self.resources.graph().handles))
 
     def _give_up(self, failure: GaveUp, steps: _RetriedWork, *, has_failed_before: bool) -> None:
         if not failure.exhausted:

@@ -134,8 +134,8 @@ class StreamFetcher:
     def _take_snapshot(self) -> Snapshot:
         """A first worker leaves after an error. It is spared the copies, which would unshare its parent's pages."""
         view = self._holdings.view
-        is_deep = view.places.bulk and not self._leaves_after_an_error()
-        return Snapshot(Places.of(view.graph, deep=True) if is_deep else view.places)
+        is_deep = view.has_bulk and not self._leaves_after_an_error()
+        return Snapshot(Places.of(self._holdings.walk(), deep=True) if is_deep else view.places)
 
     def _leaves_after_an_error(self) -> bool:
         is_checked = not self._config.may_lose_items and self._trial is None
@@ -390,4 +390,4 @@ class StreamFetcher:
 
 
 def _place_of(change: Change) -> tuple[int, Any]:
-    return id(change.place.node.obj), change.key
+    return change.place.address, change.key

@@ -11,6 +11,7 @@ import time
 from collections.abc import Callable, Collection
 
 from resilient_loader import random_state
+from resilient_loader.checksum.version_3 import FLOATS
 from resilient_loader.fetch.streams.reader import StreamReader, StreamSource
 from resilient_loader.fetch.streams.rng_jumps import RngJumps
 from resilient_loader.fetch.streams.snapshots import Snapshots
@@ -183,8 +184,8 @@ def _within_the_epoch(snapshot: StreamSnapshot, kept: Snapshots) -> Carried:
 
 
 def _refuse_noise_in_the_order(trial: Trial, reader: StreamReader) -> None:
-    """A shuffle with no seed looks like noise too. So a field that is not noise must tell the batches apart."""
-    if trial.noise and not reader.telling_fields - trial.noise:
+    """A shuffle with no seed looks like noise too. So labels, keys and tokens are none, and must tell batches apart."""
+    if trial.noise and not (reader.telling_fields - trial.noise and all(it.endswith(FLOATS) for it in trial.noise)):
         raise Mismatched(Mismatch(is_unrepeatable=True))
 
 

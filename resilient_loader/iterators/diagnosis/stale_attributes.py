@@ -8,10 +8,11 @@ from typing import Any
 from resilient_loader.checksum import checksum_of
 from resilient_loader.recovery.holdings import pattern_of
 from resilient_loader.recovery.inventory import Places
-from resilient_loader.recovery.places import Array, Change, Extent, Items, Members
+from resilient_loader.recovery.places import Change, Extent, Items, Members, Slots
 from resilient_loader.recovery.snapshot import Snapshot
+from resilient_loader.recovery.values import Array
 from resilient_loader.resources.edges import package_of
-from resilient_loader.resources.object_graph import Node, ObjectGraph
+from resilient_loader.resources.object_graph import ObjectGraph
 from resilient_loader.transport.worker_state import WorkerState
 
 _MAX_PLACES = 512
@@ -22,8 +23,9 @@ class StaleAttributes:
 
     def __init__(self, roots: Mapping[str, object]) -> None:
         graph = ObjectGraph(roots)
-        places, self._names = Places.of(graph), graph.names
-        own = (it for it in places.all if isinstance(it, Members | Items | Extent | Array) and not it.node.is_global)
+        places, self._names = Places.of(graph, holds_all=True), graph.names
+        self._nodes = {id(node.obj): node for node in graph.nodes}
+        own = (it for it in places.all if type(it) in (Members, Slots, Items, Extent, Array) and not it.is_global)
         self._copied = Snapshot(places.only(list(own)[:_MAX_PLACES]))
 
     def warning(self, workers: Iterable[WorkerState]) -> str | None:
@@ -41,7 +43,7 @@ class StaleAttributes:
 
     def _may_be_read(self, change: Change) -> bool:
         """The code of torch's own classes is not followed, so any of their attributes may be."""
-        node: Node | None = change.place.node
+        node = self._nodes.get(change.place.address)
         name = change.key
         while name is None and node is not None:
             name, node = node.step[1:] if node.step[:1] == "." else None, node.parent
@@ -53,7 +55,7 @@ class StaleAttributes:
 
 def _differs(change: Change) -> bool:
     """Spawning a worker moves a tensor to shared memory, where a change reaches it."""
-    obj: Any = change.place.node.obj
+    obj: Any = change.place.get()
     if type(change.place) is Array:
         return not (hasattr(obj, "is_shared") and obj.is_shared())
     old, new = ((type(it), getattr(it, "__code__", None), checksum_of(it)) for it in (change.old, change.new))

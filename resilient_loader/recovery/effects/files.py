@@ -18,7 +18,7 @@ from typing import Any
 
 from resilient_loader.compat import writes
 from resilient_loader.transport.effects import Effect, EffectKind, EffectTable, Stamp, Writes
-from resilient_loader.transport.status import DIRTIED, MARKED_AT, POSITION, TASK, WRITTEN, counters_in
+from resilient_loader.transport.status import DIRTIED, IDLE, MARKED_AT, ON_NETWORK, POSITION, TASK, WRITTEN, counters_in
 
 METADATA_BYTES = 64 << 10  # that making a file, or adding a line to a log, may dirty
 IN_PLACE = "-1"  # in the place of the size of a file that is opened for an update
@@ -44,6 +44,7 @@ class FileLog:
 
     def mark(self, status_row: memoryview) -> None:
         """A sample begins."""
+        status_row[ON_NETWORK] = IDLE
         status_row[MARKED_AT], status_row[WRITTEN], status_row[DIRTIED] = writes.own_counters(is_alone=self.is_alone)
 
     def on_write(self, status_row: memoryview, path: str, size: str, file: Any = None) -> None:

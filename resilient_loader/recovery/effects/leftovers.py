@@ -30,6 +30,7 @@ class _Leftover:
     signature: str
     is_whole: bool  # It was closed in good order, is empty, or is a log. Seeing that it exists then misleads nobody.
     is_named: bool = True
+    counts_if_listed: bool = False
     is_used: bool = False
     is_appended_to: bool = False
     is_rewritten: bool = False
@@ -65,13 +66,14 @@ class Leftovers:
 
     def _add_named(self, path: str, kind: EffectKind, size_at_open: str) -> int:
         """Returns the bytes that have gone into it, if it has not been closed."""
-        if kind is EffectKind.RENAMED_FILE or (signature := signature_of(path)) is None:
-            return 0
         try:
             is_folder = stat.S_ISDIR((info := os.stat(path)).st_mode)
-            if is_folder and os.listdir(path):
-                return 0
+            has_files = is_folder and bool(os.listdir(path))
         except OSError:  # It has just been removed, or no descriptor is left.
+            return 0
+        signature = signature_of(path) or ""
+        if kind is EffectKind.RENAMED_FILE or has_files:  # It is whole, but may be one of a set that is not.
+            self._files[path] = _Leftover(signature, is_whole=True, counts_if_listed=True)
             return 0
         was_empty = size_at_open == "0"
         is_newer = info.st_ctime_ns > self.writes.ended_at  # Another try has written it since.
@@ -109,6 +111,8 @@ class Leftovers:
         if is_same_sample and look in (Look.LIST, Look.STAT, Look.READ):
             self._suspect(path, is_sure_of_writer=self._has_run_a_program or self.writes.ended is None)
         if (file := self._files.get(path)) is None or file.is_rewritten:
+            return
+        if file.counts_if_listed and self._listed.isdisjoint((path, os.path.dirname(path))):
             return
         # A program that cleans a cache up looks at each file that it lists.
         is_looked_for = look is Look.STAT and not file.is_whole and os.path.dirname(path) not in self._listed

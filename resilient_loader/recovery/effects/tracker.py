@@ -24,7 +24,7 @@ from resilient_loader.recovery.ladder import Finding, Step
 from resilient_loader.resources.manager import ResourceManager
 from resilient_loader.retry.policy import Fatal
 from resilient_loader.transport.effects import Effect, EffectKind, Stamp, Writes
-from resilient_loader.transport.status import IS_POLLING, POSITION, TASK, StatusPage, thread_row
+from resilient_loader.transport.status import IS_POLLING, ON_NETWORK, POSITION, TASK, StatusPage, thread_row
 
 
 class NeedsNewWorker(BaseException):
@@ -57,7 +57,7 @@ class EffectTracker:
         self._resources, self._first_row, self._header = resources, status.status_rows[0], status.header
         self._in_worker, self._is_stream, self._may_lose_items = num_workers > 0, is_stream, may_lose_items
         self.connects = 0  # how often Python code has begun to connect to a server
-        self._on_network: dict[int, Stamp] = {}  # by row, the latest work that has used it
+        self.has_used_network = self.holds_shared_memory = False
         self.requests = RequestLog()
         is_alone = self._in_worker and len(status.status_rows) == 1
         self.files = FileLog(status.effects, is_stream=is_stream, is_alone=is_alone)
@@ -110,10 +110,6 @@ class EffectTracker:
             self._judge_inherited(lambda left: left.task == task and 0 <= left.position < position, has_finished=True)
         self.files.mark(status_row)
         status_row[POSITION] = position
-
-    def has_used_network(self) -> bool:
-        """Whether this thread's work has."""
-        return self._on_network.get(id(self.row())) == self.stamp()
 
     @contextlib.contextmanager
     def watch(self, leftovers: Sequence[Leftovers] = (), *, all_threads: bool = False) -> Iterator[SecondTry]:
@@ -194,6 +190,9 @@ class EffectTracker:
         second = self.files.unnamed_bytes() if has_finished else None
         if verdict := next(filter(None, [each.verdict(second) for each in due]), None):
             raise Fatal(self.refusal(*verdict, None))
+        has_skipped = has_finished and not self.has_used_network and any(each.writes.has_used_network for each in due)
+        if has_skipped and self.holds_shared_memory:
+            raise Fatal(self.refusal(Finding.SKIPPED_FOR_SHARED, "", None))
 
     def _is_redone(self, effect: Effect) -> bool:
         """Whether an effect belongs to the work that this thread is about to do again, or to give up."""
@@ -212,7 +211,8 @@ class EffectTracker:
 
     def on_network(self, data: object = None) -> None:
         """It connects to a server, or sends the start of an HTTP request."""
-        self._on_network[id(self.row())] = stamp = self.stamp()
+        row, stamp, self.has_used_network = self.row(), self.stamp(), True
+        row[ON_NETWORK] = row[POSITION]
         if data is None:
             self.connects += 1
         else:

@@ -1,0 +1,187 @@
+"""The places that hold no other objects: arrays, generators, and positions in files and iterators."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import gc
+import itertools
+from collections import deque
+from types import GeneratorType
+from typing import Any
+
+import numpy as np
+import torch
+
+from resilient_loader import random_state
+from resilient_loader.recovery.places import ABSENT, CannotWrite, Place
+from resilient_loader.resources.object_graph import Node
+
+_PROBED_BYTES = 256  # at the start of a large array, which show a shuffle
+_INNER_ITERATORS = 8
+
+
+class Array(Place):
+    """A contiguous array or tensor in this process's own memory. Of a large one, only the start is watched."""
+
+    def __init__(self, node: Node, *, is_whole: bool) -> None:
+        super().__init__(node)
+        self.is_whole, self._latest = is_whole, b""
+
+    def read(self) -> bytes:
+        if (array := self.get()) is not None:
+            self._latest = bytes_of(array, None if self.is_whole else _PROBED_BYTES)
+        return self._latest
+
+    def write(self, key: Any, state: bytes) -> None:
+        if (array := self.get()) is None or not self.is_whole or len(state) != array.nbytes:
+            raise CannotWrite
+        ctypes.memmove(int(array.data_ptr() if type(array) is torch.Tensor else array.ctypes.data), state, len(state))
+
+    def value(self, key: Any) -> Any:
+        return self.get()
+
+    def load(self, key: Any, value: Any) -> None:
+        if type(value) is not type(obj := self.get()) or (value.dtype, value.shape) != (obj.dtype, obj.shape):
+            raise CannotWrite
+        self.write(None, bytes_of(value))
+
+
+class Shared(Array):
+    """Memory that other processes may write to."""
+
+    is_only_watched = True
+
+    def __init__(self, node: Node) -> None:
+        super().__init__(node, is_whole=False)
+
+
+def bytes_of(array: Any, most: int | None = None) -> bytes:
+    if type(array) is torch.Tensor:  # `numpy()` would mark the storage as one that can never be resized.
+        return ctypes.string_at(array.data_ptr(), min(array.nbytes, most or array.nbytes))
+    return bytes(np.ndarray.tobytes(array) if most is None else np.frombuffer(array, np.uint8)[:most].tobytes())
+
+
+class RandomGenerator(Place):
+    is_edited = False
+
+    def __init__(self, node: Node) -> None:
+        super().__init__(node)
+        self.generator, (holder, key) = node.obj, node.holders[0]
+        vars(self)["read"] = random_state.state_reader(node.obj)
+        # One that a class holds goes by that class, because an instance may have its own under the same name.
+        self.name = f"{holder.__module__}.{holder.__qualname__}.{key}" if issubclass(type(holder), type) else self.path
+
+    def write(self, key: Any, state: Any) -> None:
+        random_state.write_state(self.generator, state)
+
+
+class Position(Place):
+    """How far a file has been read, or an iterator advanced."""
+
+    def __init__(self, node: Node) -> None:
+        super().__init__(node)
+        self.path += ".<position>"
+
+    def value(self, key: Any) -> Any:
+        return ABSENT if (position := self.read()) is None else position
+
+    def load(self, key: Any, value: Any) -> None:
+        self.write(None, value)
+
+
+class FilePosition(Position):
+    def read(self) -> int | None:
+        """None if it is closed, and for a text file in the middle of a loop over its lines."""
+        try:
+            return int(self.get().tell())
+        except (AttributeError, OSError, ValueError):
+            return None
+
+    def write(self, key: Any, state: int | None) -> None:
+        if (file := self.get()) is not None and not file.closed:  # A hook may have closed it.
+            if state is None:
+                raise CannotWrite
+            file.seek(state)
+
+
+class _Replaceable(Position):
+    """An iterator that may have to be replaced in order to go back."""
+
+    is_edited = False
+
+    def __init__(self, node: Node) -> None:
+        super().__init__(node)
+        self._node = Node(node.obj, "", None, holders=node.holders)
+
+    def _replace(self, new: Any) -> None:
+        if any(holder is None or issubclass(type(holder), tuple) for holder, _ in self._node.holders):
+            raise CannotWrite
+        self._node.replace(new)
+
+
+class IteratorPosition(_Replaceable):
+    """An iterator over a list, a tuple or a range, by the number of items that are left."""
+
+    def __init__(self, node: Node) -> None:
+        super().__init__(node)
+        self._recipe = node.obj.__reduce__()
+
+    def read(self) -> int:
+        return int(self._node.obj.__length_hint__())
+
+    def write(self, key: Any, state: int) -> None:
+        build, arguments, *_ = self._recipe
+        fresh = build(*arguments)
+        if (taken := fresh.__length_hint__() - state) < 0:
+            raise CannotWrite
+        deque(itertools.islice(fresh, taken), maxlen=0)
+        with contextlib.suppress(TypeError):
+            self._node.obj.__setstate__(fresh.__reduce__()[2])
+        if self.read() != state:  # One that has ended cannot go back, nor can one over a range since Python 3.12.
+            self._replace(fresh)
+
+
+class CountPosition(_Replaceable):
+    """An `itertools.count` of integers."""
+
+    def read(self) -> int:
+        return self._arguments()[0]
+
+    def write(self, key: Any, state: int) -> None:
+        self._replace(itertools.count(state, *self._arguments()[1:]))
+
+    def _arguments(self) -> list[int]:
+        return [int(number) for number in repr(self._node.obj).removeprefix("count(").removesuffix(")").split(",")]
+
+
+class OtherIterator(Place):
+    """One that cannot go back. Its progress shows in its own memory, or in that of the iterators inside it."""
+
+    def __init__(self, node: Node) -> None:
+        super().__init__(node)
+        self.is_only_watched = type(node.obj) is not GeneratorType  # A generator that has raised is finished.
+
+    def read(self) -> list[Any]:
+        iterators, marks = [self.get()], list[Any]()
+        for iterator in itertools.islice(iterators, _INNER_ITERATORS):
+            parts = gc.get_referents(iterator)
+            if type(iterator) is GeneratorType:
+                marks += iterator.gi_frame and iterator.gi_frame.f_lasti, *map(id, parts)
+            elif iterator is not None:
+                size = type(iterator).__basicsize__ - object.__basicsize__
+                marks.append(ctypes.string_at(id(iterator) + object.__basicsize__, size))
+            parts += [it for part in parts if type(part) is tuple for it in part[:_INNER_ITERATORS]]
+            iterators += [part for part in parts if "__next__" in vars(type(part))]
+        return marks
+
+
+class CacheSize(Place):
+    """The size of a `functools.lru_cache`, which can only be emptied. Its entries are whole, so they stay."""
+
+    def read(self) -> int:
+        return 0 if (function := self.get()) is None else int(function.cache_info().currsize)
+
+    def write(self, key: Any, state: int) -> None:
+        if state == 0 and (function := self.get()) is not None:
+            function.cache_clear()
