@@ -77,7 +77,7 @@ class Redo(Generic[T]):
         self._error: BaseException | None = None
         self._changes: list[Change] = []  # by the latest attempt
         self._after: Snapshot | None = None  # that attempt
-        self._has_used_network = self._has_retried = False
+        self._has_used_network = self._has_changed_shared = self._has_retried = False
         self._left: list[str] = []  # the paths of what may not have been undone
         self._readers: set[tuple[str, int]] = set()  # that were held when a read failed
         self._plain: PlainRetry | None = None
@@ -95,6 +95,7 @@ class Redo(Generic[T]):
         if before is not None:
             self._after = Snapshot(before.places)
             self._changes = before.changes(self._after)
+            self._has_changed_shared |= any(type(change.place) is Shared for change in self._changes)
         if self._around.verifies:
             left = self._effects.files.so_far(self._row)
             left = without_bytecode(left, imported=before.modules if before else len(sys.modules))
@@ -222,6 +223,12 @@ class Redo(Generic[T]):
         assert self._checksums is not None
         if self._has_used_network and not tried.has_used_network:
             self._act_on(Finding.SKIPPED_FOR_SHARED if self._around.holdings.view.shared else Finding.SKIPPED_NETWORK)
+        if (
+            self._has_changed_shared
+            and self._before
+            and Shared not in (type(it.place) for it in self._before.changes())
+        ):
+            self._act_on(Finding.SKIPPED_FOR_SHARED)
         changed, unseen = bool(rest and rest.changed()), self._what_may_change_unseen(tried, rest)
         if self._alone is None and (changed or unseen):
             self._do_once_more(work, self._checksums(result), self._before, unseen)

@@ -115,7 +115,7 @@ LADDER: dict[Finding, Rule] = {
     Finding.SKIPPED_FOR_SHARED: Rule(
         _RAISE,
         _RAISE,
-        "only the failed work used the network, so the second try may have used shared memory that was half filled",
+        "the second try did less than the failed one, so it may have used shared memory that was half filled",
         f"Mark an entry as loaded only once it is. {_VOUCH}",
     ),
     Finding.KEEPS_CHANGING: Rule(
@@ -161,7 +161,7 @@ class Takeover:
     """
 
     def __init__(self, ways: Sequence[Way], noise: Iterable[str] = (), *, is_resume: bool = False) -> None:
-        self.trial, self._later = Trial(ways[0], frozenset(noise)), list(ways[1:])
+        self.trial, self._later = Trial(ways[0], frozenset(noise), can_replay=Way.REPLAY in ways), list(ways[1:])
         self._is_resume = is_resume
 
     def after(self, mismatch: Mismatch) -> Trial | None:
@@ -170,7 +170,7 @@ class Takeover:
         if mismatch.is_unrepeatable:
             return None
         if mismatch.checksums is not None and (control is None or control.stage != mismatch.stage):
-            self.trial = Trial(self.trial.way, mismatch.noise, mismatch)
+            self.trial = self.trial._replace(noise=mismatch.noise, control=mismatch)
         elif mismatch.is_stateless and (self._is_resume or mismatch.has_other_shared_memory):
             # The same indices give other data than they did, and no state of the dataset's is the cause.
             self.trial, self._later = Trial(Way.UNCHECKED, mismatch.noise, mismatch), []

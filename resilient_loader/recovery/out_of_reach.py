@@ -51,10 +51,13 @@ class OutOfReach:
         self.is_whole = graph.has_all_datasets and all(reading.is_whole for reading in self._readings)
 
     def changed(self) -> list[str]:
-        """The paths of what has changed. Items that have been added to the end of a large container are left out."""
+        """The paths of what has changed."""
+        return [change.path for change in self._snapshot.changes()] + self.changed_in_bulk()
+
+    def changed_in_bulk(self) -> list[str]:
+        """Items that have been added to the end of a large container are left out."""
         pairs = zip(self._bulk.items(), self._readings, strict=True)
-        in_bulk = [path for (path, top), old in pairs if old.differs_from(self._read(top))]
-        return [change.path for change in self._snapshot.changes()] + in_bulk
+        return [path for (path, top), old in pairs if old.differs_from(self._read(top))]
 
     def shard_at_fault(self, error: BaseException) -> str | None:
         """Words for a dataset in the failed frames, if it is one of too many to have had a place in the snapshot."""

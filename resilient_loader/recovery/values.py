@@ -15,6 +15,7 @@ import torch
 
 from resilient_loader import random_state
 from resilient_loader.recovery.places import ABSENT, CannotWrite, Place
+from resilient_loader.recovery.plain import MAX_BYTES
 from resilient_loader.resources.object_graph import Node
 
 _PROBED_BYTES = 256  # at the start of a large array, which show a shuffle
@@ -26,11 +27,11 @@ class Array(Place):
 
     def __init__(self, node: Node, *, is_whole: bool) -> None:
         super().__init__(node)
-        self.is_whole, self._latest = is_whole, b""
+        self.is_whole, self._latest, self._most = is_whole, b"", None if is_whole else _PROBED_BYTES
 
     def read(self) -> bytes:
         if (array := self.get()) is not None:
-            self._latest = bytes_of(array, None if self.is_whole else _PROBED_BYTES)
+            self._latest = bytes_of(array, self._most)
         return self._latest
 
     def write(self, key: Any, state: bytes) -> None:
@@ -54,6 +55,7 @@ class Shared(Array):
 
     def __init__(self, node: Node) -> None:
         super().__init__(node, is_whole=False)
+        self._most = MAX_BYTES
 
 
 def bytes_of(array: Any, most: int | None = None) -> bytes:

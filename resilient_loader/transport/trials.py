@@ -33,7 +33,7 @@ class Mismatch(NamedTuple):
     noise: frozenset[str] = frozenset()
     error: bytes | None = None  # what the trial has raised
     is_unrepeatable: bool = False  # Two trials disagree, and that may be more than noise.
-    keeps_draws: bool = False  # A second fetch of the same batch has drawn other random numbers than the first.
+    keeps_state: bool = False  # A second fetch of the batch has drawn other numbers, or edited a large array again.
     unsteady: frozenset[str] = frozenset()  # the fields in which it has given other data, with the same values
     is_stateless: bool = False  # It has given the same, and only generators have ever changed.
     has_other_shared_memory: bool = False  # than when the batch was delivered
@@ -42,10 +42,11 @@ class Mismatch(NamedTuple):
     @property
     def needs_replay(self) -> bool:
         """Whether the samples depend on state that is not carried. The last batch alone could pass without that."""
-        return self.keeps_draws or not self.unsteady <= self.noise
+        return self.keeps_state or not self.unsteady <= self.noise
 
 
 class Trial(NamedTuple):
     way: Way
     noise: frozenset[str] = frozenset()  # the fields that are not compared
     control: Mismatch | None = None  # that of the trial before, if this one repeats it
+    can_replay: bool = False  # if this one fails

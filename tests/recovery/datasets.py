@@ -240,6 +240,16 @@ class EditsOneOfManyBoxes(EditsABox):
     count_of_boxes = 20_000
 
 
+@entry(IN_PLACE, RESUME)
+class WarmsUpInALargeArray(Base):
+    def set_up(self):
+        self.visits = np.zeros(5000)
+
+    def compute(self, index):
+        self.visits[-1] += 1
+        return self.visits[-1] > 19
+
+
 # Items that are used up.
 
 

@@ -24,6 +24,7 @@ from resilient_loader.recovery.dataset_state import DatasetState
 from resilient_loader.recovery.holdings import How, pattern_of, uncarried
 from resilient_loader.recovery.inventory import Places
 from resilient_loader.recovery.ladder import Takeover
+from resilient_loader.recovery.out_of_reach import OutOfReach
 from resilient_loader.recovery.snapshot import Snapshot
 from resilient_loader.transport.batches import unpack
 from resilient_loader.transport.exceptions import pack_error, unpack_error
@@ -116,7 +117,7 @@ class MapTakeover:
         with self._watch(trial) as is_repeatable:
             self._repeat_first_uses(trial.way)
             if state.last and trial.way is Way.COUNTERS:
-                takes, found = self._find_counters(state.last)
+                takes, found = self._find_counters(state.last, trial)
             elif state.last and (trial.way is not Way.UNCHECKED or state.is_behind or state.last.first_changed):
                 found = _mismatch_of(self._fetch_again(state.last, takes))
         if trial.way is not Way.UNCHECKED:
@@ -141,7 +142,7 @@ class MapTakeover:
         trial = check.compare(trial, last.checksums, found, is_repeatable)
         found = found._replace(checksums=None, noise=trial.noise)
         if trial.noise and trial.way is not Way.REPLAY and uncarried(self._state.carried, How.USED_UP):
-            raise Mismatched(found._replace(keeps_draws=True))  # The noise may hide that iterator's items.
+            raise Mismatched(found._replace(keeps_state=True))  # The noise may hide that iterator's items.
         if found.needs_replay:
             raise Mismatched(found)
         return trial
@@ -165,7 +166,7 @@ class MapTakeover:
             if is_needed and record != self._state.last:
                 self._fetch_again(record, takes)
 
-    def _find_counters(self, last: Record) -> tuple[Takes, Mismatch]:
+    def _find_counters(self, last: Record, trial: Trial) -> tuple[Takes, Mismatch]:
         """A counter changes again when the same batch is fetched again. A note on what has been loaded does not."""
         carried, known, counters = self._state.carried, self._state.carried.changed, set[str]()
 
@@ -178,7 +179,10 @@ class MapTakeover:
             return self._fetch_again(last, takes)
 
         before = Snapshot(self._holdings.view.places)
-        cold, warm = fetch_last(), fetch_last()
+        cold, is_strict = fetch_last(), trial.can_replay or not self._reads_each_record_once()
+        view = self._holdings.view
+        rest = OutOfReach(self._holdings.walk(), Snapshot(view.places)) if view.has_bulk and is_strict else None
+        warm, edits_again = fetch_last(), bool(rest and rest.changed_in_bulk())
         moving = {pattern for pattern, how in known.items() if how & (How.REPEATEDLY | How.USED_UP)}
         pairs, untouched = [(cold, warm)], moving - cold.changed
         for record in self._state.first_uses:
@@ -186,7 +190,7 @@ class MapTakeover:
                 pairs.append((self._fetch_again(record, takes), self._fetch_again(record, takes)))
         counters.update(*(second.changed for _, second in pairs))
         counters -= {pattern for pattern, how in known.items() if how & How.UNCARRIED or not how & How.REPEATEDLY}
-        keeps_draws = not all(first.draws.has_same_draws(second.draws) for first, second in pairs)
+        keeps_state = edits_again or not all(first.draws.has_same_draws(second.draws) for first, second in pairs)
         final, pairs = warm, [pair for pair in pairs if not counters & pair[1].changed]
         if counters or untouched:
             again = None if carried.is_whole and not uncarried(carried, How.REPEATEDLY) else fetch_last()
@@ -195,8 +199,8 @@ class MapTakeover:
             pairs.append((final := fetch_last(), again or final))
         unsteady = frozenset().union(*(check.differences(one.checksums, other.checksums) for one, other in pairs))
         has_state = self._state.saved or any(how & (How.REPEATEDLY | How.ALTERED) for how in known.values())
-        is_stateless = not (has_state or keeps_draws) and unsteady.issubset(self._state.noise)
-        found = _mismatch_of(final)._replace(keeps_draws=keeps_draws, is_stateless=is_stateless)
+        is_stateless = not (has_state or keeps_state) and unsteady.issubset(self._state.noise)
+        found = _mismatch_of(final)._replace(keeps_state=keeps_state, is_stateless=is_stateless)
         return takes, found if self._reads_each_record_once() else found._replace(unsteady=unsteady)
 
     def _reads_each_record_once(self) -> bool:
