@@ -21,7 +21,6 @@ from resilient_loader.errors import annotate, describe
 from resilient_loader.recovery.holdings import Holdings
 from resilient_loader.recovery.inventory import Places
 from resilient_loader.recovery.places import CannotWrite, Change
-from resilient_loader.recovery.references import Unheld
 from resilient_loader.recovery.snapshot import Snapshot
 from resilient_loader.resources.edges import attributes_of
 from resilient_loader.resources.object_graph import ObjectGraph
@@ -196,8 +195,7 @@ class DatasetState:
         """Undo the assignments of `load_state_dict` that nothing has overwritten since."""
         with self.holdings.unnoted():
             for change in self._assigned.values():
-                now, new = change.place.value(change.key), change.new
-                if now is new or (type(new) is Unheld and new.stands_for(now)):
+                if change.place.value(change.key) is change.live:
                     with contextlib.suppress(CannotWrite):
                         change.undo()
         self._assigned.clear()

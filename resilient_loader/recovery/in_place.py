@@ -256,7 +256,7 @@ class Redo(Generic[T]):
         assert self._checksums is not None
         kept, rng = before.changes() if before else [], random_state.save()
         if before:
-            before.restore()
+            before.restore(for_good=False)
         rest = OutOfReach(self._around.holdings.walk(), before)
         try:
             differs = self._checksums(self._run(work)[0]) != expected

@@ -34,6 +34,7 @@ class Change(NamedTuple):
     key: Any  # None for a whole place
     old: Any
     new: Any
+    live: Any = ABSENT  # `new` with the objects themselves, which `redo` needs after `undo` has let go of them
 
     @property
     def path(self) -> str:
@@ -43,7 +44,7 @@ class Change(NamedTuple):
         self.place.write(self.key, self.old)
 
     def redo(self) -> None:
-        self.place.write(self.key, self.new)
+        self.place.write(self.key, self.new if self.live is ABSENT else self.live)
 
 
 Keeps = Callable[[Any], bool]  # whether a snapshot may hold an object
@@ -129,7 +130,7 @@ class Members(Contents):
         was, now = dict(_pairs(old)), dict(_pairs(new))
         for key in was | now:
             if was.get(key, ABSENT) is not now.get(key, ABSENT):
-                yield Change(self, key, was.get(key, ABSENT), now.get(key, ABSENT))
+                yield Change(self, key, was.get(key, ABSENT), now.get(key, ABSENT), self.value(key))
 
     def write(self, key: Any, state: Any) -> None:
         if (obj := self.get()) is not None:
@@ -202,8 +203,8 @@ class Items(Contents):
         return [*self._base.__iter__(obj), *(self._base.values(obj) if self._is_dict else ())]
 
     def changes(self, old: list[Any], new: list[Any]) -> Iterator[Change]:
-        if len(old) != len(new) or any(map(operator.is_not, old, new)):
-            yield Change(self, None, old, new)
+        if (len(old) != len(new) or any(map(operator.is_not, old, new))) and (obj := self.get()) is not None:
+            yield Change(self, None, old, new, self.live(obj))
 
     def write(self, key: Any, state: list[Any]) -> None:
         if (obj := self.get()) is not None:

@@ -7,8 +7,9 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable
+from enum import Enum
 from itertools import islice
-from types import FunctionType, ModuleType
+from types import FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -19,7 +20,8 @@ from resilient_loader.resources.named_code import is_followed
 
 _LIGHT_BYTES, _LIGHT_ITEMS = 1 << 20, 4096
 _SEEN_ITEMS, _DEPTH = 4, 3
-_ALWAYS_LIGHT = (type, FunctionType, ModuleType, range, np.generic, np.dtype, *GENERATORS)
+_ALWAYS_LIGHT = (type, FunctionType, ModuleType, Enum, range, slice, np.generic, np.dtype, torch.dtype, *GENERATORS)
+_OF_VALUES = frozenset({"datetime", "decimal", "fractions", "pathlib", "re", "uuid"})
 
 
 class Unheld:
@@ -48,7 +50,7 @@ def is_light(obj: Any, *, of_any_size: bool = False, depth: int = _DEPTH) -> boo
     cls = type(obj)
     if cls in SCALARS:
         return of_any_size or cls not in (bytes, str) or len(obj) <= _LIGHT_BYTES
-    if cls is object or issubclass(cls, _ALWAYS_LIGHT):
+    if cls is object or issubclass(cls, _ALWAYS_LIGHT) or package_of(cls.__module__) in _OF_VALUES:
         return True
     if cls is np.ndarray or cls is torch.Tensor:
         whole = obj.base if cls is np.ndarray else obj._base
@@ -57,7 +59,7 @@ def is_light(obj: Any, *, of_any_size: bool = False, depth: int = _DEPTH) -> boo
     base = layout_of(cls).container
     if base is not None and (of_any_size or base.__len__(obj) <= _LIGHT_ITEMS):
         parts = items_of(obj, 0, _SEEN_ITEMS)[1]
-    elif base is None and (is_followed(cls.__module__) or package_of(cls.__module__) in ("types", "pathlib")):
+    elif base is None and (is_followed(cls.__module__) or cls is SimpleNamespace):
         parts = list(attributes_of(obj).values())
     else:
         return False

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import operator
+import subprocess
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
@@ -16,7 +17,7 @@ from typing import Any
 from resilient_loader import random_state
 from resilient_loader.random_state import GlobalRngState
 from resilient_loader.recovery.inventory import Places
-from resilient_loader.recovery.places import CannotWrite, Change, Place
+from resilient_loader.recovery.places import ABSENT, CannotWrite, Change, Place
 from resilient_loader.resources.edges import package_of
 
 
@@ -54,19 +55,19 @@ class Snapshot:
         assert self.rng and other.rng
         return self.rng.has_same_draws(other.rng) and (self.places is not other.places or self._values == other._values)
 
-    def restore(self) -> list[Change]:
+    def restore(self, *, for_good: bool = True) -> list[Change]:
         """Returns the changes that stay."""
         if self.rng is not None:
             random_state.rewind(self.rng)
-        return self.undo(self.changes())
+        return self.undo(self.changes(), for_good=for_good)
 
     def go_to(self, changes: Iterable[Change], rng: GlobalRngState) -> None:
         """To a later state, which had these changes and these global generators."""
-        self.undo(self.changes())
+        self.undo(self.changes(), for_good=False)
         redo(changes)
         random_state.rewind(rng)
 
-    def undo(self, changes: Iterable[Change]) -> list[Change]:
+    def undo(self, changes: Iterable[Change], *, for_good: bool = True) -> list[Change]:
         """Returns those that stay. An import cannot be undone, so neither is what it may have registered."""
         imported = set(map(package_of, list(sys.modules)[self.modules :])) if len(sys.modules) > self.modules else ()
         left = []
@@ -76,6 +77,8 @@ class Snapshot:
                     change.undo()
                 except CannotWrite:
                     left.append(change)
+                if for_good and type(change.live) is subprocess.Popen and (change.old is None or change.old is ABSENT):
+                    _hang_up_on(change.live)
         return left
 
 
@@ -83,6 +86,15 @@ def redo(changes: Iterable[Change]) -> None:
     for change in changes:
         with contextlib.suppress(CannotWrite):  # Then it has not been undone either.
             change.redo()
+
+
+def _hang_up_on(program: subprocess.Popen[Any]) -> None:
+    """Unlike a connection, a helper program is not closed when it is dropped."""
+    for pipe in filter(None, (program.stdin, program.stdout)):
+        with contextlib.suppress(OSError):
+            pipe.close()
+    with contextlib.suppress(subprocess.TimeoutExpired):
+        program.wait(1)
 
 
 def _changes(changed: Sequence[Place], old: list[Any], new: list[Any]) -> Iterator[Change]:

@@ -114,7 +114,9 @@ def test_a_buffer_that_is_released_during_a_task_serves_that_task(tmp_path):
 
 def test_a_worker_that_is_ahead_of_the_loop_keeps_no_heap_between_batches(monkeypatch):
     monkeypatch.setattr(supervisor, "_IDLE_SECONDS", 3600)
-    batches = iter(DataLoader(Indexed(10**6, filled), batch_size=96, num_workers=1, collate_fn=len))
+    batches = iter(
+        DataLoader(Indexed(10**6, lambda index: filled(index % 256)), batch_size=96, num_workers=1, collate_fn=len)
+    )
     worker = psutil.Process(batches._workers[0].pid)
 
     def is_small_after_a_slow_step():
