@@ -134,7 +134,10 @@ class Options:
         metavar="SECONDS",
     )
     max_backoff: float = _option(
-        30, partial(check_number, least=0), "The longest wait, `Retry-After` included.", metavar="SECONDS"
+        30,
+        partial(check_number, least=0),
+        "The longest wait. One that a server asks for may be 20 times as long.",
+        metavar="SECONDS",
     )
     retry_on: RetryOn = _option(
         (), _check_retry_on, "Exception types, or a predicate, to retry besides those that `is_transient` accepts."
@@ -210,6 +213,11 @@ class Options:
     @property
     def stall_seconds(self) -> float | None:
         return AUTO_SECONDS if self.watchdog_timeout == "auto" else self.watchdog_timeout
+
+    @property
+    def silent_seconds(self) -> float | None:
+        """For which a download may be silent at first."""
+        return None if self.watchdog_timeout is None else AUTO_SECONDS / 12
 
     def without_threads(self) -> Options:
         return replace(self, concurrency=1, hedge=False)

@@ -87,6 +87,19 @@ class _SimilarEvents:
     latest: str = ""
 
 
+class Delays:
+    """The seconds for which some worker or thread was in a "backoff", and in a "replay"."""
+
+    def __init__(self) -> None:
+        self.seconds = {"backoff": 0.0, "replay": 0.0}
+        self._ends = dict(self.seconds)
+
+    def add(self, kind: str, start: float, seconds: float) -> None:
+        with _lock:
+            self.seconds[kind] += max(start + seconds - max(start, self._ends[kind]), 0)
+            self._ends[kind] = max(self._ends[kind], start + seconds)
+
+
 class Reporter:
     """One loader's totals and log. Any thread may call it."""
 
@@ -94,6 +107,7 @@ class Reporter:
         self._totals = _Totals()
         self._similar: dict[tuple[str, type], _SimilarEvents] = {}
         self._advised: set[str] = set()
+        self.delays = Delays()
 
     def snapshot(self) -> Stats:
         return self._totals.snapshot()
@@ -108,10 +122,10 @@ class Reporter:
                 totals.samples += samples
                 totals.wait_seconds += waited
 
-    def record(self, event: Event) -> Event:
+    def record(self, event: Event, backoff: float = 0.0) -> Event:
         """Count and log an event, and return it as the user should see it."""
         event = replace(event, message=scrub(event.message), rank=current_rank())
-        now = time.monotonic()
+        self.delays.add("backoff", now := time.monotonic(), backoff)
         with _lock:
             for totals in (self._totals, _PROCESS_TOTALS):
                 totals.events[event.kind] += 1
@@ -137,6 +151,14 @@ class Reporter:
                 similar.unlogged, similar.since = 0, time.monotonic()
         for kind, count, latest in due:
             log(latest if count == 1 else f"{count} more like this one: {latest}", _level_of(kind))
+
+    def note_replay(self, seconds: float, message: str | None, worker: int | None = None) -> None:
+        self.delays.add("replay", time.monotonic() - seconds, seconds)
+        if message:
+            log(message if worker is None else f"worker {worker}: {message}")
+
+    def has_advised(self, topic: str) -> bool:
+        return topic in self._advised
 
     def advise(self, topic: str, message: str, level: int = logging.WARNING) -> None:
         """Log a message, unless this loader has already logged one on the same topic."""

@@ -11,6 +11,7 @@ import pickle
 import random
 import sys
 import threading
+import traceback
 from collections.abc import Collection, Iterator
 from multiprocessing import context
 from multiprocessing.reduction import ForkingPickler
@@ -118,3 +119,11 @@ def thread_frames() -> Iterator[dict[int, FrameType]]:
             yield tops
         finally:
             tops.clear()  # or this frame would keep itself, and so all the others, alive
+
+
+def stack_of(top: FrameType | None) -> list[FrameType]:
+    return [frame for frame, _ in traceback.walk_stack(top)] if top else []
+
+
+def package_of(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__")).partition(".")[0]

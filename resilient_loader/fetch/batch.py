@@ -32,6 +32,10 @@ class WorkLabel(NamedTuple):
             return pack(repr(self.index))
 
 
+def stream_label(position: int) -> WorkLabel:
+    return WorkLabel(f"index {position} of the stream", position)
+
+
 @dataclass
 class BatchRequest:
     """One batch to fetch. A sample's position counts through `indices`, and then on through `spares`."""

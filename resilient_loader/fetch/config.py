@@ -34,6 +34,7 @@ class FetchConfig:
     snapshot_every: int = 1
     for_comparison: bool = False  # Its workers only show whether a launcher gives the right samples.
     has_delivered: bool = False  # the loader has given samples before this iterator
+    handles_own_errors: bool = False  # in an earlier epoch, the dataset has gone on after a failed request
     found_concurrency: int = 1  # the number that `concurrency="auto"` had come to in the last epoch
     scanner: Scanner | None = None  # only under `check`
 

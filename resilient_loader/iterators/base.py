@@ -16,6 +16,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from resilient_loader.compat.torch_internals import TorchIterator
+from resilient_loader.downloads.mender import HANDLES_OWN_ERRORS
 from resilient_loader.errors import ReplayError, ResourceError
 from resilient_loader.events import Event
 from resilient_loader.fetch.batch import list_indices
@@ -57,6 +58,7 @@ class BaseIterator(TorchIterator):
         self._recent: deque[Any] = deque(maxlen=_SPARES)
         self._read_ahead: deque[Any] = deque()
         self.profile = self.history.profile = LoopProfile.of(loader, self.options, self.history.profile)
+        self.reporter.delays = self.profile.delays
         self._stale_attributes: StaleAttributes | None = None
         if loader.persistent_workers and self._has_workers:
             self._stale_attributes = StaleAttributes({"dataset": self.dataset, "collate_fn": loader.collate_fn})
@@ -84,6 +86,7 @@ class BaseIterator(TorchIterator):
             for_checkpoints=self.tracker is not None,
             snapshot_every=self.tracker.snapshot_every if self.tracker else 1,
             has_delivered=self.reporter.has_delivered,
+            handles_own_errors=self.reporter.has_advised(HANDLES_OWN_ERRORS.topic),
             found_concurrency=self.history.concurrency,
         )
 

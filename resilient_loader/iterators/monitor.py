@@ -14,24 +14,21 @@ from collections import deque
 from resilient_loader import random_state
 from resilient_loader.compat import cpython
 from resilient_loader.events import Event
-from resilient_loader.fetch.batch import BatchRequest
+from resilient_loader.fetch.batch import BatchRequest, stream_label
 from resilient_loader.fetch.config import FetchConfig
 from resilient_loader.fetch.map_style.thread_pool import thread_of
 from resilient_loader.fetch.profiling.lines import EAGER_INTERVAL
 from resilient_loader.fetch.profiling.profiler import Profiler
-from resilient_loader.fetch.streams.reader import stream_label
-from resilient_loader.fetch.waits.inspector import WaitInspector
 from resilient_loader.iterators.base import tell_user
 from resilient_loader.reporting import Reporter
 from resilient_loader.supervision.stacks import format_threads
 from resilient_loader.supervision.stalls.condition import Activity
-from resilient_loader.supervision.stalls.request_timer import RequestTimer
 from resilient_loader.supervision.stalls.watchdog import TICK, Alarm, Watchdog
-from resilient_loader.supervision.wording import Incident, alarmed
+from resilient_loader.supervision.wording import Incident
 from resilient_loader.transport.batches import unpack
 from resilient_loader.transport.exceptions import unpack_error
-from resilient_loader.transport.messages import Advice, SampleFailure
-from resilient_loader.transport.status import IDLE, ORDER, Awaited, StatusPage
+from resilient_loader.transport.messages import Advice, Replaying, Report
+from resilient_loader.transport.status import IDLE, Awaited, StatusPage
 
 _INTERVAL = 2 * TICK
 _IDLE_SECONDS = 0.5  # without a fetch, after which the watching thread ends
@@ -106,20 +103,15 @@ class FetchMonitor:
         self.pending: deque[BatchRequest] = deque()  # submitted, and not yet used up
         self.events: deque[Event] = deque()  # for `on_event`, which runs only on the caller's thread
         self._options, self._is_stream, self._reporter = config.options, config.is_stream, reporter
-        self.inspector = WaitInspector(self.status, is_stream=config.is_stream, in_worker=False)
         self._logger: threading.Thread | None = None  # of the latest stall
         self._is_watched = True
         self.caller = threading.get_ident()
         _watcher.watch(self)
 
-    # These two are made on the watcher's thread, which a short epoch never meets.
+    # It is made on the watcher's thread, which a short epoch never meets.
     @functools.cached_property
     def _watchdog(self) -> Watchdog:
         return Watchdog(self._options.stall_seconds or 0, _Unobserved(), patient=False)
-
-    @functools.cached_property
-    def _requests(self) -> RequestTimer | None:
-        return RequestTimer(self._options.stall_seconds or 0) if self._options.watchdog_timeout == "auto" else None
 
     def begin_call(self) -> None:
         """The calling thread is about to fetch a batch."""
@@ -128,12 +120,15 @@ class FetchMonitor:
             _watcher.watch(self)
         self.profiler.begin()
 
-    def report(self, message: SampleFailure | Advice) -> None:
+    def report(self, message: Report) -> None:
         if isinstance(message, Advice):
             self._reporter.advise(*message)
             return
+        if isinstance(message, Replaying):
+            self._reporter.note_replay(*message)
+            return
         index, error = unpack(message.sample), unpack_error(message.error) if message.error else None
-        self._record(Event(kind=message.kind, message=message.message, index=index, error=error))
+        self._record(Event(kind=message.kind, message=message.message, index=index, error=error), message.delay)
         if threading.get_ident() == self.caller:
             with random_state.preserved():
                 self.pass_on_events()
@@ -149,8 +144,8 @@ class FetchMonitor:
                 self._logger.join(1)
         self._reporter.summarise()
 
-    def _record(self, event: Event) -> None:
-        self.events.append(self._reporter.record(event))
+    def _record(self, event: Event, backoff: float = 0) -> None:
+        self.events.append(self._reporter.record(event, backoff))
 
     def check(self, elapsed: float) -> bool:
         """On the watcher's thread: report a stall if there is one, and say whether the user's code is running."""
@@ -158,15 +153,7 @@ class FetchMonitor:
         busy = any(thread.position != IDLE for thread in threads)
         if not self._options.stall_seconds:
             return busy
-        alarm = self._watchdog.tick(elapsed, threads, has_work=busy)
-        if self._requests:
-            self.inspector.inspect(self.caller)
-            if timeout := self._requests.tick(elapsed, threads, self.status.awaited):
-                alarm = timeout.alarm if timeout.is_news else None
-                self.status.status_rows[timeout.alarm.row][ORDER] = timeout.alarm.order
-            elif alarm and self.status.awaited(alarm.row).is_response:
-                alarm = None
-        if alarm:
+        if alarm := self._watchdog.tick(elapsed, threads, has_work=busy):
             # Logging on the watcher's own thread would enter that in `threading.enumerate()` for good.
             self._logger = threading.Thread(
                 target=self._report_stall, args=(alarm,), name="resilient_loader.watchdog", daemon=True
@@ -183,10 +170,8 @@ class FetchMonitor:
             top = tops.get(thread_of(self.status.status_rows[alarm.row]) or self.caller)
             frames = [] if top is None else list(traceback.walk_stack(top))
         stack = format_threads([[(f.f_code.co_filename, line, f.f_code.co_name) for f, line in frames]])
-        what = alarmed(alarm) if alarm.order else f"has spent {alarm.seconds:.3g} s"
-        incident = Incident(f"the main process {what} on {label.name}", label.index, stack)
-        message = incident.request_ended(alarm.order) if alarm.order else incident.cannot_be_ended()
-        self._record(Event(kind="stall", message=message, index=label.index))
+        incident = Incident(f"the main process has spent {alarm.seconds:.3g} s on {label.name}", label.index, stack)
+        self._record(Event(kind="stall", message=incident.cannot_be_ended(), index=label.index))
 
 
 class _Unobserved:

@@ -34,8 +34,7 @@ from resilient_loader.transport.worker_state import WorkerState
 class SingleProcessIterator(BaseIterator):
     """Runs the fetcher on the training loop's own thread.
 
-    Retries work as in a worker. There is no process to replace, so `FetchMonitor` can only log a stall, or end a
-    request that gets no answer.
+    Retries work as in a worker. There is no process to replace, so `FetchMonitor` can only log a stall.
     """
 
     def __init__(self, loader: DataLoader[Any], iterator_context: IteratorContext) -> None:
@@ -143,7 +142,7 @@ def take_over_at_once(loader: DataLoader[Any], iterator_context: IteratorContext
         stack.callback(_close, os.getpid(), monitor, fetchers := list[Fetcher](), dataset_state, config)
         fetchers.append(tracked := _build(loader, config, dataset_state, monitor, history.reporter, state))
         assert isinstance(tracked.fetcher, RecordingFetcher)
-        stack.callback(tracked.retrier.effects.leave, tracked.retrier.effects.enter())
+        stack.callback(tracked.leave, tracked.enter())
         tracked.fetcher.take_over(None)
 
 
@@ -157,9 +156,7 @@ def _build(
 ) -> TrackedFetcher:
     user_objects = collect_user_objects(loader.dataset, loader.collate_fn, None, config.options)
     resources = ResourceManager(user_objects, reporter.advise, in_worker=False)
-    host = Host(
-        resources, dataset_state, monitor.status, monitor.report, monitor.inspector, monitor.profiler, loader.collate_fn
-    )
+    host = Host(resources, dataset_state, monitor.status, monitor.report, monitor.profiler, loader.collate_fn)
     return build_fetcher(config, host, WorkerInit(0, state, is_replacement=False, effects=abandoned.still_there()))
 
 

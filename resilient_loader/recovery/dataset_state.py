@@ -17,6 +17,7 @@ from torch.utils.data import Dataset, IterableDataset
 
 from resilient_loader import random_state
 from resilient_loader.checksum import checksum_of
+from resilient_loader.downloads.mender import Hosts
 from resilient_loader.errors import annotate, describe
 from resilient_loader.recovery.holdings import Holdings
 from resilient_loader.recovery.inventory import Places
@@ -114,7 +115,7 @@ class DatasetState:
     def __init__(self, dataset: Any) -> None:
         self.dataset = dataset
         self.holdings = Holdings(lambda: ObjectGraph({"dataset": dataset}))
-        self.seen = SeenOfSamples()
+        self.seen, self.hosts = SeenOfSamples(), Hosts()
         self.records = WorkerState()  # Without workers, what the latest iterator has left for the next.
         self.unresumed = WorkerState()  # Likewise, a checkpoint's state that it had no batch to take over with.
         self.is_fetching = False

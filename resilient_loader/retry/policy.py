@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import random
 import time
 from collections.abc import Callable
@@ -17,6 +18,7 @@ T = TypeVar("T")
 
 _JITTER = 0.25
 _HEARTBEAT_SECONDS = 0.05
+_LONGEST_WINDOW = 20  # times `max_backoff`: by default ten minutes, after which NCCL has given up
 _jitter_rng = random.SystemRandom()  # not the user's generator, and not alike in forked workers
 
 
@@ -49,22 +51,12 @@ class Work(Protocol):
     def heartbeat(self) -> None:
         """Show the watchdog that this is a backoff, and no stall."""
 
-    def is_given_up(self) -> bool:
-        """Whether it has hung for so long that no more attempts are made."""
-
 
 class RetryPolicy:
     """Decides whether an error is retried, after what wait, and how often. It runs on the thread that failed."""
 
-    def __init__(
-        self,
-        options: Options,
-        was_interrupted: Callable[[], bool] = lambda: False,
-        has_had_credentials: Callable[[], bool] = lambda: False,
-    ) -> None:
-        """`was_interrupted` says whether the loader has ended this thread's request. Any error is then retried."""
-        self._options, self._was_interrupted = options, was_interrupted
-        self._has_had_credentials = has_had_credentials
+    def __init__(self, options: Options, has_had_credentials: Callable[[], bool] = lambda: False) -> None:
+        self._options, self._has_had_credentials = options, has_had_credentials
         wanted = options.retry_on
         if callable(wanted) and not isinstance(wanted, type):
             self._also: Callable[[BaseException], object] = wanted
@@ -78,17 +70,24 @@ class RetryPolicy:
         if is_transient(error) or (lacks_credentials(error) and self._has_had_credentials()):
             return True
         try:
-            return self._was_interrupted() or bool(self._also(error))
+            return bool(self._also(error))
         except Exception as broken:
             annotate(broken, "Raised by the retry_on predicate.")
             raise Fatal(broken) from None
 
     def recover(
-        self, first: Exception, attempt: Callable[[], T], work: Work, progress: Callable[[], int], earlier: int = 0
+        self,
+        first: Exception,
+        attempt: Callable[[], T],
+        work: Work,
+        progress: Callable[[], int] = lambda: 0,
+        earlier: int = 0,
+        deadline: Callable[[BaseException], float] = lambda error: math.inf,
     ) -> T:
         """Call `attempt` until it succeeds. Its first try, made outside because tenacity costs 20 µs, raised `first`.
 
         The attempts count on from the `earlier` ones of other workers, and start anew whenever `progress` grows.
+        `deadline` is given each error, and says by when the next attempt must begin, by `time.monotonic`.
         """
         if isinstance(first, Failure):
             raise first
@@ -96,7 +95,7 @@ class RetryPolicy:
             raise GaveUp(first, exhausted=False) from None
         latest: BaseException = first
         tries, reached, tokens_expired = earlier, progress(), 0
-        is_first = True
+        is_first, seconds_left = True, math.inf
 
         def next_try() -> T:
             nonlocal tries, is_first
@@ -108,9 +107,10 @@ class RetryPolicy:
             return attempt()
 
         def note_failure(state: tenacity.RetryCallState) -> None:
-            nonlocal latest, tries, reached, tokens_expired
+            nonlocal latest, tries, reached, tokens_expired, seconds_left
             assert state.outcome is not None
             latest = state.outcome.exception() or latest
+            seconds_left = deadline(latest) - time.monotonic()
             tokens_expired += is_expired_token(latest)
             if progress() > reached:
                 tries, reached, tokens_expired = 1, progress(), int(is_expired_token(latest))
@@ -130,8 +130,8 @@ class RetryPolicy:
         retrying = tenacity.Retrying(
             retry=tenacity.retry_if_exception(self.is_retryable),
             after=note_failure,
-            stop=lambda state: tries >= self._options.max_attempts or tokens_expired > 1 or work.is_given_up(),
-            wait=lambda state: self.delay(latest, tries),
+            stop=lambda state: tries >= self._options.max_attempts or tokens_expired > 1 or seconds_left <= 0,
+            wait=lambda state: min(self.delay(latest, tries), seconds_left),
             sleep=back_off,
             retry_error_callback=give_up,
         )
@@ -145,4 +145,5 @@ class RetryPolicy:
     def delay(self, error: BaseException, failures: int) -> float:
         cap = self._options.max_backoff
         doubled = min(self._options.backoff * 2.0 ** min(failures - 1, 100), cap)
-        return max(doubled * (1 - _JITTER * _jitter_rng.random()), min(retry_after(error) or 0, cap))
+        window = retry_after(error) or 0
+        return max(doubled * (1 - _JITTER * _jitter_rng.random()), window if window <= _LONGEST_WINDOW * cap else cap)

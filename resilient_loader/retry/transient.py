@@ -5,9 +5,11 @@ transient if some link is and none is permanent: httpx raises the same ConnectEr
 bad certificate, and only the link below it tells them apart.
 """
 
+import asyncio
 import builtins
 import contextlib
 import math
+import re
 from collections.abc import Iterator
 from datetime import datetime, timezone
 from email.utils import parsedate_to_datetime
@@ -21,6 +23,15 @@ from resilient_loader.retry.clients.base import Client, Verdict, status_of
 from resilient_loader.retry.clients.stdlib import FILE_SYSTEM_ERRNOS
 
 THROTTLING_STATUSES = (429, 503)
+# In which a server says how long to wait, with the seconds in their unit. The first that it has sent counts.
+WAIT_HEADERS = {
+    "x-ms-retry-after-ms": 0.001,
+    "retry-after-ms": 0.001,
+    "x-amz-retry-after": 0.001,
+    "retry-after": 1,
+    "ratelimit": 1,
+    "ratelimit-reset": 1,
+}
 
 _HEADER_PATHS = (("headers",), ("response", "headers"), ("response", "ResponseMetadata", "HTTPHeaders"))
 _GROUP = getattr(builtins, "ExceptionGroup", ())  # new in Python 3.11
@@ -59,6 +70,11 @@ def ended_its_connection(error: BaseException) -> bool:
     return any(isinstance(link, ConnectionError | IncompleteRead | SSLError) for link in causes(error))
 
 
+def is_timeout(error: BaseException) -> bool:
+    """Before Python 3.11, asyncio has a class of its own."""
+    return any(isinstance(link, TimeoutError | asyncio.TimeoutError) for link in causes(error))
+
+
 def failed_to_connect(error: BaseException) -> bool:
     """Whether `error` came from making a new connection, and not from using one."""
     return any(isinstance(link, ConnectionRefusedError | gaierror) for link in causes(error))
@@ -90,12 +106,13 @@ def forget_failures(error: BaseException) -> None:
 
 
 def retry_after(error: BaseException) -> float | None:
-    """The seconds that the server's Retry-After header asks for, if it sent a valid one."""
+    """The seconds that the server has asked for in a valid header, if it has."""
     for link in causes(error):
         for path in _HEADER_PATHS:
-            with contextlib.suppress(Exception):
-                headers = get_path(link, *path)
-                return _seconds(next(value for name, value in headers.items() if name.lower() == "retry-after"))
+            for name, unit in WAIT_HEADERS.items():
+                with contextlib.suppress(Exception):
+                    value = next(value for key, value in get_path(link, *path).items() if key.lower() == name)
+                    return unit * (_window(value) if name == "ratelimit" else _seconds(value))
     return None
 
 
@@ -117,6 +134,13 @@ def _judge(error: BaseException) -> Iterator[tuple[Client, Verdict]]:
             except Exception:  # The error lacks a field that this client's errors usually have.
                 verdict = Verdict.UNKNOWN
             yield client, verdict
+
+
+def _window(header: str) -> float:
+    """Of the quotas that are used up: `"api";r=0;t=55, "pages";r=9;t=200`, or `remaining=0, reset=55`."""
+    quotas = re.split(r',(?=\s*"?[\w-]+"?\s*;)', header)
+    used_up = (quota for quota in quotas if not re.search(r"\b(r|remaining)=0*[1-9]", quota))
+    return max(float(seconds) for quota in used_up for seconds in re.findall(r"\b(?:t|reset)=(\d+)", quota))
 
 
 def _seconds(header: str) -> float:

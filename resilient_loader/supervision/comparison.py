@@ -50,7 +50,7 @@ class Comparison(NamedTuple):
 class _SilentReporter(Reporter):
     """The failures of a comparison are neither logged nor counted."""
 
-    def record(self, event: Event) -> Event:
+    def record(self, event: Event, backoff: float = 0) -> Event:
         return event
 
 

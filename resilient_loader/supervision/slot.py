@@ -34,6 +34,7 @@ from resilient_loader.transport.messages import (
     Advice,
     FreeMemory,
     NewBuffer,
+    Replaying,
     RestartRequest,
     SampleFailure,
     Task,
@@ -203,7 +204,7 @@ class WorkerSlot:
                 self._handle_exit(worker)
             return
         if self._health and (alarm := self._health.check(elapsed)):
-            if self._standby and not alarm.order:
+            if self._standby:
                 self._context.facts.can_confirm = False
                 self._kill(then=self._return_to_standby)
                 return
@@ -252,6 +253,8 @@ class WorkerSlot:
             self._outbox.record_failure(message)
         elif isinstance(message, Advice):
             self._context.reporter.advise(*message)
+        elif isinstance(message, Replaying):
+            self._context.reporter.note_replay(*message, worker=self.id)
         elif isinstance(message, RestartRequest):
             self._handle_restart_request(message, worker)
         elif isinstance(message, Mismatch):
@@ -384,10 +387,8 @@ class WorkerSlot:
             if verdict is StallVerdict.WAIT:
                 log(incident.slow(alarm.condition))
                 return
-            self._outbox.record("stall", incident.stalled(verdict, alarm, obstacle), incident.sample)
-            if verdict is StallVerdict.END_REQUEST:
-                worker.order(alarm.row, alarm.order)
-            elif verdict in FAILURES:
+            self._outbox.record("stall", incident.stalled(verdict, obstacle), incident.sample)
+            if verdict in FAILURES:
                 self._kill(then=lambda: self._outbox.fail_epoch(WorkerError(incident.failed(verdict))))
             elif verdict is StallVerdict.KILL:
                 in_every_fork = policy.needs_fresh_interpreter(thread, stopped=stopped, stuck_at_start=at_start)

@@ -63,10 +63,12 @@ class SlotOutbox:
         where, index = wording.locate(unit, self._policy, self._context.config)
         return wording.Incident(f"worker {self._id} {what} {where}", index, stack)
 
-    def record(self, kind: Kind, message: str, index: Any = None, error: BaseException | None = None) -> None:
+    def record(
+        self, kind: Kind, message: str, index: Any = None, error: BaseException | None = None, backoff: float = 0
+    ) -> None:
         event = Event(kind=kind, message=message, worker=self._id, index=index, error=error)
-        self._context.emit(self._context.reporter.record(event))
+        self._context.emit(self._context.reporter.record(event, backoff))
 
     def record_failure(self, failure: SampleFailure) -> None:
         index, error = unpack(failure.sample), unpack_error(failure.error) if failure.error else None
-        self.record(failure.kind, f"worker {self._id}: {failure.message}", index, error)
+        self.record(failure.kind, f"worker {self._id}: {failure.message}", index, error, failure.delay)

@@ -15,7 +15,7 @@ from resilient_loader.supervision.stalls.condition import Condition
 from resilient_loader.supervision.stalls.policy import StallVerdict
 from resilient_loader.supervision.stalls.watchdog import Alarm
 from resilient_loader.transport.batches import unpack
-from resilient_loader.transport.status import COLLATE, IDLE, RequestOrder
+from resilient_loader.transport.status import COLLATE, IDLE
 
 _SET_A_NUMBER = "If that is not healthy, give the call a timeout, or set watchdog_timeout to a number of seconds"
 _FAILURES = {
@@ -44,9 +44,7 @@ class Incident(NamedTuple):
     def with_stack(self, text: str | None = None) -> str:
         return (text or f"{self.summary}.") + (f" It was here:\n{self.stack}" if self.stack else "")
 
-    def stalled(self, verdict: StallVerdict, alarm: Alarm, obstacle: tuple[Finding, str] | None) -> str:
-        if verdict is StallVerdict.END_REQUEST:
-            return self.request_ended(alarm.order)
+    def stalled(self, verdict: StallVerdict, obstacle: tuple[Finding, str] | None) -> str:
         if verdict is StallVerdict.KILL:
             return self.with_stack()
         return self.summary if verdict in _FAILURES else self._kept(verdict, obstacle)
@@ -64,10 +62,6 @@ class Incident(NamedTuple):
     def cannot_be_ended(self) -> str:
         remedy = "If that is not healthy, give the call a timeout, or use workers, which can be replaced"
         return self.with_stack(f"{self.summary}, and without workers it can only wait. {remedy}.")
-
-    def request_ended(self, order: RequestOrder) -> str:
-        sequel = "giving the sample up" if order is RequestOrder.GIVE_UP else "trying again"
-        return self.with_stack(f"{self.summary}; ending the request, and {sequel}.")
 
     def cannot_restart(self, obstacle: tuple[Finding, str]) -> str:
         return self.with_stack(f"DataLoader {self.summary}, and {explain(*obstacle)}.")
@@ -119,8 +113,6 @@ def over_memory_limit(worker: int, size: int) -> str:
 
 def alarmed(alarm: Alarm, *, stopped: bool = False) -> str:
     seconds = f"{alarm.seconds:.3g} s"
-    if alarm.condition is Condition.AWAITS_RESPONSE:
-        return f"made no progress for {seconds}, with an HTTP request unanswered,"
     if alarm.condition is Condition.DEADLOCKED:
         return f"is deadlocked, and made no progress for {seconds}"
     if alarm.overtaken:

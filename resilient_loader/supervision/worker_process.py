@@ -29,7 +29,6 @@ from resilient_loader.transport.status import (
     FINISHED_A_TASK,
     IDLE,
     MONITOR_THREAD,
-    ORDER,
     PID,
     POSITION,
     READER_THREAD,
@@ -42,7 +41,6 @@ from resilient_loader.transport.status import (
     WANTS_DUMP,
     WHOLE_BATCH,
     Awaited,
-    RequestOrder,
     StatusPage,
     ThreadState,
     Verdict,
@@ -178,9 +176,6 @@ class WorkerProcess:
     def waits_on_lock(self) -> bool:
         main = thread_waits.threads_of(self.pid).get(self.pid)
         return main is not None and main.wait is thread_waits.Wait.LOCK
-
-    def order(self, row: int, order: RequestOrder) -> None:
-        self.status.status_rows[row][ORDER] = order
 
     def dump_stack(self) -> StackDump:
         """Ask for its stack. faulthandler answers from a signal handler, so this works while a hang holds the GIL."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from operator import itemgetter
 from typing import Any, NamedTuple
 
@@ -98,13 +99,25 @@ class SampleFailure(NamedTuple):
     position: int = 0
     exhausted: bool = False  # it ran out of attempts or restarts
     kind: Kind = "retry"
+    delay: float = 0.0  # before the retry
 
 
 class Advice(NamedTuple):
-    """A warning for the user, which the main process logs once for each topic."""
+    """A line for the user, which the main process logs once for each topic."""
 
     topic: str
     message: str
+    level: int = logging.WARNING
+
+
+class Replaying(NamedTuple):
+    """Batches have been read again for so many more seconds."""
+
+    seconds: float
+    message: str | None
+
+
+Report = SampleFailure | Advice | Replaying
 
 
 class RestartRequest(NamedTuple):

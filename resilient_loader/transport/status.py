@@ -19,7 +19,7 @@ from typing import NamedTuple
 
 from resilient_loader.compat import linux
 from resilient_loader.compat.writes import Counters, counters_of
-from resilient_loader.transport.effects import TABLE_SIZE, EffectTable
+from resilient_loader.transport.effects import TABLE_SIZE, EffectTable, Stamp
 
 # The header's cells.
 _HEADER_CELLS = 19
@@ -45,10 +45,10 @@ _HEADER_CELLS = 19
     REACHED_POSITION,
 ) = range(_HEADER_CELLS)
 # A row's cells: the task's number, the position in it, a count of heartbeats, the kernel's id for its thread unless
-# that is the main one, an `Awaited`, the watchdog's `RequestOrder`, and its nanoseconds in `watchdog_paused`.
+# that is the main one, an `Awaited`, and its nanoseconds in `watchdog_paused`.
 # Then come the latest position that has used the network, and the kernel's counters as its sample began.
-_ROW_CELLS = 11
-TASK, POSITION, BEATS, THREAD, AWAITED, ORDER, PAUSED, ON_NETWORK, MARKED_AT, WRITTEN, DIRTIED = range(_ROW_CELLS)
+_ROW_CELLS = 10
+TASK, POSITION, BEATS, THREAD, AWAITED, PAUSED, ON_NETWORK, MARKED_AT, WRITTEN, DIRTIED = range(_ROW_CELLS)
 # A position is that of a sample in its batch or stream, or else one of these.
 IDLE, BOOT, SETUP, WHOLE_BATCH, COLLATE = range(-1, -6, -1)
 
@@ -76,22 +76,8 @@ class Awaited(enum.IntEnum):
     """What the stack of a thread that stands still shows it to be waiting for."""
 
     UNKNOWN = 0
-    RESPONSE = 1  # to an HTTP request that can be made again
-    RESPONSE_AFTER_SIDE_EFFECT = 2  # likewise, but its sample has also written or posted something
-    SUBPROCESS = 3
-    PROGRAM = 4  # any other request, or a file lock
-
-    @property
-    def is_response(self) -> bool:
-        return self in (Awaited.RESPONSE, Awaited.RESPONSE_AFTER_SIDE_EFFECT)
-
-
-class RequestOrder(enum.IntEnum):
-    """What the watchdog tells a worker to do with an HTTP request that gets no answer."""
-
-    NONE = 0
-    END_REQUEST = 1
-    GIVE_UP = 2  # End it, and do not try the sample again.
+    SUBPROCESS = 1
+    PROGRAM = 2  # as for a file lock
 
 
 class Verdict(enum.IntEnum):
@@ -211,6 +197,14 @@ class StatusPage:
         _heartbeat_pages.add(self)
         with contextlib.suppress(AttributeError):
             del _this_thread.status_row
+
+    def row(self) -> memoryview:
+        """The calling thread's. A library's own thread works for the first."""
+        return thread_row() or self.status_rows[0]
+
+    def stamp(self) -> Stamp:
+        row = self.row()
+        return row[TASK], row[POSITION]
 
     def thread_states(self) -> list[ThreadState]:
         return list(map(ThreadState.of, self.status_rows))

@@ -13,10 +13,9 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NoReturn
 
 from resilient_loader.compat import linux, read_only, tcp
-from resilient_loader.recovery.effects.requests import package_of
+from resilient_loader.compat.cpython import package_of, stack_of
 from resilient_loader.recovery.effects.tracker import EffectTracker
 from resilient_loader.resources.isolation import replace_with_dead_socket
-from resilient_loader.resources.pending_requests import stack_of
 from resilient_loader.transport.status import REACHED_POSITION, REACHED_TASK, StatusPage
 
 # The kernel stops the rest.

@@ -84,7 +84,7 @@ class Worker:
         self._dataset, self._status_row = user_objects["dataset"], status.status_rows[0]
         self._init, self._id, self._sent_state, self._is_backup = init, init.worker, init.state, init.is_backup
         self._retrier: Retrier | None = None
-        self.inspector = WaitInspector(status, is_stream=config.is_stream, in_worker=True)
+        self.inspector = WaitInspector(status)
         self._began_with_replay = bool(init.share) or (init.state.progress is not None and init.state.latest is None)
         self._resources = ResourceManager(user_objects, lambda *advice: channel.send(Advice(*advice)), in_worker=True)
         self._dataset_state = DatasetState(self._dataset)
@@ -154,7 +154,6 @@ class Worker:
             self._dataset_state,
             self._status,
             self._channel.send,
-            self.inspector,
             self.profiler,
             self._collate,
             serialize=lambda batch: batches.pickle_batch(batch, self._buffer_pool),

@@ -21,14 +21,14 @@ from resilient_loader.diagnostics.check.report import Holding
 from resilient_loader.diagnostics.check.shapes import Traits, traits_of
 from resilient_loader.diagnostics.check.sharding import Fingerprinter, Fingerprints
 from resilient_loader.errors import WorkerError
-from resilient_loader.fetch.batch import BatchRequest, FetchedBatch
+from resilient_loader.fetch.batch import BatchRequest, FetchedBatch, stream_label
 from resilient_loader.fetch.fetcher import Fetcher
 from resilient_loader.fetch.losses import Lost
 from resilient_loader.fetch.map_style.fetcher import BulkFetcher
 from resilient_loader.fetch.map_style.sample import SampleFetcher
 from resilient_loader.fetch.retrying.retrier import Retrier
 from resilient_loader.fetch.scanner import Serialize
-from resilient_loader.fetch.streams.reader import StreamSource, stream_label
+from resilient_loader.fetch.streams.reader import StreamSource
 from resilient_loader.recovery.dataset_state import DatasetState
 from resilient_loader.recovery.in_place import Origin
 from resilient_loader.recovery.snapshot import Snapshot

@@ -30,7 +30,7 @@ class QuietReporter(Reporter):
         self.events: Counter[str] = Counter()
         self.restarted_at: dict[int | None, Any] = {}  # for each worker, the index on which it was last replaced
 
-    def record(self, event: Event) -> Event:
+    def record(self, event: Event, backoff: float = 0) -> Event:
         self.events[event.kind] += 1
         if event.kind in ("stall", "retry") and self.events[event.kind] == 1:
             with ProgressBar.external_write_mode():

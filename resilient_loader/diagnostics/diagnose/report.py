@@ -29,6 +29,7 @@ class Diagnosis:
     waiting: float  # the share of `seconds` that the loop waited
     num_workers: int
     shares: dict[str, float]  # of the workers' time: "io", "compute", "collate", "transfer" and "idle"
+    delays: dict[str, float]  # the seconds of "backoff" and of "replay", which are part of those shares
     sample_seconds: tuple[float, float, float]  # the median, the 99th percentile and the longest
     lines: list[tuple[Line, float]]  # where the samples and `collate_fn` mostly stand, with each line's share
     memory: dict[int, tuple[int, int]]  # each worker's resident bytes after its first batch, and lately
@@ -45,6 +46,7 @@ class Diagnosis:
             waiting=min(profile.waited / profile.elapsed, 1.0) if profile.elapsed else 0.0,
             num_workers=profile.settings.num_workers,
             shares=finding.shares,
+            delays=dict(profile.delays.seconds),
             sample_seconds=(timings.sample_time(0.5), timings.sample_time(0.99), timings.sample_time(1)),
             lines=[(line, share) for line, share in lines if share >= _LEAST_LINE],
             memory=dict(sorted(profile.memory.copy().items())),
@@ -57,6 +59,7 @@ class Diagnosis:
         sections = {
             "Loop": [_bar("waiting", self.waiting) + f"  of {_duration(self.seconds)}, {self.batches:,} batches"],
             workers: [_bar(label, self.shares[name]) for name, label in _LABELS.items()],
+            "Recovery": [f"{kind:<10}{_duration(seconds)}" for kind, seconds in self.delays.items() if seconds],
             "A sample": [f"median {median}, 99% within {slow}, longest {longest}"],
             "Mostly at": [f"{share:4.0%}  {_describe(line)}" for line, share in self.lines],
             "Memory": [", ".join(sizes[at : at + _WORKERS_PER_ROW]) for at in range(0, len(sizes), _WORKERS_PER_ROW)],

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from operator import length_hint
 from typing import NamedTuple
 
-from resilient_loader.compat import cpython, tcp
+from resilient_loader.compat import tcp
 from resilient_loader.fetch.batch import WorkLabel
 from resilient_loader.fetch.map_style import steps
 from resilient_loader.fetch.map_style.hedge_policy import HedgePolicy
@@ -18,7 +18,6 @@ from resilient_loader.fetch.map_style.race import Race, RacingRun
 from resilient_loader.fetch.map_style.thread_pool import FetchThreadPool, Work
 from resilient_loader.fetch.retrying.retrier import Retrier
 from resilient_loader.resources.object_graph import ObjectGraph
-from resilient_loader.resources.pending_requests import requests_in, stack_of
 from resilient_loader.transport.effects import Stamp
 from resilient_loader.transport.messages import Advice, SampleFailure
 
@@ -88,11 +87,9 @@ class Hedger:
 
     def end_lost_requests(self, silence: float) -> None:
         """Wake the losers that have had nothing from their server for so long, so that their threads end."""
-        with cpython.thread_frames() as tops:
-            for run in self.losers():
-                for request in requests_in(stack_of(tops.get(run.thread))):
-                    if (facts := tcp.facts_of(request.socket.fileno())) and facts.seconds_quiet >= silence:
-                        tcp.shut_down(request.socket.fileno())
+        for waiting in filter(None, (self._retrier.mender.sockets.get(run.thread) for run in self.losers())):
+            if (facts := tcp.facts_of(waiting.fileno())) and facts.seconds_quiet >= silence:
+                tcp.shut_down(waiting.fileno())
 
     def _start(self, candidate: Candidate, seconds: float) -> None:
         def second_try(status_row: memoryview) -> bool:

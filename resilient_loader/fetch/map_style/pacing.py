@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable
 
 from resilient_loader.compat import linux
+from resilient_loader.compat.cpython import stack_of
 from resilient_loader.fetch.config import FetchConfig
 from resilient_loader.fetch.map_style import steps
 from resilient_loader.fetch.map_style.thread_pool import FetchThreadPool
@@ -15,7 +16,6 @@ from resilient_loader.fetch.map_style.tuning import ConcurrencyTuner
 from resilient_loader.fetch.retrying.retrier import Retrier
 from resilient_loader.recovery.effects.tracker import NeedsNewWorker
 from resilient_loader.recovery.ladder import Finding
-from resilient_loader.resources.pending_requests import stack_of
 from resilient_loader.resources.thread_safety import stays_at_one
 from resilient_loader.retry.policy import Fatal
 from resilient_loader.transport.messages import Advice
@@ -100,7 +100,7 @@ class Pacer:
 
     def on_step(self, event: str) -> None:
         """botocore may ask a server for credentials while it builds a client."""
-        if self._may_join or not (event in steps.CONNECTS or event in steps.SENDS):
+        if self._may_join or not (event in steps.CONNECTS or event == steps.REQUEST):
             return
         if all(frame.f_code.co_name != "create_client" for frame in stack_of(sys._getframe())):
             self._let_others_join()

@@ -11,7 +11,6 @@ cannot be stopped there, so the try that ends last wins, as if there had been no
 from __future__ import annotations
 
 import os
-import re
 import socket
 import sys
 import threading
@@ -19,16 +18,14 @@ import time
 from collections.abc import Callable
 from typing import Any, NoReturn
 
+from resilient_loader.compat.cpython import package_of, stack_of
 from resilient_loader.fetch.map_style import steps
 from resilient_loader.fetch.map_style.rng_turns import OnRead, RngTurns, SampleCancelled, ThreadedRun
 from resilient_loader.fetch.retrying.retrier import Retrier
-from resilient_loader.recovery.effects.requests import package_of
-from resilient_loader.resources.pending_requests import stack_of
 from resilient_loader.retry.transient import is_throttling
 from resilient_loader.transport.status import IDLE, POSITION, watchdog_paused
 
 _HTTP_CLIENTS = {"http", "urllib3", "httpcore", "httpcore2", "aiohttp", "aiohappyeyeballs"}
-_REQUEST_WITH_EFFECT = re.compile(rb"(?!GET |HEAD |CONNECT )[A-Z]+ \S+ HTTP/")
 _FILE_TIME_SLACK = 0.05  # seconds by which a file's time may lag behind the clock
 _FREE_REFUSALS, _PAUSE = 8, 0.5  # after so many, a loser waits so many seconds for each
 
@@ -130,7 +127,7 @@ class RacingRun(ThreadedRun):
             self._note_connection(args[0])
         if self._race.winner is self:
             return
-        path = _path_in(args)
+        path = "" if event == steps.REQUEST else _path_in(args)
         creator = self._race.created.get(path) or self._race.created.get(os.path.dirname(path))
         if event in steps.REMOVALS and creator is self:
             return
@@ -197,6 +194,6 @@ def _creates_empty(event: str, args: tuple[Any, ...]) -> bool:
 
 
 def _writes(event: str, args: tuple[Any, ...]) -> bool:
-    if event in steps.SENDS:
-        return type(args[-1]) is bytes and _REQUEST_WITH_EFFECT.match(args[-1]) is not None
+    if event == steps.REQUEST:
+        return args[0] not in ("GET", "HEAD")
     return steps.opens_for_writing(event, args) or event in steps.CHANGES or event in steps.REMOVALS

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import http.client
 import math
 import os
 import sys
@@ -12,17 +11,14 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from resilient_loader.recovery.effects.requests import SEND_EVENT
-
-RESPONSE = "resilient_loader.http_response"  # with the status
+REQUEST, RESPONSE = "request", "response"  # with the method, and with the status
 CONNECTS = frozenset({"socket.connect", "socket.getaddrinfo"})
-SENDS = frozenset({"http.client.send", SEND_EVENT})
 READS = frozenset({"open", "os.listdir", "os.scandir"})
 REMOVALS = frozenset({"os.remove", "os.rmdir", "shutil.rmtree"})
 CHANGES = frozenset(
     {"os.rename", "os.link", "os.symlink", "os.truncate", "os.system", "subprocess.Popen", "fcntl.flock", "fcntl.lockf"}
 )
-_STEPS = CONNECTS | SENDS | READS | REMOVALS | CHANGES | {"os.mkdir", RESPONSE}
+_STEPS = CONNECTS | READS | REMOVALS | CHANGES | {"os.mkdir"}
 
 Listener = Callable[[str, tuple[Any, ...]], None]  # takes an audit event and its arguments
 
@@ -50,17 +46,9 @@ def helper_wrote_since(moment: float) -> bool:
     return _helper_wrote_at >= moment
 
 
-@functools.cache
-def follow_responses() -> None:
-    """Give `http.client` an event for each response, since boto3 and urllib3 retry a 503 without raising it."""
-    begin = http.client.HTTPResponse.begin
-
-    @functools.wraps(begin)
-    def audited(response: http.client.HTTPResponse) -> None:
-        begin(response)
-        sys.audit(RESPONSE, response.status)
-
-    http.client.HTTPResponse.begin = audited  # type: ignore[method-assign, assignment]
+def tell(event: str, detail: object) -> None:
+    if (listener := _current.listener) is not None:
+        listener(event, (detail,))
 
 
 def _audit(event: str, args: tuple[Any, ...]) -> None:

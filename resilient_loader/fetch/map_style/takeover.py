@@ -17,6 +17,7 @@ from resilient_loader.errors import WorkerError, describe
 from resilient_loader.fetch.batch import BatchRequest, FetchedBatch, list_indices
 from resilient_loader.fetch.config import FetchConfig
 from resilient_loader.fetch.map_style.recording import FirstFetch, RecordingFetcher
+from resilient_loader.fetch.replay_log import replayed_batches
 from resilient_loader.fetch.retrying.retrier import Retrier
 from resilient_loader.recovery import check
 from resilient_loader.recovery.check import Mismatched
@@ -210,8 +211,9 @@ class MapTakeover:
 
     def _replay(self) -> Checksums:
         self._recorder.latest = WorkerState(random_state.save())
-        for request in self._share:
-            self._recorder.inner.submit(request := dataclasses.replace(request, number=EARLIER_TASK))
+        share = list(self._share)
+        for done in replayed_batches(len(share), self._retrier.report):
+            self._recorder.inner.submit(request := dataclasses.replace(share[done], number=EARLIER_TASK))
             with contextlib.suppress(Exception):  # So it did the first time, or the comparison will show.
                 self._recorder.record(request)
         last = self._recorder.latest.last

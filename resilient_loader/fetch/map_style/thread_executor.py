@@ -105,8 +105,8 @@ class ThreadExecutor:
         self._hedger = Hedger(self._pool, retrier, serial.holdings.walk()) if config.options.hedge else None
         self._pacer = Pacer(config, self._pool, retrier, self._wake)
         retrier.on_throttling = [listener.add_throttling for listener in (self._pacer, self._hedger) if listener]
-        if config.options.hedge or config.options.concurrency == "auto":
-            steps.follow_responses()
+        retrier.mender.on_request.append(partial(steps.tell, steps.REQUEST))
+        retrier.mender.on_response.append(partial(steps.tell, steps.RESPONSE))
 
     @property
     def concurrency(self) -> int:
@@ -191,6 +191,7 @@ class ThreadExecutor:
     def _set_up_thread(self) -> None:
         per_worker.register_fetch_thread(self._retrier.thread_safety.check_client)
         self._retrier.effects.enter()
+        self._retrier.mender.follow()
 
     def _stays_on_caller(self, request: BatchRequest) -> bool:
         return self._pacer.is_serial or request.one_at_a_time or (self._in_bulk and bool(request.failed))
@@ -307,7 +308,7 @@ class ThreadExecutor:
         if event == "open" or event in steps.CONNECTS:
             self._opened_in.add(run.status_row[TASK])
         self._pacer.on_step(event)
-        if self._in_bulk and event in steps.SENDS and (run.has_turn or 2 * self._most_started < self._pacer.level):
+        if self._in_bulk and event == steps.REQUEST and (run.has_turn or 2 * self._most_started < self._pacer.level):
             run.requests += 1
             if run.requests == _MANY_REQUESTS:
                 self._retrier.report(SERIAL_REQUESTS)

@@ -11,11 +11,13 @@ from typing import Any, TypeVar
 
 from resilient_loader import random_state
 from resilient_loader.checksum import Checksums
+from resilient_loader.downloads.mender import Mender
 from resilient_loader.errors import ReplayError, annotate, describe
 from resilient_loader.fetch.batch import WorkLabel
 from resilient_loader.fetch.config import FetchConfig
 from resilient_loader.fetch.retrying.attempts import AttemptLog, ClientEvidence
 from resilient_loader.fetch.retrying.hook_lock import HookLock
+from resilient_loader.fetch.retrying.mending import retry_report
 from resilient_loader.recovery import ladder
 from resilient_loader.recovery.dataset_state import DatasetState
 from resilient_loader.recovery.effects.tracker import EffectTracker, NeedsNewWorker
@@ -28,8 +30,7 @@ from resilient_loader.resources.thread_safety import ThreadSafety
 from resilient_loader.retry.policy import Failure, Fatal, GaveUp, RetryPolicy
 from resilient_loader.retry.transient import ended_its_connection, forget_failures, is_throttling
 from resilient_loader.transport.effects import Stamp
-from resilient_loader.transport.exceptions import pack_error
-from resilient_loader.transport.messages import Advice, Doubt, SampleFailure
+from resilient_loader.transport.messages import Advice, Doubt, Report
 from resilient_loader.transport.status import BEATS, watchdog_paused
 
 T = TypeVar("T")
@@ -47,8 +48,9 @@ class Retrier:
         config: FetchConfig,
         resources: ResourceManager,
         effects: EffectTracker,
+        mender: Mender,
         dataset_state: DatasetState,
-        report: Callable[[SampleFailure | Advice], None],
+        report: Callable[[Report], None],
         attempts: AttemptLog,
     ) -> None:
         self.options = options = replace(config.options, retry_on=resources.user_objects["retry_on"])
@@ -60,9 +62,8 @@ class Retrier:
         self._doubts: dict[Stamp, int | None] = {}  # the work that has been retried in place, with those signatures
         self._config, self._dataset_state, self._has_given_up = config, dataset_state, False
         holdings = dataset_state.holdings
-        self.policy = RetryPolicy(
-            options, lambda: effects.requests.was_ended(effects.stamp()), self._has_had_credentials
-        )
+        self.policy = RetryPolicy(options, self._has_had_credentials)
+        self.mender, mender.policy = mender, self.policy
         self.surroundings = Surroundings(holdings, effects, self.policy.is_retryable, self.can_replace, options.verify)
         self.hook_lock = HookLock()
         self.thread_safety = ThreadSafety(resources.user_objects, config.num_threads - 1, resources.warn)
@@ -95,10 +96,11 @@ class Retrier:
             may_be_lost: Whether `on_error` applies to it.
         """
         earlier = self.attempts.take_inherited(stamp := self.effects.stamp())
+        spent = self.mender.take_failures()
         steps = _RetriedWork(self, redo, label, status_row, began, earlier)
         try:
             try:
-                result = self.policy.recover(error, lambda: redo.attempt(work), steps, progress, earlier)
+                result = self.policy.recover(error, lambda: redo.attempt(work), steps, progress, earlier + spent)
             except Failure as failure:
                 if isinstance(failure, GaveUp) or isinstance(failure.error, ReplayError):
                     steps.raise_if_connection_was_cut(error)
@@ -141,6 +143,7 @@ class Retrier:
         if not failure.exhausted:
             steps.leave_if_client_died(failure.error)
         self._has_given_up = True
+        self.mender.take_failures()
         if has_failed_before or steps.failures:
             self.attempts.give_up(self.effects.stamp(), failure.error)
         if self.options.on_error != "raise" or has_failed_before:
@@ -218,6 +221,7 @@ class _RetriedWork:
     evidence: ClientEvidence = field(default_factory=ClientEvidence)
 
     def announce(self, error: BaseException, attempt: int, delay: float) -> None:
+        self.retrier.mender.take_failures()
         if attempt > 1:
             self.raise_if_connection_was_cut(error)
         elif not isinstance(error, OSError) and (note := self.retrier.resources.cut_connection_note(error)):
@@ -230,9 +234,7 @@ class _RetriedWork:
         self.evidence.add(error, self.retrier.effects.connects)
         if self.retrier.effects.stamp() in self.retrier.reported:
             return
-        label, limit = self.label(), self.retrier.options.max_attempts
-        message = f"{label.name} failed (attempt {attempt} of {limit}), trying again in {delay:.2f} s: "
-        self.retrier.report(SampleFailure(message + describe(error), label.packed_index(), pack_error(error)))
+        self.retrier.report(retry_report(self.label(), error, attempt, self.retrier.options.max_attempts, delay))
 
     def renew(self, error: BaseException, attempt: int) -> None:
         if self.evidence.calls_for_new_worker(is_last_attempt=attempt == self.retrier.options.max_attempts):
@@ -245,11 +247,6 @@ class _RetriedWork:
             self.began = time.monotonic()
         self.retrier.effects.ask(error, is_retry=True, can_replace=self.retrier.can_replace)
         self.heartbeat()
-
-    def is_given_up(self) -> bool:
-        effects = self.retrier.effects
-        effects.requests.acknowledge(effects.stamp())
-        return effects.requests.is_given_up(effects.stamp())
 
     def heartbeat(self) -> None:
         if self.retrier.closed:

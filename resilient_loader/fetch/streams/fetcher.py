@@ -16,9 +16,9 @@ from resilient_loader import random_state
 from resilient_loader.checksum import checksum_of
 from resilient_loader.compat import torch_internals
 from resilient_loader.errors import annotate
-from resilient_loader.fetch.batch import BatchRequest, FetchedBatch, WorkLabel
+from resilient_loader.fetch.batch import BatchRequest, FetchedBatch, WorkLabel, stream_label
 from resilient_loader.fetch.config import FetchConfig
-from resilient_loader.fetch.streams.reader import LingeringLoad, Outcome, StreamReader, StreamSource, stream_label
+from resilient_loader.fetch.streams.reader import LingeringLoad, Outcome, StreamReader, StreamSource
 from resilient_loader.fetch.streams.rng_jumps import RngJumps
 from resilient_loader.fetch.streams.snapshots import Snapshots
 from resilient_loader.fetch.streams.way_back import WayBack
@@ -70,7 +70,7 @@ class StreamFetcher:
         self._is_interrupted, self._is_noted = is_interrupted, False
         self._is_lost = is_interrupted or state.progress is not None  # It has to find its place.
         self._error: Exception | None = None  # the one that is being recovered from
-        self._furthest_sample = self._furthest_in_replay = self._restarts = 0
+        self._furthest_sample = self._furthest_kept = self._restarts = 0
         self._rng_at_fetch = self._rng_after_batch = state.rng or random_state.save()
         start = state.epoch_start or StreamSnapshot(0, 0, {}, Point(_AS_THEY_ARE, None, state.carried))
         self._set_snapshots(Snapshots(start, state.older, state.previous, state.latest))
@@ -236,15 +236,15 @@ class StreamFetcher:
             return work()
         except Exception as error:
             if (reader := self._reader or self._way_back.reader) is not None:
-                if reader.samples < self._furthest_sample:
-                    self._furthest_in_replay = max(self._furthest_in_replay, reader.samples)
-                self._furthest_sample = max(self._furthest_sample, reader.samples)
+                self._furthest_kept = max(self._furthest_kept, self._way_back.kept_samples)
+                delivered = self._progress.batches * (self._source.batch_size or 1)
+                self._furthest_sample = max(self._furthest_sample, reader.samples, delivered)
             self._error, self._reader, self._way_back.reader, self._is_lost = error, None, None, True
             raise
 
     def _headway(self) -> int:
-        """The attempts are counted anew whenever this grows, so errors all along a replay do not add up."""
-        return self._furthest_sample + self._furthest_in_replay
+        """The attempts are counted anew whenever this grows, so a replay that begins anew each time comes to an end."""
+        return self._furthest_sample + self._furthest_kept
 
     def _label(self) -> WorkLabel:
         return stream_label(self._furthest_sample)
@@ -362,7 +362,7 @@ class StreamFetcher:
             self._report_inexact_recovery()
         self._is_lost = self._is_interrupted = False
         self._inherited = self._trial = self._error = None
-        self._furthest_sample, self._furthest_in_replay = reader.samples, 0
+        self._furthest_sample, self._furthest_kept = reader.samples, 0
         if self._rng_at_fetch != self._rng_after_batch and self._rng_at_fetch != now:
             progress = progress._replace(rng_jumps=self._rng_jumps.add(progress, self._rng_at_fetch.where_moved(now)))
         self._rng_after_batch = now

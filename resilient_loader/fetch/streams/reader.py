@@ -10,7 +10,7 @@ from typing import Any
 from resilient_loader import random_state
 from resilient_loader.checksum import VERSION, Checksums, fold
 from resilient_loader.errors import annotate
-from resilient_loader.fetch.batch import FetchedBatch, WorkLabel
+from resilient_loader.fetch.batch import FetchedBatch, stream_label
 from resilient_loader.fetch.losses import Lost, limit_losses
 from resilient_loader.fetch.profiling.profiler import Profiler
 from resilient_loader.fetch.retrying.retrier import Retrier
@@ -45,10 +45,6 @@ class StreamSource:
     profiler: Profiler
 
 
-def stream_label(position: int) -> WorkLabel:
-    return WorkLabel(f"index {position} of the stream", position)
-
-
 class StreamReader:
     """One iterator over the stream, opened at a snapshot. With `load`, the snapshot's state is loaded first.
 
@@ -71,6 +67,7 @@ class StreamReader:
         self._read_ahead: list[Any] = []
         dataset_state, saved = source.dataset_state, snapshot.point.saved if load else None
         source.status_row[POSITION] = self.samples
+        source.retrier.effects.requests.forget_gets()
         if saved is not None:
             dataset_state.load(saved)
         random_state.restore(snapshot.point.rng or GlobalRngState(None, None, None))

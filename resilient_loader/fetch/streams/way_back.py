@@ -12,6 +12,7 @@ from collections.abc import Callable, Collection
 
 from resilient_loader import random_state
 from resilient_loader.checksum.version_3 import FLOATS
+from resilient_loader.fetch.replay_log import replayed_batches
 from resilient_loader.fetch.streams.reader import StreamReader, StreamSource
 from resilient_loader.fetch.streams.rng_jumps import RngJumps
 from resilient_loader.fetch.streams.snapshots import Snapshots
@@ -41,6 +42,11 @@ class WayBack:
         self.reader: StreamReader | None = None  # the latest
         self._shortcut: StreamSnapshot | None = None  # where to go on after an error in a replay
         self._takes_shortcuts = True
+
+    @property
+    def kept_samples(self) -> int:
+        """Those that a replay which has failed need not read again."""
+        return self._shortcut.samples if self._shortcut and self._takes_shortcuts else 0
 
     def follow(self, trial: Trial, goal: StreamProgress) -> tuple[StreamReader, Trial]:
         """A reader that stands at `goal`, and the trial with the noise that it has found. Raises `Mismatched`."""
@@ -143,7 +149,7 @@ class WayBack:
         self._shortcut = self._shortcut or (
             self._snapshots.previous and self._snapshots.to_check_from(self._rng_jumps.known_from)
         )
-        while reader.batches < goal.batches:
+        for _ in replayed_batches(goal.batches - reader.batches, self._retrier.report):
             if count >= _LONG_REPLAY or time.monotonic() - began > _SLOW_REPLAY:
                 self._retrier.report(_replay_advice(count, has_state=self._snapshots.latest is not None))
                 count, began = 0, float("inf")

@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 import threading
-import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from types import FrameType
 
 from resilient_loader.compat import thread_waits
-from resilient_loader.recovery.effects.requests import package_of
+from resilient_loader.compat.cpython import package_of
 from resilient_loader.transport.status import Awaited
 
 _WAITS_FOR_A_THREAD = ("threading", "concurrent")
-_WOKEN_BY_TIMERS = ("selectors", "asyncio.base_events", "threading")
 
 
 def may_wait_for_a_program(top: FrameType) -> bool:
@@ -34,17 +32,3 @@ def all_wait_for_locks(tops: Mapping[int, FrameType], fetching: Mapping[int, Awa
         return is_ours or thread == threading.get_ident()
 
     return all(waits(thread, top) for thread, top in tops.items())
-
-
-class SilenceClock:
-    """Times how long some stacks have had the same frames. A client calls anew for each piece of data that it gets."""
-
-    def __init__(self) -> None:
-        self._frames: list[FrameType] = []  # They are kept, because a new frame could have the `id` of a dead one.
-        self._since = 0.0
-
-    def seconds(self, frames: Sequence[FrameType]) -> float:
-        frames = [frame for frame in frames if frame.f_globals.get("__name__") not in _WOKEN_BY_TIMERS]
-        if set(frames) != set(self._frames):
-            self._frames, self._since = frames, time.monotonic()
-        return time.monotonic() - self._since

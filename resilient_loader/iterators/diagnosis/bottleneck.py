@@ -14,7 +14,7 @@ from resilient_loader.fetch.profiling.sharing import threads_can_share
 from resilient_loader.iterators.diagnosis.profile import LoopProfile
 from resilient_loader.reporting import Reporter
 
-Bottleneck = Literal["training", "io", "compute", "collate", "transfer"]
+Bottleneck = Literal["training", "io", "compute", "collate", "transfer", "backoff", "replay"]
 
 CAUSES: dict[Bottleneck, str] = {
     "training": "the training step",
@@ -22,6 +22,8 @@ CAUSES: dict[Bottleneck, str] = {
     "compute": "computing samples",
     "collate": "collating",
     "transfer": "the transfer of batches",
+    "backoff": "the backoff before retries",
+    "replay": "a replay after a fault or a resume",
 }
 
 _TOLERABLE_WAIT = 0.2  # of the loop's time
@@ -34,6 +36,8 @@ _REMEDIES: dict[Bottleneck, str] = {
     "compute": "Make the samples cheaper, or give the job more cores",
     "collate": "Make collate_fn cheaper, or give the job more cores",
     "transfer": "Send fewer and denser batches: a few tensors of a small dtype, and not many Python objects",
+    "backoff": "The log has the errors. Mend their source, or if it is a rate limit, ask for less at once",
+    "replay": "Give a stream state_dict() and load_state_dict(), so that it need not be read again from its start",
 }
 
 
@@ -51,8 +55,11 @@ class Finding(NamedTuple):
 def find_bottleneck(profile: LoopProfile, dataset: Any) -> Finding:
     shares = _shares(profile)
     waited, elapsed = _after_warm_up(profile)
-    if waited <= _TOLERABLE_WAIT * elapsed:
+    if max(waited, min(sum(profile.delays.seconds.values()), profile.waited)) <= _TOLERABLE_WAIT * elapsed:
         return Finding("training", shares, Remedy(None, "The loader keeps up"))
+    delays: list[Bottleneck] = ["backoff", "replay"]
+    if profile.delays.seconds[delay := max(delays, key=profile.delays.seconds.__getitem__)] > profile.waited / 2:
+        return Finding(delay, shares, Remedy(None, _REMEDIES[delay]))
     if profile.sampling > profile.waited / 2:
         return Finding("compute", shares, Remedy(None, "No setting will help. The loop waits for its sampler"))
     working: list[Bottleneck] = ["compute", "io", "collate", "transfer"]

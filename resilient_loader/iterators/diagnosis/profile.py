@@ -10,6 +10,7 @@ from torch.utils.data import DataLoader
 
 from resilient_loader.fetch.profiling.profiler import Profiler
 from resilient_loader.options import Options
+from resilient_loader.reporting import Delays
 from resilient_loader.transport.timings import Timings
 
 HINT_SECONDS = 60.0
@@ -35,7 +36,7 @@ class LoopProfile:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.profiler = Profiler(in_worker=False)  # Without workers, all epochs share it.
-        self.timings = Timings()
+        self.timings, self.delays = Timings(), Delays()
         self.memory: dict[int, tuple[int, int]] = {}  # by worker, as in `Timings.resident`
         self.batches = self.epochs = 0
         self.elapsed = self.waited = 0.0

@@ -1,4 +1,4 @@
-"""The calls by which a dataset writes files, starts programs and sends requests. Each tells its thread's tracker.
+"""The calls by which a dataset writes files, starts programs and connects. Each tells its thread's tracker.
 
 They are wrapped in a worker, and in the main process while an iterator without workers is open. On any other thread of
 the main process they do nothing else.
@@ -9,23 +9,21 @@ from __future__ import annotations
 import builtins
 import contextlib
 import functools
-import http.client
 import operator
 import os
 import pathlib
 import socket
 import stat
 import subprocess
-import sys
 import threading
 from collections.abc import Callable
 from typing import Any, Protocol
 
 from resilient_loader.compat.patches import Patch, Patches
+from resilient_loader.downloads.requests import RequestLog
 from resilient_loader.recovery.effects import second_try
 from resilient_loader.recovery.effects.channels import ChannelUse
 from resilient_loader.recovery.effects.files import IN_PLACE, FileLog
-from resilient_loader.recovery.effects.requests import SEND_EVENT, RequestLog
 from resilient_loader.recovery.effects.second_try import Look
 from resilient_loader.transport.effects import Stamp
 
@@ -46,7 +44,7 @@ class Listener(Protocol):
 
     def on_read(self, target: Any) -> None: ...
 
-    def on_network(self, data: object = None) -> None: ...
+    def on_connect(self) -> None: ...
 
 
 class _Current(threading.local):
@@ -119,25 +117,8 @@ def _run_program(original: Call, /, *args: Any, **kwargs: Any) -> Any:
 def _connect(original: Call, /, *args: Any, **kwargs: Any) -> Any:
     second_try.on_connect()
     if (tracker := current.tracker) is not None:
-        tracker.on_network()
-        PATCHES.catch_up()  # The dataset may have imported its client only now.
+        tracker.on_connect()
     return original(*args, **kwargs)
-
-
-def _send(original: Call, connection: Any, data: Any, /, *args: Any, **kwargs: Any) -> Any:
-    result = original(connection, data, *args, **kwargs)
-    if (tracker := current.tracker) is not None:
-        tracker.on_network(data)
-    return result
-
-
-def _serialize(original: Call, /, *args: Any, **kwargs: Any) -> Any:
-    """httpx and aiohttp turn a request into bytes here."""
-    data = original(*args, **kwargs)
-    sys.audit(SEND_EVENT, data)
-    if (tracker := current.tracker) is not None:
-        tracker.on_network(data or b"")
-    return data
 
 
 def _absolute(target: Any) -> str:
@@ -156,9 +137,6 @@ PATCHES = Patches(
         Patch(subprocess.Popen, "__init__", _run_program),
         Patch(socket.socket, "connect", _connect),
         Patch(socket, "getaddrinfo", _connect),
-        Patch(http.client.HTTPConnection, "send", _send),
-        Patch(getattr(sys.modules.get("h11"), "Connection", None), "send", _serialize),
-        Patch(sys.modules.get("aiohttp.http_writer"), "_serialize_headers", _serialize),
     )
 )
 

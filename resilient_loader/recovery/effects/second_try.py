@@ -16,8 +16,9 @@ from functools import partial
 from typing import Any
 
 from resilient_loader.compat import linux, tcp, writes
+from resilient_loader.compat.cpython import package_of
 from resilient_loader.compat.patches import Patch, Patches
-from resilient_loader.recovery.effects.requests import OF_A_STORED_OBJECT, package_of
+from resilient_loader.downloads.http_client import OF_A_STORED_OBJECT
 
 _READS_ONLY = re.compile(rb"(GET|HEAD) \S+ HTTP/")
 _SAYS_NOTHING = re.compile(rb"CONNECT |[\x14-\x17]\x03|$")  # A TLS record's plain text has been seen already.

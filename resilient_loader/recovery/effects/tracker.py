@@ -10,6 +10,8 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from resilient_loader.compat import linux
+from resilient_loader.downloads.requests import RequestLog
+from resilient_loader.downloads.seams import SEAMS
 from resilient_loader.errors import ReplayError, ResourceError
 from resilient_loader.recovery import ladder
 from resilient_loader.recovery.effects import abandoned, connections
@@ -18,7 +20,6 @@ from resilient_loader.recovery.effects.channels import ChannelUse, follow_channe
 from resilient_loader.recovery.effects.files import FileLog, signature_of
 from resilient_loader.recovery.effects.leftovers import Leftovers
 from resilient_loader.recovery.effects.opened import OpenedFiles
-from resilient_loader.recovery.effects.requests import RequestLog
 from resilient_loader.recovery.effects.second_try import Look, SecondTry
 from resilient_loader.recovery.ladder import Finding, Step
 from resilient_loader.resources.manager import ResourceManager
@@ -48,17 +49,18 @@ class EffectTracker:
         resources: ResourceManager,
         status: StatusPage,
         num_workers: int,
+        requests: RequestLog,
         *,
         is_stream: bool,
         may_lose_items: bool,
         inherited: Sequence[Effect] = (),
         writes: Sequence[Writes] = (),
     ) -> None:
-        self._resources, self._first_row, self._header = resources, status.status_rows[0], status.header
+        self._resources, self._header, self.row, self.stamp = resources, status.header, status.row, status.stamp
         self._in_worker, self._is_stream, self._may_lose_items = num_workers > 0, is_stream, may_lose_items
         self.connects = 0  # how often Python code has begun to connect to a server
         self.has_used_network = self.holds_shared_memory = False
-        self.requests = RequestLog()
+        self.requests = requests
         is_alone = self._in_worker and len(status.status_rows) == 1
         self.files = FileLog(status.effects, is_stream=is_stream, is_alone=is_alone)
         self.channels = ChannelUse(status.effects, self.stamp, among_workers=num_workers > 1 and linux.AVAILABLE)
@@ -91,13 +93,6 @@ class EffectTracker:
 
     def leave(self, outer: Listener | None) -> None:
         current.tracker = outer
-
-    def row(self) -> memoryview:
-        return thread_row() or self._first_row
-
-    def stamp(self) -> Stamp:
-        row = thread_row() or self._first_row
-        return row[TASK], row[POSITION]
 
     @property
     def has_inherited_writes(self) -> bool:
@@ -135,7 +130,7 @@ class EffectTracker:
 
         Raises `Fatal` if a queue or a connection forbids that, and `NeedsNewWorker` if only another process may.
         """
-        self.requests.is_replaying = self._is_stream
+        self.requests.forget_gets()
         graph = functools.cache(self._resources.graph)
 
         def is_held(obj: object) -> bool:
@@ -162,8 +157,6 @@ class EffectTracker:
         """Raises if a file that earlier work has left unfinished may have reached the batch."""
         self.channels.end_task(task)
         self.opened.end_task(task)
-        self.requests.is_replaying = False
-        self.requests.raise_if_hidden(task)
         if read := self._abandoned_and_read:
             self._abandoned_and_read = []
             raise self.refusal(Finding.LEFTOVER_USED, read[0], None)
@@ -209,15 +202,15 @@ class EffectTracker:
         if path in self._abandoned and self._abandoned[path] == signature_of(path):
             self._abandoned_and_read.append(path)
 
-    def on_network(self, data: object = None) -> None:
-        """It connects to a server, or sends the start of an HTTP request."""
-        row, stamp, self.has_used_network = self.row(), self.stamp(), True
+    def on_connect(self) -> None:
+        self.connects += 1
+        self.on_request("")
+        SEAMS.catch_up()  # The dataset may have imported its client only now.
+
+    def on_request(self, method: str) -> None:
+        row, self.has_used_network = self.row(), True
         row[ON_NETWORK] = row[POSITION]
-        if data is None:
-            self.connects += 1
-        else:
-            self.requests.on_send(data, stamp)
-            self._header[IS_POLLING] = self.requests.is_polling
+        self._header[IS_POLLING] = self.requests.is_polling
 
 
 def _current_channel_use() -> ChannelUse | None:

@@ -21,7 +21,7 @@ from resilient_loader.retry.clients.base import (
 from resilient_loader.retry.clients.stdlib import by_errno
 
 # No DNS answer (5, 6), refused (7), HTTP/2 (16, 92), short body (18), timeout (28), handshake (35), lost (52, 55, 56).
-_CURL_CODES = {5, 6, 7, 16, 18, 28, 35, 52, 55, 56, 92}
+CURL_CODES = {5, 6, 7, 16, 18, 28, 35, 52, 55, 56, 92}
 _URL = re.compile(r"(?!file:)\w+://")
 
 _by_curls_status = transient_if_says(r"The requested URL returned error: (\d{3})")
@@ -49,21 +49,21 @@ def _by_curl_code(
 
     def rule(error: BaseException) -> Verdict:
         if match := re.search(pattern, str(error), re.DOTALL):
-            return unless_bad_tls_setup(error) if int(match[1]) in _CURL_CODES else UNKNOWN
+            return unless_bad_tls_setup(error) if int(match[1]) in CURL_CODES else UNKNOWN
         return otherwise(error)
 
     return rule
 
 
 def _pycurl_error(error: BaseException) -> Verdict:
-    return unless_bad_tls_setup(error) if error.args[0] in _CURL_CODES else _by_curls_status(error)
+    return unless_bad_tls_setup(error) if error.args[0] in CURL_CODES else _by_curls_status(error)
 
 
 def _cut_shard(error: BaseException) -> Verdict:
     """webdataset may meet the end of a cut shard just before curl exits. It appends its pipe to `args`."""
     for arg in error.args:
         if "curl" in str(get_path(arg, "proc", "args")):
-            return transient_if(arg.proc.wait(timeout=1) in _CURL_CODES)
+            return transient_if(arg.proc.wait(timeout=1) in CURL_CODES)
     return UNKNOWN
 
 

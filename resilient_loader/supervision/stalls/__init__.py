@@ -2,7 +2,6 @@
 
 condition       what a thread that makes no progress is doing
 watchdog        when that is a stall
-request_timer   when to end an HTTP request that gets no answer
 backup_policy   when to try the same work in a second worker, and what that proves
 policy          whether a stalled worker is killed, kept or given up
 

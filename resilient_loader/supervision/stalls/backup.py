@@ -27,11 +27,7 @@ class Backup:
                 process.channel.post(task)
         process.channel.flush()
 
-    def awaits_response(self) -> bool:
-        return any(self.process.awaited(row).is_response for row in range(len(self.process.status.thread_states())))
-
-    def has_passed(self, *, by_a_response: bool) -> bool:
-        """Whether it has finished the goal. With `by_a_response`, it is enough to have got the answer to a request."""
+    def has_passed(self) -> bool:
         channel, header = self.process.channel, self.process.status.header
         channel.flush()
         with contextlib.suppress(EOFError, OSError):
@@ -41,6 +37,4 @@ class Backup:
         if header[REACHED_TASK] - 1 != self._goal.task:
             return self._has_finished
         # It halts before a side effect, and may not allocate the shared memory that a large batch is sent in.
-        if header[REACHED_POSITION] == self._goal.position:
-            return self._has_finished or (by_a_response and not self.process.process.is_alive())
         return self._has_finished or header[REACHED_POSITION] == COLLATE

@@ -21,7 +21,6 @@ _CPU_RESOLUTION = 0.025  # seconds
 class Condition(enum.Enum):
     WORKING = enum.auto()  # It computes or moves data, or something does so for it.
     AWAITS_PROGRAM = enum.auto()  # It waits for another program, which may be healthy however long it takes.
-    AWAITS_RESPONSE = enum.auto()  # It waits on an HTTP request that can be made again.
     IDLE = enum.auto()  # It sleeps, polls, or waits for a disk or for an idle child.
     BLOCKED = enum.auto()  # It waits on a lock, and the other threads do next to nothing.
     STOPPED = enum.auto()  # by a signal
@@ -50,8 +49,6 @@ def diagnose(before: Activity, now: Activity, seconds: float, thread: int, await
     moved = talked + abs(now.bytes_moved - before.bytes_moved)
     if now.stopped and before.stopped and own_cpu < _CPU_RESOLUTION:
         return Condition.STOPPED
-    if awaited.is_response:
-        return Condition.AWAITS_RESPONSE
     if (
         own_cpu > _OWN_CPU * seconds
         or others_cpu > _CPU_RESOLUTION + _OTHERS_CPU * seconds

@@ -11,9 +11,7 @@ from resilient_loader.supervision.launchers import TemplateGone
 from resilient_loader.supervision.restart_policy import RestartPolicy
 from resilient_loader.supervision.stalls.backup import Backup
 from resilient_loader.supervision.stalls.backup_policy import BackupPolicy
-from resilient_loader.supervision.stalls.condition import Condition
 from resilient_loader.supervision.stalls.policy import StallVerdict, allows_backup, judge_alarm
-from resilient_loader.supervision.stalls.request_timer import RequestTimer
 from resilient_loader.supervision.stalls.watchdog import LONGEST_TICK, Alarm, Watchdog
 from resilient_loader.supervision.worker_process import WorkerProcess
 from resilient_loader.transport.messages import WorkerInit
@@ -46,7 +44,6 @@ class HealthCheck:
             sees_deadlocks=config.for_comparison,
             boot_seconds=worker.boot_seconds,
         )
-        self._requests = RequestTimer(limit) if auto else None
         self._backups = BackupPolicy(limit) if auto and not config.is_stream else None
         self._backup: Backup | None = None
         self._is_auto, self._launched_at = auto, time.monotonic()
@@ -55,21 +52,11 @@ class HealthCheck:
         worker, policy = self._worker, self._policy
         threads = worker.status.thread_states()
         alarm = self._watchdog.tick(elapsed, threads, has_work=bool(policy.pending), earlier_stalls=policy.stalls_at)
-        if self._requests and (timeout := self._requests.tick(elapsed, threads, worker.awaited)):
-            self.close()
-            self._watchdog.note_reported(timeout.alarm.row)
-            if timeout.is_news:
-                return timeout.alarm
-            worker.order(timeout.alarm.row, timeout.alarm.order)
         if self._backups is None:
             return alarm
-        clocks, has_peers = self._watchdog.clocks, not worker.is_at_start()
-        if suspect := self._backups.choose(threads, clocks, worker.awaited, alarm, has_peers=has_peers):
+        if suspect := self._backups.choose(threads, alarm):
             self._start_backup(suspect)
-        elif self._backup and (
-            self._backups.is_needless(threads, worker.awaited)
-            or self._backups.has_hung_too(clocks, awaits_response=self._backup.awaits_response)
-        ):
+        elif self._backup and self._backups.is_needless(threads):
             self.close()
         return alarm or self._proof(elapsed)
 
@@ -123,8 +110,7 @@ class HealthCheck:
     def _proof(self, elapsed: float) -> Alarm | None:
         if not (self._backup and self._backups and self._backups.suspect):
             return None
-        is_request = self._backups.suspect.condition is Condition.AWAITS_RESPONSE
-        if not self._backup.has_passed(by_a_response=is_request):
+        if not self._backup.has_passed():
             return None
         if (alarm := self._backups.proof(min(elapsed, LONGEST_TICK), self._watchdog.clocks)) is None:
             return None

@@ -16,7 +16,6 @@ from resilient_loader.transport.status import BOOT, IDLE
 
 class StallVerdict(enum.Enum):
     WAIT = enum.auto()  # It is only slow so far.
-    END_REQUEST = enum.auto()
     KILL = enum.auto()
     KEEP_AWAITS_PROGRAM = enum.auto()  # A replacement could lose what that program is about to hand over.
     KEEP_MAY_HOLD_LOCK = enum.auto()  # Killing it could leave a lock taken that other processes need.
@@ -39,8 +38,6 @@ def judge_alarm(
         is_starting: The worker is a replacement, and has yet to finish its first sample.
     """
     condition, facts = alarm.condition, policy.facts
-    if alarm.order:
-        return StallVerdict.END_REQUEST
     if not auto or alarm.overtaken or condition is Condition.DEADLOCKED or alarm.thread_state.position in (IDLE, BOOT):
         return StallVerdict.KILL if alarm.stalled else StallVerdict.WAIT
     if condition is Condition.WORKING:

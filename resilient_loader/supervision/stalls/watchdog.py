@@ -9,7 +9,6 @@ With a number for `watchdog_timeout`, a call that takes longer has stalled. Unde
     it is idle                                     stalled after twice the limit, or once a backup has overtaken it
     it is working                                  stalled only once a backup has overtaken it
     it waits for another program                   reported, and never ended
-    it waits on an HTTP request                    see `request_timer`
 
 Work that stalls again gets what is left of five times the limit, and is then given up.
 """
@@ -22,7 +21,7 @@ from typing import NamedTuple, Protocol
 
 from resilient_loader.options import Options
 from resilient_loader.supervision.stalls.condition import Activity, Condition, diagnose
-from resilient_loader.transport.status import BOOT, IDLE, Awaited, RequestOrder, ThreadState
+from resilient_loader.transport.status import BOOT, IDLE, Awaited, ThreadState
 
 TICK = 0.1  # seconds
 LONGEST_TICK = 3 * TICK
@@ -39,7 +38,6 @@ class Alarm(NamedTuple):
     stalled: bool  # If false, the work is only slow so far.
     condition: Condition = Condition.IDLE
     overtaken: bool = False  # A backup has done the same work in the meantime.
-    order: RequestOrder = RequestOrder.NONE  # for a request that gets no answer
 
 
 def give_up_seconds(options: Options) -> float:
@@ -117,10 +115,6 @@ class Watchdog:
         alarms = (self._judge(row, earlier_stalls) for row in ([oldest] if self._patient else rows))
         return next(filter(None, alarms), None)
 
-    def note_reported(self, row: int) -> None:
-        """Another alarm has been raised for this thread, so its slowness is no news."""
-        self._next_alarm[row] = max(self._next_alarm[row], 2 * self.clocks[row] / self._limit)
-
     def _is_deadlocked(self, elapsed: float) -> bool:
         self._since_signature += elapsed
         if self._since_signature < self._limit / _DEADLOCK_LOOKS_PER_LIMIT:
@@ -143,7 +137,6 @@ class Watchdog:
             self._condition = diagnose(before, now, self._since_look, thread, awaited)
             if self._condition is Condition.WORKING:
                 self._since_work = 0.0
-            if self._condition in (Condition.WORKING, Condition.AWAITS_RESPONSE):
                 self._inactive = 0.0
             if self._condition not in (Condition.BLOCKED, Condition.STOPPED):
                 self._blocked = 0.0
@@ -154,7 +147,7 @@ class Watchdog:
 
     def _judge(self, row: int, earlier_stalls: Callable[[ThreadState], Sequence[float]]) -> Alarm | None:
         thread_state, seconds = self._thread_states[row], self.clocks[row]
-        if seconds < self._limit or (self._patient and self._observer.awaited(row).is_response):
+        if seconds < self._limit:
             return None
         earlier = earlier_stalls(thread_state)
         limit = (self._boot_limit if thread_state.position == BOOT else self._limit) * 2 ** len(earlier)

@@ -1,0 +1,53 @@
+"""What a fetcher's requests have shown: a queue behind a GET, or a side effect."""
+
+from __future__ import annotations
+
+from collections import deque
+
+from resilient_loader.transport.effects import Stamp
+
+_REMEMBERED = 1024  # samples, which is more than are ever in flight
+_RECENT = 8  # samples
+
+
+class RequestLog:
+    """Any thread may use it."""
+
+    def __init__(self) -> None:
+        self._targets: dict[Stamp, set[str]] = {}  # of the latest two samples that have sent a GET
+        self._repeats: deque[bool] = deque(maxlen=_RECENT)
+        self._side_effects: dict[Stamp, None] = {}
+
+    @property
+    def is_polling(self) -> bool:
+        """Whether consecutive samples have lately asked for the same thing, as from a queue."""
+        return True in self._repeats
+
+    def on_get(self, target: str, stamp: Stamp) -> None:
+        """For a host that has served no stored objects."""
+        recent = dict(self._targets)
+        if stamp not in recent:
+            self._repeats.append(False)
+        own = recent.pop(stamp, set())
+        previous = dict(list(recent.items())[-1:])
+        if any(target in targets and before < stamp for before, targets in previous.items()):
+            self._repeats.append(True)
+        if len(own) < _REMEMBERED:
+            own.add(target)
+        self._targets = {**previous, stamp: own}
+
+    def on_side_effect(self, stamp: Stamp) -> None:
+        self._side_effects[stamp] = None
+        if len(self._side_effects) > _REMEMBERED:
+            self._side_effects = dict.fromkeys(list(self._side_effects)[_REMEMBERED // 2 :])
+
+    @property
+    def has_side_effects(self) -> bool:
+        return bool(self._side_effects)
+
+    def had_side_effect(self, stamp: Stamp) -> bool:
+        return stamp in self._side_effects
+
+    def forget_gets(self) -> None:
+        """Work is about to be done again, and will ask for the same things."""
+        self._targets = {}
