@@ -32,9 +32,17 @@ def deadlock() -> None:
 
 
 def silent_request() -> None:
+    def answer_the_second(server: socket.socket) -> None:
+        with server.accept()[0], server.accept()[0] as second:
+            second.recv(4096)
+            second.sendall(b"HTTP/1.1 204 No Content\r\n\r\n")
+
     with socket.create_server(("127.0.0.1", 0)) as server:
         opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-        opener.open(f"http://127.0.0.1:{server.getsockname()[1]}/")
+        threading.Thread(target=answer_the_second, args=[server]).start()
+        opener.open(
+            urllib.request.Request(f"http://127.0.0.1:{server.getsockname()[1]}/", headers={"Range": "bytes=0-"})
+        )
 
 
 def deadlock_beside_a_heartbeat() -> None:
@@ -89,7 +97,7 @@ HANGS = [
     Hang("A deadlock beside a heartbeat thread", deadlock_beside_a_heartbeat, 75),
     Hang("A loop that retries for ever", retry_for_ever, 75),
     Hang("A deadlock in a stream without `state_dict`", deadlock, 75, is_stream=True),
-    Hang("An unanswered request, without workers", silent_request, 75, workers=0),
+    Hang("An unanswered request, without workers", silent_request, 10, workers=0),
     Hang("Every fork hangs", deadlock, 20, in_every_fork=True),
     Hang("Every fork hangs, in a stream", deadlock, 20, in_every_fork=True, is_stream=True),
     Hang("Every fork aborts", abort, 20, in_every_fork=True),

@@ -9,7 +9,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 
-from benchmarks import datasets, overheads, race, recovery
+import torch
+
+import resilient_loader
+from benchmarks import datasets, overheads, race, recovery, shards
 from benchmarks.datasets import Archive, Objects, Website
 from benchmarks.hangs import HANGS, seconds_lost
 from benchmarks.loaders import (
@@ -239,6 +242,35 @@ def resets(setup: Setup) -> Section:
     return Section(caption, table(head, rows), goals)
 
 
+def broken_shards(setup: Setup) -> Section:
+    count, mine, torchs = setup.scaled(600), resilient_loader.DataLoader, torch.utils.data.DataLoader
+    runs = {
+        "resilient_loader, no faults": partial(shards.read, mine, count, fault_rate=0),
+        "resilient_loader": partial(shards.read, mine, count, fault_rate=0.02),
+        "torch, no faults": partial(shards.read, torchs, count, fault_rate=0),
+        "torch, with a retry in the dataset": partial(shards.read, torchs, count, fault_rate=0.02, tries=5),
+    }
+    rounds = [[apart(partial(run, seed=seed)) for run in runs.values()] for seed in range(setup.rounds(3))]
+
+    def ratio(field: str, one: int, other: int) -> Spread:
+        return Spread.of(getattr(passes[one], field) / getattr(passes[other], field) for passes in rounds)
+
+    rows = [
+        [name, f"{Spread.of(it[at].rate for it in rounds):.1f}", f"{ratio('bytes_sent', at, 0).median:.3f}"]
+        for at, name in enumerate(runs)
+    ]
+    goals = [
+        Goal("throughput against faultless", ratio("rate", 1, 0), "x", at_least=0.9),
+        Goal("bytes against faultless", ratio("bytes_sent", 1, 0), "x", at_most=1.1),
+        Goal("late against early", Spread.of(it[1].late_against_early for it in rounds), "x", at_least=0.9),
+        Goal("faultless throughput against torch's", ratio("rate", 0, 2), "x", at_least=0.97),
+    ]
+    caption = (
+        f"A stream of {count} shards of 1 MiB, {shards.DELAY_MS} ms away, by requests. 2% of the downloads are cut."
+    )
+    return Section(caption, table(["Loader", "Shards/s", "Bytes against faultless"], rows), goals)
+
+
 def kill(setup: Setup) -> Section:
     seconds = Spread.of(apart(recovery.seconds_to_replace_worker) for _ in range(setup.rounds(15)))
     caption = (
@@ -268,6 +300,6 @@ WORKLOADS: dict[str, Callable[[Setup], Section]] = {
     workload.__name__: workload
     for workload in (
         *(training, tabular, tokens, images, jpeg, remote, slow_tail, tunes_itself, no_workers, cheap_samples),
-        *(session, archive, resets, kill, hangs, start, strings, idle),
+        *(session, archive, resets, broken_shards, kill, hangs, start, strings, idle),
     )
 }

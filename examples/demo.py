@@ -1,4 +1,4 @@
-"""Train a classifier on digits read from S3 over TLS, three times, and compare the weights.
+"""Train a classifier on digits read from S3 over TLS, three times, and compare the weights. Then read a stream.
 
 Everything runs on 127.0.0.1. The runs differ only in the loader's class and in the faults.
 """
@@ -9,7 +9,7 @@ import logging
 import random
 import sys
 import textwrap
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -19,7 +19,7 @@ from PIL import Image
 from s3_endpoint import S3Endpoint
 from sklearn.datasets import load_digits
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader, Dataset, IterableDataset
 from tqdm import tqdm
 
 import resilient_loader
@@ -46,6 +46,17 @@ class Digits(Dataset[tuple[Tensor, int]]):
         key = self.keys[index]
         png = self.client.get_object(Bucket=S3Endpoint.bucket, Key=key)["Body"].read()
         return self.transform(Image.open(io.BytesIO(png))), int(key.partition("/")[0])
+
+
+class ShuffledKeys(IterableDataset[bytes]):
+    """An ordinary stream, with no state and no seed: it cannot be read again."""
+
+    def __init__(self, client: Any, shards: list[str]) -> None:
+        self.client, self.shards = client, shards
+
+    def __iter__(self) -> Iterator[bytes]:
+        for shard in random.SystemRandom().sample(self.shards, len(self.shards)):
+            yield from self.client.get_object(Bucket=S3Endpoint.bucket, Key=shard)["Body"].iter_lines()
 
 
 def to_tensor(image: Image.Image) -> Tensor:
@@ -113,8 +124,22 @@ def run(loader_class: type, endpoint: S3Endpoint, epochs: int, *, faults: bool, 
     return model.state_dict()
 
 
+def read_stream(loader_class: type) -> bool:
+    rows = [b"%099d" % row for row in range(100_000)]
+    shards = {str(shard): b"\n".join(rows[shard::50]) for shard in range(50)}
+    with S3Endpoint(shards, tls=True) as endpoint, FaultProxy(endpoint.port, cut=0.2, at="body") as proxy:
+        loader = loader_class(ShuffledKeys(endpoint.client(proxy.port), list(shards)), 1000, num_workers=1)
+        try:
+            is_whole = sorted(row for batch in loader for row in batch) == rows
+        except Exception as error:
+            print(f"   torch's DataLoader FAILED: {type(error).__name__}")
+            return False
+    print(f"   resilient_loader's, after {proxy.faults['cut']} cuts, gave each row once: {'yes' if is_whole else 'NO'}")
+    return is_whole
+
+
 class Narrator:
-    """Shows each stall and restart, and the first retry of each kind. The log, silenced here, has more."""
+    """Shows each restart, and the first retry of each kind. The log, silenced here, has more."""
 
     def __init__(self) -> None:
         self.retried: set[type] = set()
@@ -151,10 +176,13 @@ def main() -> int:
         weights = run(resilient_loader.DataLoader, endpoint, epochs, faults=True, **options)
 
     stats = resilient_loader.total_stats()
-    print(f"   recovered: retries {stats.retries}, stalls {stats.stalls}, worker restarts {stats.restarts}")
+    print(f"   recovered: retries {stats.retries}, worker restarts {stats.restarts}")
     same = all(torch.equal(weights[name], expected[name]) for name in expected)
     print(f"\nFinal weights equal those of run 1, bit for bit: {'yes' if same else 'NO'}")
-    return 0 if same else 1
+
+    print("\n4. A shuffled stream of 50 shards, with a fifth of the downloads cut short")
+    read_stream(DataLoader)
+    return 0 if read_stream(resilient_loader.DataLoader) and same else 1
 
 
 if __name__ == "__main__":

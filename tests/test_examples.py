@@ -14,6 +14,7 @@ from PIL import Image
 from examples.s3_endpoint import S3Endpoint
 from resilient_loader.testing import FaultProxy
 from tests.support.faults import CHECKOUT
+from tests.support.file_server import FileServer, cut, status
 
 
 def output_of(example, *args, env=None):
@@ -92,6 +93,20 @@ def test_hugging_face_stream_resumes_to_the_weights_of_an_unbroken_run(tmp_path,
     assert torch.equal(torch.load(checkpoint)["model"]["weight"], model.weight)
 
 
+def test_webdataset_ends_with_the_loss_of_a_faultless_run():
+    from webdataset import TarWriter
+
+    shards = {}
+    for shard, images in enumerate(torch.randint(256, (4, 64, 8, 8), dtype=torch.uint8)):
+        with TarWriter(file := io.BytesIO()) as writer:
+            for number, pixels in enumerate(images):
+                writer.write({"__key__": f"{shard}-{number}", "png": as_png(pixels), "cls": number % 10})
+        shards[f"{shard}.tar"] = file.getvalue()
+    with FileServer(shards, {"1.tar": [cut(50_000)], "2.tar": [status(503), cut(9000)]}) as server:
+        faulty, faultless = (output_of("webdataset_shards.py", server.url + "/{0..3}.tar") for _ in range(2))
+    assert faultless.startswith("256 images") and faulty == faultless.replace("after 0", "after 3")
+
+
 def test_evaluation_is_exact_with_skip_and_spoiled_by_replace():
     from sklearn.datasets import load_digits
 
@@ -119,11 +134,12 @@ def test_accelerate_fits_the_line_after_retries():
 
 @pytest.mark.timeout(300)
 def test_demo_ends_with_the_weights_of_a_faultless_run_where_torch_fails():
-    heading, faultless, torchs, ours, verdict = output_of("demo.py", "--epochs", "1").split("\n\n")
+    heading, faultless, torchs, ours, verdict, stream = output_of("demo.py", "--epochs", "1").split("\n\n")
     assert heading.startswith("1,797 handwritten digits are PNG objects at https://")
     accuracy = re.search(r"accuracy on 297 held-out digits: (\d+)\.\d%", faultless)
     assert int(accuracy[1]) >= 70
     assert "FAILED" in torchs
     assert accuracy[0] in ours
-    assert re.search(r"recovered: retries [1-9]\d*, stalls [1-9], worker restarts [1-9]", ours)
-    assert verdict == "Final weights equal those of run 1, bit for bit: yes\n"
+    assert re.search(r"recovered: retries [1-9]\d*, worker restarts [1-9]", ours)
+    assert verdict == "Final weights equal those of run 1, bit for bit: yes"
+    assert "FAILED" in stream and stream.endswith("gave each row once: yes\n")
