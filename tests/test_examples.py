@@ -104,7 +104,9 @@ def test_webdataset_ends_with_the_loss_of_a_faultless_run():
         shards[f"{shard}.tar"] = file.getvalue()
     with FileServer(shards, {"1.tar": [cut(50_000)], "2.tar": [status(503), cut(9000)]}) as server:
         faulty, faultless = (output_of("webdataset_shards.py", server.url + "/{0..3}.tar") for _ in range(2))
-    assert faultless.startswith("256 images") and faulty == faultless.replace("after 0", "after 3")
+    assert faultless.startswith("256 images") and faulty == faultless.replace(
+        "after 0", "after 2"
+    )  # curl retries the 503.
 
 
 def test_evaluation_is_exact_with_skip_and_spoiled_by_replace():

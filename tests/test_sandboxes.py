@@ -13,11 +13,10 @@ import requests
 
 from resilient_loader import DataLoader, options
 from tests.recovery.test_effects import TENFOLD, asker, samples
-from tests.supervision.test_hangs import READERS
 from tests.support import sandbox
 from tests.support.faults import Faults, Indexed, is_gone, reset, stall, wait_for
 from tests.support.peers import AnswerServer
-from tests.support.slow_server import NEVER, NEVER_FINISHES, TRICKLES, SlowServer
+from tests.support.slow_server import NEVER_FINISHES, TRICKLES, SlowServer
 from tests.support.store import payload
 
 LIMIT = 1.5  # stands for the default's minute
@@ -113,12 +112,11 @@ def test_a_slow_download_is_left_alone(reader, delay):
     assert (loader.stats.retries, loader.stats.restarts) == (0, 0)
 
 
-@pytest.mark.parametrize(
-    ("client", "fault", "workers"), [("requests", NEVER, 1), ("aiohttp", NEVER_FINISHES, 1), ("urllib", NEVER, 0)]
-)
-def test_an_unanswered_request_is_ended(client, fault, workers):
-    with SlowServer({2: [fault]}) as server:
-        assert list(load(READERS[client](server.url), workers=workers)) == list(map(payload, range(4)))
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_silent_download_is_mended(workers):
+    with SlowServer({2: [NEVER_FINISHES]}) as server:
+        loader = load(lambda index: requests.get(f"{server.url}/{index}").content, workers=workers)
+        assert list(loader) == list(map(payload, range(4)))
 
 
 def test_a_wait_on_a_pipe_is_left_alone(tmp_path):

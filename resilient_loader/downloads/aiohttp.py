@@ -13,13 +13,11 @@ from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from typing import Any, TypeVar
 
 from resilient_loader.compat.patches import Patch
-from resilient_loader.downloads.download import Download
+from resilient_loader.downloads.download import OF_A_STORE, Download
 from resilient_loader.downloads.mender import active
 from resilient_loader.retry.clients.base import STATUSES
 
 T = TypeVar("T")
-
-_OF_A_STORED_OBJECT = ("range", "x-amz-", "x-ms-", "x-goog-")
 
 
 def patches() -> Iterator[Patch]:
@@ -32,12 +30,11 @@ async def _request(original: Callable[..., Any], session: Any, method: str, addr
         return await send(**options)
     url = sys.modules["yarl"].URL(address)
     host, method = mender.host(url.raw_authority.rpartition("@")[2]), method.upper()
-    names = (str(name).lower() for name in dict(options.get("headers") or ()))
-    host.serves_objects = host.serves_objects or any(name.startswith(_OF_A_STORED_OBJECT) for name in names)
-    mender.note_request(method, host, target := url.raw_path_qs)
+    is_of_a_store = any(OF_A_STORE.match(f"\n{name}:".encode()) for name in dict(options.get("headers") or ()))
+    mender.note_request(method, host, target := url.raw_path_qs, is_of_a_store=is_of_a_store)
     if method not in ("GET", "HEAD") or options.get("data") or options.get("json") is not None:
         return await send(**options)
-    download = _AiohttpDownload(mender, host, target)
+    download = _AiohttpDownload(mender, host, target, is_of_a_store=is_of_a_store)
     download.send, download.options, download.loop = send, options, asyncio.get_running_loop()
     try:
         response = await download.ask_on_loop({})
@@ -91,6 +88,9 @@ class _AiohttpDownload(Download[Any]):
     def header_of(self, reply: Any, name: str) -> str | None:
         return reply.headers.get(name) or None
 
+    def path_of(self, reply: Any) -> str:
+        return str(reply.url.path)
+
     def read_from(self, reply: Any, size: int) -> bytes:
         return self._wait(self.read_on_loop(reply, "read", size))
 
@@ -114,35 +114,51 @@ def _content_class() -> type:
     streams = sys.modules["aiohttp.streams"]
 
     class MendedContent(streams.StreamReader):  # type: ignore[misc, name-defined]
-        """Every way of reading comes down to `readany`. `_rest` has what has been taken and not yet given out."""
+        """Every way of reading comes down to `_fill`. `_rest` has what has been taken and not yet given out."""
 
         def __init__(self, download: _AiohttpDownload) -> None:
-            self._download, self._rest, self._closed_by = download, b"", None
+            self._download, self._rest, self._closed_by = download, bytearray(), None
 
         def __getattr__(self, name: str) -> Any:
             return getattr(self._download.content_of(self._download.reply), name)
 
-        async def readany(self) -> bytes:
-            download, data, self._rest = self._download, self._rest, b""
-            while not data:
+        async def _fill(self) -> bool:
+            """Returns false at the end of the body."""
+            download = self._download
+            while True:
                 try:
                     download.note(data := await download.read_on_loop(download.reply, "readany"))
                 except Exception as error:
                     if error is self._closed_by:
                         raise
                     if download.given == download.length:
-                        break
+                        return False
                     await download.on_thread(download.mend_body, error)
                 else:
-                    break
+                    self._rest += data
+                    return bool(data)
+
+        def _take(self, size: int) -> bytes:
+            data = bytes(self._rest if size < 0 else self._rest[:size])
+            del self._rest[: len(data)]
             return data
 
+        def read_nowait(self, size: int = -1) -> bytes:
+            if not self._rest:
+                self._download.note(data := self._download.content_of(self._download.reply).read_nowait())
+                self._rest += data
+            return self._take(size)
+
+        def unread_data(self, data: bytes) -> None:
+            self._rest[:0] = data
+
+        async def readany(self) -> bytes:
+            return await self.read(sys.maxsize)
+
         async def read(self, size: int = -1) -> bytes:
-            if size < 0:
-                return b"".join([data async for data in self.iter_any()])
-            data = await self.readany() if size else self._rest
-            data, self._rest = data[:size], data[size:]
-            return data
+            while (size < 0 or (size and not self._rest)) and await self._fill():
+                pass
+            return self._take(size)
 
         async def readexactly(self, size: int) -> bytes:
             data = bytearray()
@@ -153,11 +169,9 @@ def _content_class() -> type:
             return bytes(data)
 
         async def readuntil(self, separator: bytes = b"\n", **limits: Any) -> bytes:
-            data = await self.readany()
-            while separator not in data and (more := await self.readany()):
-                data += more
-            line, found, self._rest = data.partition(separator)
-            return line + found
+            while (at := self._rest.find(separator)) < 0 and await self._fill():
+                pass
+            return self._take(at if at < 0 else at + len(separator))
 
         async def readchunk(self) -> tuple[bytes, bool]:
             return await self.readany(), False

@@ -27,6 +27,9 @@ R = TypeVar("R")  # a client's response
 
 HEAD_SECONDS = 8.0  # for which a download is mended before its body has begun: it may be a dead link
 
+# In a request: a range, or a header of S3, Azure or Google Cloud Storage.
+OF_A_STORE = re.compile(rb"\n(range:|x-amz-|amz-sdk-|x-ms-|x-goog-)", re.IGNORECASE)
+
 _SILENCES = 6  # in a row, each twice as long as the last: about five minutes in all
 _SKIP_BYTES = 1 << 20
 _CONTENT_RANGE = re.compile(r"bytes (\d+)-(\d+)/")
@@ -37,9 +40,10 @@ class _OtherObject(Exception):
 
 
 class _Identity(NamedTuple):
-    """A response's status, and the headers that say which bytes it has."""
+    """A response's status and place, and the headers that say which bytes it has."""
 
     status: int
+    path: str  # after any redirects
     etag: str
     last_modified: str
     content_length: str
@@ -59,8 +63,12 @@ class Download(Mending, Generic[R]):
     _is_broken = False  # for good
     _failed_at, _silences, _head_deadline = -1, 0, 0.0
 
-    def __init__(self, mender: Mender, host: Host, target: str) -> None:
-        self.mender, self.host, self.target = mender, host, target
+    def __init__(self, mender: Mender, host: Host, target: str, *, is_of_a_store: bool = False) -> None:
+        self.mender, self.host, self.target, self._is_of_a_store = mender, host, target, is_of_a_store
+
+    @property
+    def is_of_an_object(self) -> bool:
+        return self._is_of_a_store or bool(self.host.serves_objects)
 
     def ask(self, headers: dict[str, str]) -> R:
         """Send the request again, with these headers in the place of its own."""
@@ -72,6 +80,10 @@ class Download(Mending, Generic[R]):
     def header_of(self, reply: R, name: str) -> str | None:
         raise NotImplementedError
 
+    def path_of(self, reply: R) -> str:
+        """For a seam that lies above its client's redirects."""
+        return ""
+
     def read_from(self, reply: R, size: int) -> bytes:
         """At most so many bytes of its body, as soon as there are any."""
         raise NotImplementedError
@@ -82,7 +94,7 @@ class Download(Mending, Generic[R]):
     def timeout(self, own: float | None, *, for_body: bool) -> float | None:
         """Where a silence proves something, the shorter of the user's timeout and the loader's."""
         patience = self.host.patience
-        proves = self.length is not None if for_body else self.host.serves_objects or self.given > 0
+        proves = self.length is not None if for_body else self.is_of_an_object or self.given > 0
         self.is_hurried = proves and patience is not None and (own is None or own > patience * 2**self._silences)
         return patience * 2**self._silences if patience and self.is_hurried else own
 
@@ -105,10 +117,13 @@ class Download(Mending, Generic[R]):
     def begin_body(self, length: int | None) -> None:
         """For a status of 200 or 206."""
         self.length, etag, host = length, self.header_of(self.reply, "etag"), self.host
-        if etag is None or etag.startswith("W/"):
+        has_many_ranges = self.status_of(self.reply) == 206 and not self.header_of(self.reply, "content-range")
+        if etag is None or etag.startswith("W/") or has_many_ranges:
             self._digest = xxhash.xxh3_64()
-        if etag or host.serves_objects or self.header_of(self.reply, "last-modified"):
-            host.serves_objects, host.is_down = True, self._fails_now
+        if etag or self._is_of_a_store or self.header_of(self.reply, "last-modified"):
+            host.serves_objects, host.is_down = host.serves_objects is not False, self._fails_now
+        else:
+            host.serves_objects = False
 
     def note(self, data: bytes | memoryview) -> None:
         """These bytes go to the dataset."""
@@ -193,7 +208,7 @@ class Download(Mending, Generic[R]):
             return True
         if not mender.mends or self.given:
             return mender.mends
-        may_be_a_queue = not host.serves_objects and mender.requests.is_polling
+        may_be_a_queue = not self.is_of_an_object and mender.requests.is_polling
         is_left_alone = mender.hosts.handles_own_errors or mender.has_given_up(host.name + self.target)
         return host.has_answered and not (may_be_a_queue or is_left_alone)
 
@@ -217,12 +232,12 @@ class Download(Mending, Generic[R]):
             start = self.given + (int(whole[1]) if whole else 0)
             end = start + self.length - self.given - 1
             with self._asked({"Range": f"bytes={start}-{end}"}) as (reply, found):
-                is_same = (found.status, found.etag, found.content_encoding) == (
-                    206,
+                is_same = (found.path, found.etag, found.content_encoding) == (
+                    first.path,
                     first.etag,
                     first.content_encoding,
                 )
-                if is_same and found.content_range.startswith(f"bytes {start}-{end}/"):
+                if is_same and found.status == 206 and found.content_range.startswith(f"bytes {start}-{end}/"):
                     return reply
                 if found.status == first.status == 200:
                     return self._caught_up(reply, found)
@@ -250,16 +265,22 @@ class Download(Mending, Generic[R]):
         digest, left = xxhash.xxh3_64(), self.given
         while left:
             if not (data := self.read_from(reply, min(left, _SKIP_BYTES))):
-                raise self.short_body() if self.length else _OtherObject
+                if self.length:
+                    raise self.short_body()
+                break
             digest.update(data)
             left -= len(data)
-        if self._digest is not None and digest.digest() != self._digest.digest():
+        if left or (self._digest is not None and digest.digest() != self._digest.digest()):
+            self.note_other_bytes(reply)
             raise _OtherObject
         return reply
 
+    def note_other_bytes(self, reply: R) -> None:
+        """This reply does not begin as the first one did, and is about to be discarded."""
+
     def _identity_of(self, reply: R) -> _Identity:
-        headers = (self.header_of(reply, name.replace("_", "-")) or "" for name in _Identity._fields[1:])
-        return _Identity(self.status_of(reply), *headers)
+        headers = (self.header_of(reply, name.replace("_", "-")) or "" for name in _Identity._fields[2:])
+        return _Identity(self.status_of(reply), self.path_of(reply), *headers)
 
     def _error_for(self, reply: R) -> HTTPError:
         headers = Message()

@@ -14,14 +14,12 @@ from http.client import HTTPConnection, HTTPResponse, HTTPSConnection
 from typing import Any, NamedTuple
 
 from resilient_loader.compat.patches import Patch
-from resilient_loader.downloads.download import Download
+from resilient_loader.downloads.download import OF_A_STORE, Download
 from resilient_loader.downloads.mender import Host, Mender, active
 
 Call = Callable[..., Any]
 
 _REQUEST_LINE = re.compile(rb"([A-Z]+) (\S+) HTTP/")
-# A range, or a header of S3, Azure or Google Cloud Storage.
-OF_A_STORED_OBJECT = re.compile(rb"\r\n(range:|x-amz-|amz-sdk-|x-ms-|x-goog-)", re.IGNORECASE)
 _PENDING = "_resilient_download"  # in a connection's attributes, from a request to its response
 _SLOW_CONNECT = 12  # times the host's patience, for one that has never answered
 _CHUNK_BYTES = 1 << 16
@@ -59,11 +57,11 @@ def _send(original: Call, connection: Any, data: Any) -> Any:
             vars(connection).pop(_PENDING, None)
         return original(connection, data)
     host, method, target = _host_of(mender, connection), line[1].decode(), line[2].decode("latin-1")
-    host.serves_objects = host.serves_objects or OF_A_STORED_OBJECT.search(data) is not None
-    mender.note_request(method, host, target)
+    is_of_a_store = OF_A_STORE.search(data) is not None
+    mender.note_request(method, host, target, is_of_a_store=is_of_a_store)
     if method not in ("GET", "HEAD") or not data.endswith(b"\r\n\r\n"):
         return original(connection, data)
-    download = _HttpDownload(mender, host, target)
+    download = _HttpDownload(mender, host, target, is_of_a_store=is_of_a_store)
     download.head, download.state = data, vars(connection).copy()
     try:
         original(connection, data)
@@ -280,8 +278,9 @@ class _Body:
         return len(data) if is_whole or len(data) == len(view) else len(data) + self._rest().readinto(view[len(data) :])
 
     def peek(self, size: int = 0) -> bytes:
+        download = self._download
         try:
-            if (data := self._file.peek(size)) or self._is_mended or self._download.length is None:
+            if (data := self._file.peek(size)) or self._is_mended or download.length in (None, download.given):
                 return bytes(data)
         except Exception as error:
             if self._is_mended:

@@ -34,7 +34,8 @@ def _handle(library: Any, original: Callable[..., Any], transport: Any, request:
     url, method = request.url, request.method
     host, target = mender.host(url.netloc.decode()), url.raw_path.decode("latin-1")
     mender.note_request(method, host, target)
-    if method not in ("GET", "HEAD") or getattr(request, "_content", None) != b"":
+    has_body = request.headers.get("content-length", "0") != "0" or "transfer-encoding" in request.headers
+    if method not in ("GET", "HEAD") or has_body:
         return original(transport, request)
     download = _HttpxDownload(mender, host, target)
     download.request, download.send = request, functools.partial(original, transport)

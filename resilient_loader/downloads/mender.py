@@ -35,7 +35,7 @@ class Host:
     name: str
     patience: float | None  # seconds of silence. None if the user wants no watchdog.
     has_answered: bool = False
-    serves_objects: bool = False  # with an ETag or a Last-Modified. No queue does.
+    serves_objects: bool | None = None  # All its bodies have had an ETag or a Last-Modified, as no queue's do.
     refuses_ranges: set[int] = field(default_factory=set)  # after a first answer with one of these statuses
     fails_by_itself: bool = False
     is_down: Callable[[], bool] | None = None  # asks again for something that has worked
@@ -137,12 +137,12 @@ class Mender:
             host = known[name] = Host(name, self._patience)
         return host
 
-    def note_request(self, method: str, host: Host, target: str) -> None:
+    def note_request(self, method: str, host: Host, target: str, *, is_of_a_store: bool = False) -> None:
         for listener in self.on_request:
             listener(method)
         if method not in ("GET", "HEAD"):
             self.requests.on_side_effect(self._stamp())
-        elif method == "GET" and not host.serves_objects:
+        elif method == "GET" and not (is_of_a_store or host.serves_objects):
             self.requests.on_get(host.name + target, self._stamp())
         if self._given_up and (last := self._given_up.get(threading.get_ident())) and last.url != host.name + target:
             self.end_work()

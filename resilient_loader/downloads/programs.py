@@ -16,6 +16,7 @@ import subprocess
 import sys
 import traceback
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import psutil
@@ -29,6 +30,7 @@ Process = subprocess.Popen[Any]
 
 _OUTPUT = "_resilient_output"  # in a process's attributes
 _EXIT_SECONDS = 1.0  # after the end of its output
+_REPORT_READS = 1000  # that an error report may take
 _CALLERS = 8  # frames, among which webdataset's is if it has started the program
 _NOT_RUN = (126, 127)  # a shell's codes
 _ENDED_ON_PURPOSE = {getattr(signal, name, 0) for name in ("SIGINT", "SIGKILL", "SIGPIPE", "SIGTERM")}
@@ -42,6 +44,8 @@ def patches() -> Iterator[Patch]:
     if hasattr(select, "poll"):
         yield Patch(subprocess.Popen, "__init__", _start)
         yield Patch(subprocess.Popen, "poll", _poll)
+        yield Patch(subprocess.Popen, "send_signal", _send_signal)
+        yield Patch(subprocess.Popen, "communicate", _communicate)
 
 
 def _start(original: Callable[..., None], process: Process, *args: Any, **options: Any) -> None:
@@ -65,6 +69,23 @@ def _poll(original: Callable[[Process], int | None], process: Process) -> int | 
     return process.returncode
 
 
+def _send_signal(original: Callable[[Process, int], None], process: Process, sig: int) -> None:
+    """However it ends now, the dataset has asked for that."""
+    if output := vars(process).get(_OUTPUT):
+        output.leave_alone()
+    original(process, sig)
+
+
+def _communicate(original: Callable[..., Any], process: Any, input: Any = None, timeout: float | None = None) -> Any:
+    """With two pipes, the original would read through their descriptors."""
+    if _OUTPUT not in vars(process) or process.stderr is None or timeout is not None:
+        return original(process, input, timeout)
+    with process.stderr, ThreadPoolExecutor(1) as pool, process.stdout:
+        errors, output = pool.submit(process.stderr.read), process.stdout.read()
+    process.wait()
+    return output, errors.result()
+
+
 class _ProgramDownload(Download[Process]):
     def __init__(self, mender: Mender, process: Process, args: tuple[Any, ...], options: dict[str, Any]) -> None:
         command: Any = process.args
@@ -78,7 +99,7 @@ class _ProgramDownload(Download[Process]):
         frames = zip(range(_CALLERS), traceback.walk_stack(sys._getframe()), strict=False)
         self._is_download = any(frame.f_globals.get("__name__") == "webdataset.gopen" for _, (frame, _) in frames)
         self.host.has_answered |= self._is_download
-        self._stopped_at = -1
+        self._stopped_at, self.has_changed = -1, False
         self.begin_body(None)
 
     def ask(self, headers: dict[str, str]) -> Process:
@@ -121,10 +142,19 @@ class _ProgramDownload(Download[Process]):
         if self.given and stopped_at == self.given:  # So it would each time.
             self.host.fails_by_itself = not self._is_download
             return False
-        is_curl = os.path.basename(self.host.name) == "curl"
-        if self.host.fails_by_itself or code in _NOT_RUN or (is_curl and not self.given and code not in CURL_CODES):
+        # curl has one code for a 404 and a 503, which is worth trying again only if some download has worked.
+        is_untried_curl = os.path.basename(self.host.name) == "curl" and self.host.is_down is None and not self.given
+        if self.host.fails_by_itself or code in _NOT_RUN or (is_untried_curl and code not in CURL_CODES):
             return False
         return (self.given > 0 or self._is_download) and super().may_mend(error)
+
+    def note_other_bytes(self, reply: Process) -> None:
+        """If it soon fails again, it was reporting an error. Otherwise that run may have used something up."""
+        try:
+            all(self.read_from(reply, 1 << 16) for _ in range(_REPORT_READS))
+            self.has_changed = True
+        except ProgramFailed:
+            self.host.fails_by_itself = not self._is_download
 
     def discard(self, reply: Process) -> None:
         self.pipes.pop(reply).close()
@@ -159,7 +189,7 @@ class _Output(io.RawIOBase):
 
     def readinto(self, buffer: Any) -> int:
         if not self.download.given and self.download.process.returncode is not None:  # The dataset has seen that code.
-            self._leave_alone()
+            self.leave_alone()
         data = self._ahead or self._read(len(buffer))
         data, self._ahead = data[: len(buffer)], data[len(buffer) :]
         buffer[: len(data)] = data
@@ -176,24 +206,26 @@ class _Output(io.RawIOBase):
         if self._is_left_alone:
             return pipe.read(size) or b"" if (pipe := download.pipes.get(download.process)) else b""
         try:
-            with contextlib.suppress(ProgramFailed):
-                data = download.read(size)
+            data = download.read(size)
+        except ProgramFailed:
+            if download.has_changed:
+                raise
         finally:
             if not data:
-                self._leave_alone()
+                self.leave_alone()
         return data
 
-    def _leave_alone(self) -> None:
+    def leave_alone(self) -> None:
         self._is_left_alone = True
         vars(self.download.process).pop(_OUTPUT, None)
 
     def fileno(self) -> int:
         """What is read through the descriptor is not counted."""
-        self._leave_alone()
+        self.leave_alone()
         return int(self.download.pipes[self.download.process].fileno())
 
     def close(self) -> None:
-        self._leave_alone()
+        self.leave_alone()
         for pipe in self.download.pipes.values():
             pipe.close()
         super().close()

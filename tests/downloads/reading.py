@@ -95,7 +95,8 @@ def by_httpx(library, url):
 def by_aiohttp(aiohttp, url):
     async def read():
         async with aiohttp.ClientSession() as session, session.get(url) as response:
-            return [await response.content.readexactly(5), *[line async for line in response.content]]
+            head = await response.content.readexactly(5), response.content.read_nowait(5)
+            return [*head, *[line async for line in response.content]]
 
     return asyncio.run(read())
 

@@ -9,6 +9,8 @@ import tarfile
 import pytest
 import webdataset
 
+from resilient_loader import DataLoader
+from resilient_loader.errors import ReplayError
 from tests.downloads.reading import FILES, ROWS, SHARDS, Rows, read_all
 from tests.support.file_server import FileServer, cut, hang_up, silent_after, status, stay_silent
 
@@ -61,7 +63,11 @@ def by_communicate(url):
     return [subprocess.check_output(["curl", "-fs", url])]
 
 
-@pytest.mark.parametrize("read", [by_popen, by_communicate])
+def with_two_pipes(url):
+    return [subprocess.run(["curl", "-fs", url], capture_output=True).stdout]
+
+
+@pytest.mark.parametrize("read", [by_popen, by_communicate, with_two_pipes])
 def test_a_datasets_own_program_is_run_again(read):
     with FileServer(FILES, {"1": [cut(3000), cut(9000)]}) as server:
         assert read_all(Rows(read, server.url)).retries == 2
@@ -81,13 +87,38 @@ def printing(tmp_path, source, **options):
 @pytest.mark.parametrize(
     ("source", "options", "runs"),
     [
-        pytest.param("print(1); exit(3)", {}, 2, id="fails at the same place"),
-        pytest.param("import os; print(os.getpid()); exit(3)", {}, 2, id="gives other bytes"),
-        pytest.param("exit(3)", {}, 1, id="has given nothing"),
-        pytest.param("print(1); exit(3)", {"stdin": subprocess.PIPE}, 1, id="has a pipe for input"),
+        pytest.param("print(1); raise SystemExit(3)", {}, 2, id="fails at the same place"),
+        pytest.param("import os; print(os.getpid()); raise SystemExit(3)", {}, 2, id="gives other bytes"),
+        pytest.param("raise SystemExit(3)", {}, 1, id="has given nothing"),
+        pytest.param("print(1); raise SystemExit(3)", {"stdin": subprocess.PIPE}, 1, id="has a pipe for input"),
     ],
 )
 def test_a_program_that_cannot_be_mended_gives_its_own_error(source, options, runs, tmp_path):
     with pytest.raises(subprocess.CalledProcessError, match="status 3"):
         read_all(printing(tmp_path, source, **options))
     assert (tmp_path / "runs").read_text() == "x" * runs
+
+
+def test_a_program_whose_second_run_takes_another_item_is_an_error(tmp_path):
+    def claim(index):
+        script = "echo >>taken; wc -l <taken; [ $(wc -l <taken) != 3 ]"
+        return int(subprocess.run(script, shell=True, cwd=tmp_path, stdout=subprocess.PIPE).stdout)
+
+    class Claims(Rows):
+        def __iter__(self):
+            return map(claim, range(5))
+
+    with pytest.raises(ReplayError):
+        list(DataLoader(Claims(None, ""), None, backoff=0.001))
+
+
+def test_a_program_that_the_dataset_has_stopped_stays_stopped():
+    class Head(Rows):
+        def __iter__(self):
+            script = "trap 'exit 255' TERM; echo 1; for i in $(seq 100); do sleep 0.01; done; echo 2"
+            with subprocess.Popen(script, shell=True, stdout=subprocess.PIPE) as process:
+                yield process.stdout.readline()
+                process.terminate()
+                yield from process.stdout
+
+    assert list(DataLoader(Head(None, ""), None)) == [b"1\n"]

@@ -143,12 +143,18 @@ def test_a_queue_may_be_silent_for_as_long_as_it_likes(kind, monkeypatch):
     def pausing(request):
         request.send_file(10, lambda _: time.sleep(0.3) or request.wfile.write(b"4567\r\n0\r\n\r\n"))
 
-    plan = {"next": [status_ok, late if kind == "answer" else pausing]}
+    plan = {
+        "next": [
+            lambda request: request.send(200, b"an object", {"ETag": '"1"'}),
+            status_ok,
+            late if kind == "answer" else pausing,
+        ]
+    }
     with FileServer(
         {"next": b"0123456" if kind == "answer" else b"01234564567"}, plan, validators=False, chunked=True
     ) as server:
-        assert len(list(DataLoader(Indexed(3, lambda index: whole(f"{server.url}/next?{index}")), None))) == 3
-    assert server.requests["next"] == 3
+        assert len(list(DataLoader(Indexed(4, lambda index: whole(f"{server.url}/next?{index}")), None))) == 4
+    assert server.requests["next"] == 4
 
 
 def test_a_body_that_is_silent_for_good_ends_in_an_error(monkeypatch):
@@ -193,3 +199,31 @@ def test_faults_during_a_replay_use_up_the_attempts(workers, tmp_path):
     with pytest.raises((ConnectionResetError, ReplayError)):
         run(loader)
     assert len(list(tmp_path.iterdir())) <= 7
+
+
+def test_several_ranges_in_one_body_are_asked_for_as_they_were():
+    def parts(until=None, then=None):
+        return lambda request: request.send(206, b"--part, of 0-5 and 90-95--", {"ETag": '"1"'}, until, then)
+
+    asked = []
+    with FileServer(
+        {}, {"0": [parts(9, hang_up), lambda it: asked.append(it.headers["Range"]) or parts()(it)]}
+    ) as server:
+        request = urllib.request.Request(f"{server.url}/0", headers={"Range": "bytes=0-5,90-95"})
+        (body,) = DataLoader(Indexed(1, lambda index: whole(request)[0]), None, backoff=0.001)
+    assert body == b"--part, of 0-5 and 90-95--" and asked == ["bytes=0-5,90-95"]
+
+
+def test_a_redirect_to_another_object_with_the_same_etag_is_not_joined():
+    read, files = CLIENTS["aiohttp"](), {"a": b"a" * 9000, "b": b"b" * 9000}
+    plan = {"latest": [status(302, Location="/a"), *[status(302, Location="/b")] * 9], "a": [cut(3000)]}
+    with FileServer(files, plan, headers={"ETag": '"1"'}) as server:
+        (body,) = DataLoader(Indexed(1, lambda index: b"".join(read(f"{server.url}/latest"))), None, backoff=0.001)
+    assert body == files["b"]
+
+
+def test_httpx_is_mended_after_a_redirect():
+    httpx = pytest.importorskip("httpx")
+    with FileServer(FILES, {"latest": [status(302, Location="/1")], "1": [cut(3000), status(503)]}) as server:
+        dataset = Indexed(1, lambda index: httpx.get(f"{server.url}/latest", follow_redirects=True).content)
+        assert list(DataLoader(dataset, None, backoff=0.001)) == [FILES["1"]]

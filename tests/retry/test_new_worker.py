@@ -14,6 +14,7 @@ from torch.utils import data
 from resilient_loader import DataLoader
 from tests.support.faults import Faults, Indexed, augment, corrupt, notes, reset, run
 from tests.support.services import free_ports
+from tests.support.slow_server import SlowServer
 from tests.support.store import payload
 
 
@@ -143,13 +144,13 @@ def test_a_dead_client_behind_a_live_one_is_replaced_too(store, tmp_path):
 
 
 @pytest.mark.parametrize("obstacle", ["queue", "state_dict", "polling", "max_restarts"])
-def test_retries_stay_in_the_worker_if_a_new_one_could_do_harm(obstacle, store, tmp_path):
+def test_retries_stay_in_the_worker_if_a_new_one_could_do_harm(obstacle, tmp_path):
     faults, queue = Faults(tmp_path, {2: reset}, times=14), multiprocessing.SimpleQueue()
     for number in range(4):
         queue.put(number)
 
     def poll():
-        urllib.request.urlopen(store.object_url("0")).close()
+        urllib.request.urlopen(f"{server.url}/next").close()
 
     class Unsaved(Indexed):
         def state_dict(self):
@@ -165,7 +166,8 @@ def test_retries_stay_in_the_worker_if_a_new_one_could_do_harm(obstacle, store, 
         "max_restarts": Indexed(4, lambda index: faults(index) or (index, os.getpid())),
     }[obstacle]
     loader = DataLoader(dataset, None, num_workers=1, backoff=0, max_restarts=3 * (obstacle != "max_restarts"))
-    values, pids = zip(*loader, strict=True)
+    with SlowServer() as server:
+        values, pids = zip(*loader, strict=True)
     assert (values, len(set(pids)), loader.stats.retries) == ((0, 1, 2, 3), 1, 14)
 
 

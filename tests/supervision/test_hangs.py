@@ -4,7 +4,6 @@ A test that takes `limit` runs on a scaled clock, where that many seconds stand 
 run on the real defaults, with a `timeout` that a minute's wait would exceed.
 """
 
-import contextlib
 import itertools
 import multiprocessing
 import os
@@ -14,17 +13,11 @@ import subprocess
 import sys
 import threading
 import time
-import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 
-import boto3
 import filelock
-import fsspec
-import httpx
 import pytest
 import requests
-from botocore import UNSIGNED
-from botocore.config import Config
 from torch.utils import data
 
 from resilient_loader import DataLoader, options, ordered
@@ -34,16 +27,13 @@ from tests.support.faults import (
     AugmentedStream,
     Faults,
     Indexed,
-    StatefulStream,
     kill,
-    notes,
-    reset,
     run,
     run_script,
     share,
     stall,
 )
-from tests.support.slow_server import NEVER, NEVER_FINISHES, SlowServer
+from tests.support.slow_server import SlowServer
 from tests.support.store import payload
 
 SOON = {"timeout": 40}
@@ -134,110 +124,12 @@ def test_a_sample_that_always_hangs_is_given_up_after_two_tries(hang, limit):
     assert [event.kind for event in events].count("stall") == 2
 
 
-def s3_reader(url):
-    # More attempts would bring backoffs of seconds, which look like a stall on the scaled clock.
-    config = Config(signature_version=UNSIGNED, retries={"total_max_attempts": 2})
-    client = boto3.client("s3", endpoint_url=url, region_name="us-east-1", config=config)
-    return lambda index: client.get_object(Bucket="data", Key=str(index))["Body"].read()
-
-
-def hides_errors(url):
-    def read(index):
-        with contextlib.suppress(BaseException):
-            return requests.get(f"{url}/{index}").content
-        return b"a stand-in"
-
-    return read
-
-
-READERS = {
-    "requests": lambda url: lambda index: requests.get(f"{url}/{index}").content,
-    "urllib": lambda url: lambda index: urllib.request.urlopen(f"{url}/{index}").read(),
-    "httpx": lambda url: lambda index, client=httpx.Client(timeout=None): client.get(f"{url}/{index}").content,  # noqa: B008
-    "aiohttp": lambda url: lambda index: fsspec.filesystem("http").cat_file(f"{url}/{index}"),
-    "boto3": s3_reader,
-    "hides errors": hides_errors,
-}
-
-
-def downloads(read, length=12):
-    return Indexed(length, lambda index: (read(index), random.random()))
-
-
-def expected_downloads(**args):
-    return run(data.DataLoader(downloads(payload), 4, **args))
-
-
-@pytest.mark.parametrize(
-    ("client", "fault"),
-    [*zip(READERS, itertools.repeat(NEVER)), ("requests", NEVER_FINISHES), ("aiohttp", NEVER_FINISHES)],
-)
-def test_an_unanswered_request_is_ended_once_a_backup_gets_its_answer(client, fault, caplog):
-    with SlowServer({6: [fault]}) as server:
-        loader = DataLoader(downloads(READERS[client](server.url)), 4, num_workers=1, **SOON)
-        assert run(loader) == expected_downloads(num_workers=1)
-    assert (loader.stats.stalls, loader.stats.restarts) == (1, 0)
-    assert "HTTP request unanswered, on index 6" in caplog.text
-
-
-def test_an_unanswered_request_among_threads_is_ended():
-    with SlowServer({6: [NEVER]}) as server:
-        dataset = Indexed(24, READERS["requests"](server.url))
-        assert list(DataLoader(dataset, None, num_workers=1, concurrency=4, **SOON)) == list(map(payload, range(24)))
-
-
-def test_a_download_into_a_cache_is_ended_and_done_once(tmp_path):
-    def fetch(index):
-        if not (path := tmp_path / str(index)).exists():
-            body = requests.get(f"{server.url}/{index}").content
-            with open(tmp_path / "log", "a") as log:
-                log.write(f"{index}\n")
-            path.write_bytes(body)
-        return path.read_bytes()
-
-    with SlowServer({6: [NEVER]}) as server:
-        assert list(DataLoader(Indexed(8, fetch), None, num_workers=1, **SOON)) == list(map(payload, range(8)))
-    assert (tmp_path / "log").read_text().split() == list("01234567")
-
-
-@pytest.mark.parametrize("client", ["requests", "aiohttp", "hides errors"])
-def test_without_workers_an_unanswered_request_is_ended_at_the_limit(client, limit):
-    with SlowServer({6: [NEVER]}) as server:
-        loader = DataLoader(downloads(READERS[client](server.url)), 4)
-        assert run(loader) == expected_downloads()
-    assert loader.stats.stalls == 1
-
-
 class Reading(data.IterableDataset):
     def __init__(self, read):
         self.read = read
 
     def __iter__(self):
         return map(self.read, share(8))
-
-
-@pytest.mark.parametrize("client", ["requests", "hides errors"])
-def test_a_streams_unanswered_request_is_ended_at_the_limit(client, limit):
-    with SlowServer({6: [NEVER]}) as server:
-        loader = DataLoader(Reading(READERS[client](server.url)), None, num_workers=1, **SOON)
-        assert list(loader) == list(map(payload, range(8)))
-
-
-@pytest.mark.parametrize(("client", "workers"), [("requests", 0), ("boto3", 1)])
-def test_a_request_that_is_never_answered_is_given_up(client, workers, limit):
-    with SlowServer({2: itertools.repeat(NEVER)}) as server, pytest.raises(Exception, match="Gave up") as caught:
-        list(DataLoader(downloads(READERS[client](server.url)), num_workers=workers))
-    assert "index 2" in notes(caught.value)
-
-
-def test_a_dataset_that_asks_for_ever_is_given_up(limit):
-    def insist(index):
-        while True:
-            with contextlib.suppress(OSError):
-                return requests.get(f"{server.url}/{index}").content
-
-    with SlowServer({2: itertools.repeat(NEVER)}) as server, pytest.raises(WorkerError, match="index 2"):
-        list(DataLoader(Indexed(4, insist), num_workers=1, timeout=100))
 
 
 @pytest.mark.parametrize("log_first", [False, True])
@@ -259,12 +151,6 @@ def test_a_slow_request_is_left_alone_and_nothing_is_done_twice(log_first, tmp_p
     os.close(inherited)
     assert (tmp_path / "log").read_text() == (tmp_path / "inherited").read_text() == "0\n1\n2\n3\n"
     assert not caplog.text
-
-
-def test_a_cold_first_read_is_left_alone(caplog):
-    with SlowServer({0: [4]}) as server:
-        assert len(list(DataLoader(Indexed(2, READERS["requests"](server.url)), num_workers=1))) == 2
-    assert server.requests["0"] == 1 and not caplog.text
 
 
 @pytest.mark.parametrize(("method", "kind"), [("GET", "map"), ("POST", "map"), ("POST", "stream")])
@@ -375,15 +261,3 @@ def test_a_library_that_cannot_be_forked_is_cured_for_later_epochs_too(fault, ki
 def test_or_else_the_errors_first_line_names_the_attribute_and_the_remedy(fault, tmp_path):
     first_line, _ = run_script(tmp_path, UNFORKABLE, fault, "unsendable")
     assert "dataset.epoch" in first_line and "get_context('spawn')" in first_line
-
-
-def test_a_streams_replay_is_not_taken_for_the_polling_of_a_queue(limit, tmp_path):
-    faults = Faults(tmp_path, {5: reset, 6: reset}, times=2)
-
-    def read(index):
-        requests.get(f"{server.url}/{index}")
-        faults(index)
-
-    with SlowServer({7: [NEVER]}) as server:
-        loader = DataLoader(StatefulStream(read, length=12), 4, num_workers=1, backoff=0, timeout=20)
-        assert [index for batch in loader for index in batch[0].tolist()] == list(range(12))

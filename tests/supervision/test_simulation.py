@@ -52,7 +52,13 @@ class Job(RuleBasedStateMachine):
         options = Options(max_restarts=self.max_restarts, watchdog_timeout=LIMIT)
         config = SimpleNamespace(options=options, is_stream=False, batched=True, num_threads=1, for_comparison=False)
         context = SlotContext(
-            config, None, SimpleNamespace(record=lambda event: event), PoolFacts(), self.hear, self.see_end, None
+            config,
+            None,
+            SimpleNamespace(record=lambda event, backoff=0: event),
+            PoolFacts(),
+            self.hear,
+            self.see_end,
+            None,
         )
         self.slots = [WorkerSlot(worker, state, context) for worker, state in enumerate(states)]
         self.states, self.truth = list(states), [state.saved for state in states]

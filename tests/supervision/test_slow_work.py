@@ -11,8 +11,6 @@ import queue
 import select
 import socket
 import sqlite3
-import ssl
-import sys
 import threading
 import time
 
@@ -23,10 +21,8 @@ import requests
 import torch
 
 from resilient_loader import DataLoader, options
-from resilient_loader.errors import ResourceError
-from resilient_loader.resources.pending_requests import requests_in, stack_of
 from tests.support.faults import Indexed, run_script
-from tests.support.slow_server import NEVER, SlowServer
+from tests.support.slow_server import SlowServer
 from tests.support.store import payload
 
 
@@ -67,49 +63,11 @@ def test_no_backup_takes_an_item_while_one_is_being_worked_on(limit):
         assert list(DataLoader(Indexed(4, take), None, num_workers=1)) == list(map(payload, range(4)))
 
 
-def test_an_ended_request_that_turns_out_to_be_a_queues_is_an_error(limit):
-    with SlowServer({0: [NEVER]}) as server, pytest.raises(ResourceError, match="may have been lost"):
-        url = f"{server.url}/next"  # Without workers, the server's counts would pass for the dataset's own state.
-        list(DataLoader(Indexed(4, lambda index: requests.get(url).content), 2))
-
-
 def test_cold_first_reads_among_threads_are_left_alone(caplog):
     with SlowServer({0: [5], 1: [5]}) as server:
         dataset = Indexed(4, lambda index: requests.get(f"{server.url}/{index}").content)
         assert len(list(DataLoader(dataset, 2, num_workers=1, concurrency=2))) == 2
     assert set(server.requests.values()) == {1} and not caplog.text
-
-
-def test_a_backup_whose_own_request_is_unanswered_is_followed_by_another():
-    with SlowServer({2: [NEVER, NEVER]}) as server:
-        dataset = Indexed(4, lambda index: requests.get(f"{server.url}/{index}").content)
-        assert list(DataLoader(dataset, None, num_workers=1, timeout=45)) == list(map(payload, range(4)))
-
-
-def test_a_request_that_is_awaited_as_s3fs_does_is_seen():
-    async def get(index):
-        async with aiohttp.ClientSession() as session:
-            return await (await session.get(f"{server.url}/{index}")).read()
-
-    with SlowServer({2: [NEVER]}) as server:
-        loader = DataLoader(Indexed(4, lambda index: asyncio.run(get(index))), None, num_workers=1, timeout=30)
-        assert list(loader) == list(map(payload, range(4)))
-
-
-def test_an_event_loops_handshake_which_has_no_socket_is_not_a_request():
-    context, found = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT), []
-    context._msg_callback = lambda *_: found.append(requests_in(stack_of(sys._getframe())))
-    with pytest.raises(ssl.SSLWantReadError):
-        context.wrap_bio(ssl.MemoryBIO(), ssl.MemoryBIO(), server_hostname="localhost").do_handshake()
-    assert found and not any(found)
-
-
-def test_a_range_that_every_sample_reads_is_no_queue():
-    def read(index):
-        return requests.get(f"{server.url}/0", headers={"Range": "bytes=0-"}).content
-
-    with SlowServer({0: [0, 0, NEVER]}) as server:
-        assert list(DataLoader(Indexed(4, read), None, num_workers=1, timeout=40)) == [payload(0)] * 4
 
 
 @pytest.mark.parametrize("effect", ["shared tensor", "sqlite", "file", "connection"])
@@ -139,17 +97,6 @@ def test_a_backup_repeats_nothing_that_c_code_does(effect, tmp_path):
         dataset = Indexed(4, lambda index: [act(), requests.get(f"{server.url}/{index}").content][1])
         assert list(DataLoader(dataset, 4, num_workers=1, collate_fn=list)) == [list(map(payload, range(4)))]
         assert count() == 4
-
-
-def test_a_backup_proves_a_hang_among_large_samples_that_are_cached_by_c_code(tmp_path):
-    def fetch(index):
-        body = requests.get(f"{server.url}/{index}").content
-        index == 2 and torch.save(body, tmp_path / "cache")
-        return torch.full((100_000,), index)
-
-    with SlowServer({2: [NEVER], 6: [NEVER]}) as server:
-        batches = list(DataLoader(Indexed(8, fetch), 4, num_workers=1, timeout=40))
-    assert torch.cat(batches)[:, 0].tolist() == list(range(8))
 
 
 @pytest.mark.parametrize("kind", [queue.Queue, queue.SimpleQueue])

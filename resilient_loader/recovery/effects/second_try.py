@@ -18,7 +18,7 @@ from typing import Any
 from resilient_loader.compat import linux, tcp, writes
 from resilient_loader.compat.cpython import package_of
 from resilient_loader.compat.patches import Patch, Patches
-from resilient_loader.downloads.http_client import OF_A_STORED_OBJECT
+from resilient_loader.downloads.download import OF_A_STORE
 
 _READS_ONLY = re.compile(rb"(GET|HEAD) \S+ HTTP/")
 _SAYS_NOTHING = re.compile(rb"CONNECT |[\x14-\x17]\x03|$")  # A TLS record's plain text has been seen already.
@@ -99,7 +99,7 @@ class SecondTry:
         head = bytes(memoryview(data)[:_HEAD_BYTES])
         if self._is_own() and not _SAYS_NOTHING.match(head):
             line = _READS_ONLY.match(head)
-            is_polling = line is not None and line[0] in self._requests and not OF_A_STORED_OBJECT.search(head)
+            is_polling = line is not None and line[0] in self._requests and not OF_A_STORE.search(head)
             self._only_reads &= line is not None and not is_polling
             self._requests.add(line[0] if line else b"")
 
