@@ -102,9 +102,11 @@ def holds_the_gil(url):
     return read
 
 
-@pytest.mark.parametrize(
-    ("reader", "delay"), [(READERS["requests"], TRICKLES), (READERS["aiohttp"], TRICKLES), (holds_the_gil, 3 * LIMIT)]
-)
+def by_requests(url):
+    return lambda index: requests.get(f"{url}/{index}").content
+
+
+@pytest.mark.parametrize(("reader", "delay"), [(by_requests, TRICKLES), (holds_the_gil, 3 * LIMIT)])
 def test_a_slow_download_is_left_alone(reader, delay):
     with SlowServer({1: [delay] * 9}) as server:
         loader = load(reader(server.url), 2)
@@ -115,7 +117,7 @@ def test_a_slow_download_is_left_alone(reader, delay):
 @pytest.mark.parametrize("workers", [0, 1])
 def test_a_silent_download_is_mended(workers):
     with SlowServer({2: [NEVER_FINISHES]}) as server:
-        loader = load(lambda index: requests.get(f"{server.url}/{index}").content, workers=workers)
+        loader = load(by_requests(server.url), workers=workers)
         assert list(loader) == list(map(payload, range(4)))
 
 

@@ -21,7 +21,13 @@ import xxhash
 from resilient_loader.downloads.mender import Host, Mender, Mending
 from resilient_loader.retry.clients.base import STATUSES
 from resilient_loader.retry.policy import Failure, GaveUp
-from resilient_loader.retry.transient import WAIT_HEADERS, is_timeout, retry_after
+from resilient_loader.retry.transient import (
+    WAIT_HEADERS,
+    ended_its_connection,
+    failed_to_connect,
+    is_timeout,
+    retry_after,
+)
 
 R = TypeVar("R")  # a client's response
 
@@ -210,7 +216,8 @@ class Download(Mending, Generic[R]):
             return mender.mends
         may_be_a_queue = not self.is_of_an_object and mender.requests.is_polling
         is_left_alone = mender.hosts.handles_own_errors or mender.has_given_up(host.name + self.target)
-        return host.has_answered and not (may_be_a_queue or is_left_alone)
+        is_there = host.has_answered or (ended_its_connection(error) and not failed_to_connect(error))
+        return is_there and not (may_be_a_queue or is_left_alone)
 
     def _retry(self, error: Exception, attempt: Callable[[], R]) -> R:
         if not (self.may_mend(error) and self.mender.policy.is_retryable(error)):
