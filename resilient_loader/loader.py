@@ -15,6 +15,7 @@ from resilient_loader.iterators.context import IteratorContext, history_of
 from resilient_loader.iterators.factory import check_concurrency, make_iterator
 from resilient_loader.options import (
     Concurrency,
+    MemoryLimit,
     OnError,
     Options,
     RetryOn,
@@ -45,7 +46,7 @@ class ResilientDataLoader(torch.utils.data.DataLoader[T_co]):
     Args:\n{describe_options(indent=8)}
     """
 
-    hedge, verify = False, True  # for a loader that an earlier release has pickled
+    hedge, verify, sync_ranks = False, True, False  # for a loader that an earlier release has pickled
 
     def __init__(
         self,
@@ -77,12 +78,13 @@ class ResilientDataLoader(torch.utils.data.DataLoader[T_co]):
         verify: bool = True,
         watchdog_timeout: WatchdogTimeout = "auto",
         max_restarts: int = 3,
-        max_worker_memory: float | None = None,
+        max_worker_memory: MemoryLimit = "auto",
         on_error: OnError = "raise",
         max_failure_rate: float = 0.01,
         stream_recovery: StreamRecovery = "exact",
         concurrency: Concurrency = 1,
         hedge: bool = False,
+        sync_ranks: bool = False,
         on_event: Callable[[Event], object] | None = None,
     ) -> None:
         super().__init__(
@@ -120,6 +122,7 @@ class ResilientDataLoader(torch.utils.data.DataLoader[T_co]):
         self.stream_recovery = stream_recovery
         self.concurrency = concurrency
         self.hedge = hedge
+        self.sync_ranks = sync_ranks
         self.on_event = on_event
         patching.check_iterator_factory()
         check_concurrency(self, self._iterator_context())

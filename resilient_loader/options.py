@@ -16,6 +16,7 @@ StreamRecovery = Literal["exact", "approximate", "restart"]
 OnError = Literal["raise", "replace", "skip"]
 RetryOn = type[BaseException] | Collection[type[BaseException]] | Callable[[BaseException], bool]
 WatchdogTimeout = float | Literal["auto"] | None
+MemoryLimit = float | Literal["auto"] | None
 Concurrency = int | Literal["auto"]
 
 AUTO_SECONDS = 60.0
@@ -65,7 +66,7 @@ def _check_bool(name: str, value: object) -> None:
 
 
 def _check_memory_limit(name: str, value: object) -> None:
-    if value is not None:
+    if value not in (None, "auto"):
         check_number(name, value, least=1)
 
 
@@ -158,10 +159,11 @@ class Options:
     max_restarts: int = _option(
         3, partial(check_number, least=0, whole=True), "Worker replacements for one piece of work.", metavar="N"
     )
-    max_worker_memory: float | None = _option(
-        None,
+    max_worker_memory: MemoryLimit = _option(
+        "auto",
         _check_memory_limit,
-        "Bytes of private memory, as in 4e9, past which a worker is replaced between batches.",
+        "Bytes of private memory, as in 4e9, past which a worker is replaced between batches. "
+        '"auto" replaces the one that has grown most when memory is nearly gone. None never does.',
         metavar="BYTES",
     )
     on_error: OnError = _option(
@@ -193,6 +195,7 @@ class Options:
         _check_bool,
         "Under `concurrency`, fetch a sample a second time if it is far slower than its peers. The first answer wins.",
     )
+    sync_ranks: bool = _option(False, _check_bool, "End every rank's epoch when the shortest ends.")
     on_event: Callable[[Event], object] | None = _option(
         None,
         _check_callback,

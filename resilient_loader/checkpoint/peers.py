@@ -6,6 +6,7 @@ as their own. A rank that reads other data must not: it would get the saver's sa
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 from torch.utils.data import DataLoader, RandomSampler, SequentialSampler
@@ -122,7 +123,9 @@ def _read_first_batch(like: FirstBatch, loader: DataLoader[Any], sampler_replay:
     try:
         with sampler_replay.rngs.preserved():
             sampler_replay.rngs.set(sampler_replay.rngs.with_same_seed(like.rng_states))
-            for _ in make_iterator(loader, IteratorContext(Options.of(loader), LoaderHistory(), tracker)):
+            for _ in make_iterator(
+                loader, IteratorContext(replace(Options.of(loader), sync_ranks=False), LoaderHistory(), tracker)
+            ):
                 progress = tracker.history[-1].workers[like.worker].progress
                 if progress and progress.batches:
                     return like._replace(checksum=progress.signature)

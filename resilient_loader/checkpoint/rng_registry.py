@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import random
+import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -33,7 +34,7 @@ class RngRegistry:
 
     def __init__(self, samplers: Sequence[Any], generator: Any, dataset: Any) -> None:
         graph = ObjectGraph({"generator": generator, "sampler": samplers[0]}, stop_at=[dataset])
-        self._generators = {node.path: node.obj for node in graph.generators if random_state.is_own(node.obj)}
+        self._generators = {node.path: node.obj for node in graph.generators if _is_saved(node.obj)}
         self._with_epoch = {
             "sampler." * depth + "epoch": sampler
             for depth, sampler in enumerate(samplers, start=1)
@@ -99,9 +100,13 @@ class RngRegistry:
 
 
 def _seed_of(torch_state: bytes) -> int:
-    generator = torch.Generator()
-    random_state.set_state_of(generator, torch_state)
-    return generator.initial_seed()
+    """The states of a CPU's and of a GPU's generator both begin with it."""
+    return int.from_bytes(torch_state[:8], sys.byteorder)
+
+
+def _is_saved(generator: object) -> bool:
+    """A sampler runs in the main process, which can read a GPU's generator too."""
+    return random_state.is_own(generator) or (isinstance(generator, torch.Generator) and generator.device.type != "cpu")
 
 
 def global_states(state: GlobalRngState) -> RngStates:

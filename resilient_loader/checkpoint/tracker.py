@@ -133,7 +133,9 @@ class EpochTracker:
             position = resume_from(resume, resume.position, position)
         self.history.clear()
         self.history.append(position)
-        return EpochStart(position.base_seed, list(position.workers), position.epoch, position.next_worker)
+        return EpochStart(
+            position.base_seed, list(position.workers), position.epoch, position.next_worker, position.batches
+        )
 
     def _resume_between_epochs(self, resume: Checkpoint, saved: EpochPosition, fresh: EpochPosition) -> EpochPosition:
         self._tracked_sampler.allow_open()

@@ -27,6 +27,8 @@ AVAILABLE = sys.platform == "linux" and os.path.isdir("/proc/self/fd")
 STACK_SIGNAL: int | None = signal.SIGRTMIN + 7 if hasattr(signal, "SIGRTMIN") else getattr(signal, "SIGINFO", None)
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_FLOCK = struct.Struct("hhqqi4x")  # type, whence, start, length and pid
+MEMFD_NAME = b"resilient_loader"
 _MFD_CLOEXEC = 1
 _ShortText = ctypes.c_char * 256
 _MADV_REMOVE, _MADV_POPULATE_WRITE = 9, 23
@@ -61,7 +63,7 @@ def anonymous_file(size: int) -> int:
 def _memfd() -> int:
     """A new memfd, or -1. It goes through libc, because conda's builds of Python lack `os.memfd_create`."""
     create = getattr(_libc(), "memfd_create", None) if sys.platform == "linux" else None
-    return create(b"resilient_loader", _MFD_CLOEXEC) if create else -1
+    return create(MEMFD_NAME, _MFD_CLOEXEC) if create else -1
 
 
 def map_shared(fd: int, size: int) -> ctypes.Array[ctypes.c_char]:
@@ -268,6 +270,12 @@ def lock_byte(fd: int, offset: int) -> bool:
     except OSError as error:
         return not isinstance(error, BlockingIOError | PermissionError)  # only these say that another process has it
     return True
+
+
+def is_byte_locked(fd: int, offset: int) -> bool:
+    """By another process."""
+    found = fcntl.fcntl(fd, fcntl.F_GETLK, _FLOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, offset, 1, 0))
+    return bool(_FLOCK.unpack(found)[0] != fcntl.F_UNLCK)
 
 
 def unlock_byte(fd: int, offset: int) -> None:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import enum
-import functools
 import os
 import platform
 from collections.abc import Collection
@@ -16,7 +15,8 @@ from resilient_loader.compat.linux import read_proc, seconds_queued
 class Wait(enum.Enum):
     NONE = enum.auto()  # It is running.
     LOCK = enum.auto()  # Only another thread of its process can wake it.
-    TIMER = enum.auto()  # It sleeps, or waits on a lock with a timeout.
+    TIMED_LOCK = enum.auto()  # The same, or the end of a timeout.
+    TIMER = enum.auto()  # It sleeps.
     POLL = enum.auto()  # An event loop, or a short look at some descriptors.
     PIPE = enum.auto()  # A pipe, or a child's exit.
     PEER = enum.auto()  # A socket, or a lock between processes.
@@ -64,10 +64,9 @@ def threads_of(pid: int) -> dict[int, ThreadFacts]:
     }
 
 
-@functools.cache
-def are_reported() -> bool:
-    """Whether the kernel tells what threads wait for. If not, every wait is `UNKNOWN`."""
-    return bool(_CALLS and read_proc("thread-self/syscall"))
+def are_reported(pid: int) -> bool:
+    """If not, every wait is `UNKNOWN`. Yama may let a process read its own entry, and not that of a child."""
+    return bool(_CALLS and read_proc(f"{pid}/syscall"))
 
 
 def thread_count() -> int:
@@ -101,7 +100,7 @@ def _wait(pid: int, thread: int) -> Wait:
         return Wait.NONE if fields == [b"running"] else Wait.UNKNOWN
     call, arguments = _CALLS.get(int(fields[0]), ""), [int(field, 16) for field in fields[1:7]]
     if call == "futex":
-        return Wait.PEER if not arguments[1] & _FUTEX_PRIVATE else Wait.TIMER if arguments[3] else Wait.LOCK
+        return Wait.PEER if not arguments[1] & _FUTEX_PRIVATE else Wait.TIMED_LOCK if arguments[3] else Wait.LOCK
     if call == "poll":  # An endless timeout is -1, which shows here as a large number.
         return Wait.POLL if arguments[2] <= _SHORT_POLL_MS else Wait.PEER
     if call == "ppoll":

@@ -220,11 +220,15 @@ def seed_pipe(dataset: Any, seed: int | None) -> None:
         graph_settings.apply_random_seed(dataset, torch.Generator().manual_seed(seed))
 
 
+def default_store() -> Any:
+    """That of the default process group, or None."""
+    is_up = torch.distributed.is_available() and torch.distributed.is_initialized()
+    return torch.distributed.distributed_c10d._get_default_store() if is_up else None
+
+
 def store_port() -> int | None:
     """The port of the default process group's TCP store."""
-    if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
-        return None
-    store: Any = torch.distributed.distributed_c10d._get_default_store()
+    store = default_store()
     while hasattr(store, "underlying_store"):
         store = store.underlying_store
     return getattr(store, "port", None)

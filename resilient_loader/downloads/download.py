@@ -130,6 +130,7 @@ class Download(Mending, Generic[R]):
             host.serves_objects, host.is_down = host.serves_objects is not False, self._fails_now
         else:
             host.serves_objects = False
+            self.mender.requests.on_other_than_an_object()
 
     def note(self, data: bytes | memoryview) -> None:
         """These bytes go to the dataset."""

@@ -140,7 +140,10 @@ class Mender:
     def note_request(self, method: str, host: Host, target: str, *, is_of_a_store: bool = False) -> None:
         for listener in self.on_request:
             listener(method)
+        port = host.name.rpartition(":")[2]
+        self.requests.on_request(int(port) if port.isdigit() else 443)
         if method not in ("GET", "HEAD"):
+            self.requests.on_other_than_an_object()
             self.requests.on_side_effect(self._stamp())
         elif method == "GET" and not (is_of_a_store or host.serves_objects):
             self.requests.on_get(host.name + target, self._stamp())

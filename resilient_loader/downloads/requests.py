@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
+from collections.abc import Callable
 
 from resilient_loader.transport.effects import Stamp
 
@@ -17,6 +18,32 @@ class RequestLog:
         self._targets: dict[Stamp, set[str]] = {}  # of the latest two samples that have sent a GET
         self._repeats: deque[bool] = deque(maxlen=_RECENT)
         self._side_effects: dict[Stamp, None] = {}
+        self._http_ports: set[int] = set()
+        self._other_ports: set[int] = set()
+        self._has_asked_for_more_than_objects = False
+        self.port = 0  # of the latest request
+        self.on_change: Callable[[], object] = int
+
+    @property
+    def may_take_items(self) -> bool:
+        """False while all connections have served nothing but GETs and HEADs of stored objects."""
+        return self._has_asked_for_more_than_objects or bool(self._other_ports)
+
+    def on_connect(self, port: int) -> None:
+        if port not in self._http_ports:
+            self._other_ports.add(port)
+            self.on_change()
+
+    def on_request(self, port: int) -> None:
+        if port != self.port:
+            self.port = port
+            self._http_ports.add(port)
+            self._other_ports.discard(port)
+            self.on_change()
+
+    def on_other_than_an_object(self) -> None:
+        self._has_asked_for_more_than_objects = True
+        self.on_change()
 
     @property
     def is_polling(self) -> bool:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import dataclasses
 import itertools
+import multiprocessing.util
 import sys
 import time
 from collections import deque
@@ -29,6 +31,7 @@ from resilient_loader.iterators.diagnosis.bottleneck import hint_at_bottleneck
 from resilient_loader.iterators.diagnosis.profile import LoopProfile
 from resilient_loader.iterators.diagnosis.stale_attributes import StaleAttributes
 from resilient_loader.iterators.loss_budget import LossBudget
+from resilient_loader.iterators.rank_sync import RankSync
 from resilient_loader.recovery.effects import abandoned
 from resilient_loader.recovery.ladder import Finding, explain
 from resilient_loader.reporting import logger
@@ -59,6 +62,8 @@ class BaseIterator(TorchIterator):
         self._read_ahead: deque[Any] = deque()
         self.profile = self.history.profile = LoopProfile.of(loader, self.options, self.history.profile)
         self.reporter.delays = self.profile.delays
+        self.sync: RankSync | None = None
+        self._end_sync: Callable[[], object] = int
         self._stale_attributes: StaleAttributes | None = None
         if loader.persistent_workers and self._has_workers:
             self._stale_attributes = StaleAttributes({"dataset": self.dataset, "collate_fn": loader.collate_fn})
@@ -77,6 +82,22 @@ class BaseIterator(TorchIterator):
         self._drained = False
         start = EpochStart(base_seed, states, epoch)
         return self.tracker.begin(start) if self.tracker else start
+
+    def begin_sync(self, loader: DataLoader[Any], start: EpochStart) -> None:
+        """After the fork, which would not inherit the thread."""
+        self._end_sync()
+        self.sync = RankSync.if_distributed() if self.options.sync_ranks and self.feeds_training else None
+        self._length: int | None = None
+        if self.sync is not None:
+            self._end_sync = multiprocessing.util.Finalize(self, self.sync.close, exitpriority=21)
+            with contextlib.suppress(TypeError, NotImplementedError):  # A stream's `__len__` may read it all.
+                self._length = None if self.is_stream else len(loader) - start.batches
+
+    def is_agreed(self, sync: RankSync) -> bool:
+        """Whether every rank has the next batch."""
+        was_interruptible, self.interruptible = self.interruptible, self._has_workers or not self.is_stream
+        has_next, self.interruptible = sync.take(self._length), was_interruptible
+        return has_next
 
     def make_config(self, loader: DataLoader[Any], base_seed: int) -> FetchConfig:
         return dataclasses.replace(

@@ -49,6 +49,7 @@ class EpochStart(NamedTuple):
     states: list[WorkerState]
     epoch: int = 0
     first_worker: int = 0
+    batches: int = 0  # of this epoch, that were delivered before a resume
 
 
 class Tracker(Protocol):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import multiprocessing.util
 import time
+from collections import deque
 from typing import Any
 
 from torch.utils.data import DataLoader
@@ -14,6 +15,7 @@ from resilient_loader.events import Event
 from resilient_loader.fetch.config import collect_user_objects
 from resilient_loader.iterators.base import END, BaseIterator, tell_user
 from resilient_loader.iterators.context import EpochStart, IteratorContext
+from resilient_loader.iterators.rank_sync import RankSync
 from resilient_loader.options import Options
 from resilient_loader.reporting import Reporter
 from resilient_loader.supervision.outputs import ReceivedResult
@@ -59,6 +61,7 @@ class MultiProcessIterator(BaseIterator):
             self._pool.start(start.states, self.pinner())
             self.restart_sampler(loader)
             self._submit_first_tasks(start, first=0)
+            self.begin_sync(loader, start)
         except BaseException:
             self._close()
             raise
@@ -73,6 +76,7 @@ class MultiProcessIterator(BaseIterator):
     def begin_epoch(self, loader: DataLoader[Any]) -> None:
         start = self.settle_start(self._start.base_seed, self._states, self._start.epoch + 1)
         self._submit_first_tasks(start, first=self._scheduler.next_number)
+        self.begin_sync(loader, start)
 
     def _submit_first_tasks(self, start: EpochStart, first: int) -> None:
         self._start, self._states = start, list(start.states)
@@ -84,6 +88,7 @@ class MultiProcessIterator(BaseIterator):
             first_worker=start.first_worker,
         )
         self._first_item: Any = None
+        self._offered: deque[ReceivedResult] = deque()  # to the other ranks
         self._opening_checksums: dict[int, int] = {}
         while self._scheduler.has_room and self._submit():
             pass
@@ -131,13 +136,34 @@ class MultiProcessIterator(BaseIterator):
 
     def _next_result(self) -> ReceivedResult:
         deadline = time.monotonic() + self._timeout_seconds if self._timeout_seconds else None
+        while received := self._take_agreed(self.sync, deadline) if self.sync else self._take(deadline):
+            if not _has_ended(received):
+                return received
+            if self.tracker:
+                self.tracker.delivered(None, received.worker, received.state)
+        self._finish()
+        raise StopIteration
+
+    def _take_agreed(self, sync: RankSync, deadline: float | None) -> ReceivedResult | None:
+        """The batch after this one is offered too, so the ranks agree on it during the step."""
+        while not sync.has_ended and sync.offered < sync.taken + 2:
+            if received := self._take(deadline):
+                self._offered.append(received)
+            sync.offer(sync.offered + bool(received and not _has_ended(received)), is_all=received is None)
+        if (self._offered and _has_ended(self._offered[0])) or self.is_agreed(sync):
+            return self._offered.popleft()
+        self._offered.clear()
+        return None
+
+    def _take(self, deadline: float | None) -> ReceivedResult | None:
+        """The result that is due, or None after the last."""
         while not self._scheduler.is_empty and self._close.still_active():
             received = self._scheduler.take()
             if received is None:
                 self._receive(deadline)
                 continue
             self._states[received.worker] = received.state
-            ended = received.result.batch is None and received.result.error is None
+            ended = _has_ended(received)
             if ended:
                 self._scheduler.remove_worker(received.worker)
             if self.is_stream:
@@ -146,14 +172,10 @@ class MultiProcessIterator(BaseIterator):
                 self._submit()
             if received.result.concurrency not in (0, self._concurrencies.get(received.worker)):
                 self._follow_concurrency(received)
-            if not ended:
-                return received
-            if self.tracker:
-                self.tracker.delivered(None, received.worker, received.state)
+            return received
         if not self._scheduler.is_empty:
             raise RuntimeError("this DataLoader iterator's workers have been shut down")
-        self._finish()
-        raise StopIteration
+        return None
 
     def _follow_concurrency(self, received: ReceivedResult) -> None:
         self._concurrencies[received.worker] = received.result.concurrency
@@ -204,6 +226,11 @@ class MultiProcessIterator(BaseIterator):
                     f"so an epoch has each {self._worker_count} times. "
                     "In __iter__, use torch.utils.data.get_worker_info() to give each worker its share",
                 )
+
+
+def _has_ended(received: ReceivedResult) -> bool:
+    """A worker's share of a stream."""
+    return received.result.batch is None and received.result.error is None
 
 
 def _close(pool: WorkerPool, options: Options, reporter: Reporter) -> None:

@@ -22,6 +22,7 @@ from resilient_loader.fetch.profiling.profiler import Profiler
 from resilient_loader.iterators.base import END, BaseIterator
 from resilient_loader.iterators.context import IteratorContext
 from resilient_loader.iterators.monitor import FetchMonitor
+from resilient_loader.iterators.rank_sync import RankSync
 from resilient_loader.recovery.dataset_state import DatasetState
 from resilient_loader.recovery.effects import abandoned
 from resilient_loader.reporting import Reporter
@@ -62,6 +63,7 @@ class SingleProcessIterator(BaseIterator):
             self._status_row[POSITION] = IDLE
         if self.tracker:
             self.tracker.delivered(None, 0, self._fetcher.state())
+        self.begin_sync(loader, start)
         self.profile.note_started()
 
     def next_batch(self) -> Any:
@@ -86,7 +88,10 @@ class SingleProcessIterator(BaseIterator):
         self._monitor.begin_call()
         while len(self._pending) < self._depth and self._submit():
             pass
-        fetched = self._fetch(self._pending[0]) if self._pending else None
+        if self.sync is not None:
+            fetched = self._fetch_agreed(self.sync)
+        else:
+            fetched = self._fetch(self._pending[0]) if self._pending else None
         if fetched is None:
             self._used_up = None
             self._close()
@@ -100,6 +105,16 @@ class SingleProcessIterator(BaseIterator):
             self.profile.add(self._profiler.finish(fetched.samples))
         self.count(fetched.samples)
         return batch
+
+    def _fetch_agreed(self, sync: RankSync) -> FetchedBatch | None:
+        """A stream is not read ahead, because its draws would then come before those of the step."""
+        if self.is_stream:
+            fetched = None if sync.has_ended else self._fetch(self._pending[0])
+            sync.offer(sync.taken + bool(fetched), is_all=fetched is None)
+            return fetched if self.is_agreed(sync) else None
+        self._look_ahead(1)
+        sync.offer(sync.taken + len(self._pending) + len(self._read_ahead), is_all=not self._read_ahead)
+        return self._fetch(self._pending[0]) if self.is_agreed(sync) else None
 
     def _submit(self) -> bool:
         item, spares = self.next_indices()

@@ -25,6 +25,7 @@ from typing import Any
 from resilient_loader.compat import cpython, linux, torch_internals
 from resilient_loader.resources.edges import attributes_of
 from resilient_loader.resources.file_offsets import Warn, plan_offset, replace_descriptor
+from resilient_loader.resources.held_files import HeldFiles
 from resilient_loader.resources.named_code import is_followed
 from resilient_loader.resources.object_graph import Node, ObjectGraph
 
@@ -50,6 +51,7 @@ class Isolation:
         self._held_files = {fd: node for node in graph.instances(io.FileIO) for fd in descriptors_of([node.obj])}
         self._held_connections = [(connection_of(node), node) for node in graph.handles]
         self._offsets = {_identity(fd, info): _offset(fd) for fd, info in linux.open_descriptors() if _is_file(info)}
+        self.held_files = HeldFiles(fd for fd, _, _ in self._offsets)
         self._own_files = _own_files(graph, {fd for fd, _, _ in self._offsets})
         self._file_plans: list[Callable[[Warn], None] | None] = []
 

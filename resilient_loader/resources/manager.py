@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import io
 import traceback
 from collections.abc import Callable, Iterable, Mapping
 from multiprocessing.synchronize import Lock, RLock
@@ -12,7 +13,8 @@ from resilient_loader.errors import describe
 from resilient_loader.resources import per_worker
 from resilient_loader.resources.cut_connections import CutConnections
 from resilient_loader.resources.file_offsets import Warn
-from resilient_loader.resources.isolation import Isolation
+from resilient_loader.resources.held_files import HeldFiles
+from resilient_loader.resources.isolation import Isolation, descriptors_of
 from resilient_loader.resources.object_graph import Node, ObjectGraph
 from resilient_loader.retry.causes import causes
 
@@ -27,17 +29,22 @@ class ResourceManager:
 
     def __init__(self, user_objects: Mapping[str, Any], warn: Warn, *, in_worker: bool) -> None:
         self.user_objects, self.warn, self._in_worker = user_objects, warn, in_worker
-        self.cut_connections = CutConnections()
+        self.cut_connections, self.held_files = CutConnections(), HeldFiles()
 
     @functools.cached_property
     def first_graph(self) -> ObjectGraph:
         """The objects as they were when fetching began. A fork has it from its parent."""
-        return self.graph()
+        graph = self.graph()
+        self.held_files = HeldFiles(descriptors_of(node.obj for node in graph.instances(io.FileIO)))
+        return graph
 
-    def after_fork(self, graph: ObjectGraph, isolation: Isolation | None) -> None:
+    def after_fork(self, graph: ObjectGraph, isolation: Isolation | None, *, is_replacement: bool = False) -> None:
         """Make the inherited files, locks and clients safe to use in this worker."""
         self.first_graph = graph
         if isolation is not None:
+            self.held_files = isolation.held_files
+            if is_replacement:
+                self.held_files.reopen_stale()
             isolation.apply_to_worker(self.warn)
             self.cut_connections = CutConnections(isolation)
         held = held_locks(graph)  # These stay so: what they guard may be half changed.

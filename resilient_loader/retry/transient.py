@@ -8,7 +8,9 @@ bad certificate, and only the link below it tells them apart.
 import asyncio
 import builtins
 import contextlib
+import errno
 import math
+import os
 import re
 from collections.abc import Iterator
 from datetime import datetime, timezone
@@ -90,6 +92,11 @@ def shows_a_live_client(error: BaseException) -> bool:
 def is_file_system_fault(error: BaseException) -> bool:
     codes = {get_path(link, "errno") for link in causes(error) if isinstance(link, OSError)}
     return not codes.isdisjoint(FILE_SYSTEM_ERRNOS) and not any(map(status_of, causes(error)))
+
+
+def lacks_descriptors(error: BaseException) -> bool:
+    """A library may give only the system's words for that."""
+    return any(os.strerror(errno.EMFILE) in str(link) for link in causes(error) if isinstance(link, OSError))
 
 
 def may_come_from_native_code(error: BaseException) -> bool:

@@ -19,7 +19,7 @@ from typing import Any, Protocol
 
 import psutil
 
-from resilient_loader.compat import linux, multiprocessing_internals
+from resilient_loader.compat import forks, linux, multiprocessing_internals
 from resilient_loader.fetch.config import FetchConfig
 from resilient_loader.resources.environment import Environment, VariableChanges, current_variables
 from resilient_loader.resources.isolation import Isolation
@@ -190,7 +190,7 @@ def _fork(process: Any) -> None:
     with warnings.catch_warnings():
         # Python 3.12 warns that other threads may hold locks. The loader renews the dataset's locks in each worker.
         warnings.filterwarnings("ignore", "This process .* is multi-threaded", DeprecationWarning)
-        process.start()
+        forks.start(process)
 
 
 class SpawnLauncher:

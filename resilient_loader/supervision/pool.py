@@ -13,7 +13,6 @@ from resilient_loader.compat.torch_internals import Pinner
 from resilient_loader.events import Event
 from resilient_loader.fetch.config import FetchConfig
 from resilient_loader.fetch.naming import outline
-from resilient_loader.recovery.dataset_state import is_stateful
 from resilient_loader.reporting import Reporter
 from resilient_loader.resources.manager import waits_on_processes
 from resilient_loader.supervision.launcher_selector import LauncherSelector, LaunchHistory
@@ -44,7 +43,7 @@ class WorkerPool:
         reporter: Reporter,
     ):
         self._config, self._reporter = config, reporter
-        self._stateful, self._outline = is_stateful(user_objects["dataset"]), outline(user_objects["dataset"])
+        self._outline = outline(user_objects["dataset"])
         self._launchers = LauncherSelector(config, user_objects, context, launch_history, reporter)
         self._trust = launch_history.trust
         self._arrived: deque[Output] = deque()
@@ -53,9 +52,7 @@ class WorkerPool:
     def start(self, states: Sequence[WorkerState], pinner: Pinner | None) -> None:
         graph = self._launchers.object_graph()
         launcher = self._launchers.first_launcher(graph)
-        facts = PoolFacts(
-            self._launchers.forks, waits_on_processes(graph.handles), self._stateful, self._config.may_lose_items
-        )
+        facts = PoolFacts(self._launchers.forks, waits_on_processes(graph.handles), self._config.may_lose_items)
         facts.outline, facts.trust = self._outline, self._trust
         self._supervisor = Supervisor(
             self._config, launcher, self._reporter, states, pinner, facts=facts, after_stop=self._close_launchers

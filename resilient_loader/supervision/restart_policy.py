@@ -9,7 +9,6 @@ Restarts are counted for each unit of work: a sample, a batch's collation, or st
 from __future__ import annotations
 
 import enum
-import math
 import signal
 from collections import Counter, deque
 from dataclasses import dataclass, field
@@ -49,12 +48,12 @@ class PoolFacts:
 
     forks: bool = False  # The workers start as forks, so a fresh interpreter is an alternative.
     shares_locks: bool = False  # The dataset holds multiprocessing locks or queues.
-    stateful: bool = False  # The dataset has `state_dict`.
     may_lose_items: bool = False  # as `stream_recovery` may allow
     outline: Any = None  # of the dataset, for naming samples
     trust: Trust = field(default_factory=Trust)  # the errors whose retries need no new worker
     can_confirm: bool = True  # until a new worker has hung, or could not be checked
     lost_a_worker: bool = False
+    failed_trials: int = 0  # in a row, of a new worker in the place of a slow one
     objection: str | None = None  # to a fresh interpreter, if one has been considered
     start_seconds: float | None = None  # the longest that a first worker has taken to deliver its first batch
 
@@ -70,13 +69,13 @@ class RestartPolicy:
         is_stream: bool,
         tolerates_losses: bool,
         threaded: bool = False,
-        give_up_seconds: float = math.inf,
         facts: PoolFacts | None = None,
     ) -> None:
         self.worker_state = worker_state
         self.pending: deque[Task] = deque()
         self._max_restarts, self._is_stream, self._tolerates_losses = max_restarts, is_stream, tolerates_losses
-        self._threaded, self._give_up_seconds, self.facts = threaded, give_up_seconds, facts or PoolFacts()
+        self._threaded, self.facts = threaded, facts or PoolFacts()
+        self._io_errors: Counter[WorkUnit] = Counter()
         self._restart_counts: Counter[WorkUnit] = Counter()
         self._stalls: dict[WorkUnit, list[float]] = {}  # the seconds of each
         self.attempts: tuple[Attempts, ...] = ()  # of the workers that asked to be replaced
@@ -92,6 +91,7 @@ class RestartPolicy:
             self._epoch_failed = False
             self._restart_counts.clear()
             self._stalls.clear()
+            self._io_errors.clear()
         self._epoch = task.epoch
         self.pending.append(task)
 
@@ -105,7 +105,7 @@ class RestartPolicy:
             self.left_behind = [effect for effect in self.left_behind if effect.task > task.number]
         if self.attempts:
             self.attempts = tuple(work for work in self.attempts if work.task > task.number)
-        for counts in (self._restart_counts, self._stalls):
+        for counts in (self._restart_counts, self._stalls, self._io_errors):
             for unit in [unit for unit in counts if unit.task <= task.number] if counts else ():
                 del counts[unit]
 
@@ -122,12 +122,6 @@ class RestartPolicy:
     def stalls_at(self, thread_state: ThreadState) -> list[float]:
         """For how long each earlier worker has stalled on the work that a thread is doing."""
         return self._stalls.get(self.unit_at(thread_state), [])
-
-    @property
-    def is_repeatable(self) -> bool:
-        """False for a stream that must go on exactly, and has no state to go on from."""
-        has_a_state = self.facts.stateful or self.worker_state.latest is not None
-        return not self._is_stream or has_a_state or self.facts.may_lose_items
 
     def restarts_for(self, unit: WorkUnit) -> int:
         """A stream counts by the batch, because a replay that runs out of memory ends at another sample each time."""
@@ -206,9 +200,15 @@ class RestartPolicy:
                 self.pending = deque(task._replace(one_at_a_time=True) for task in self.pending)
                 return unit, RestartVerdict.RETRY
         self._restart_counts[unit] += 1
-        if self.restarts_for(unit) <= self._max_restarts and sum(self._stalls.get(unit, ())) < self._give_up_seconds:
+        if self.restarts_for(unit) <= self._max_restarts:
             return unit, RestartVerdict.RETRY
         return unit, self._give_up_on(unit)
+
+    def count_io_error(self, suspects: list[ThreadState]) -> int:
+        """A SIGBUS is an I/O error under a mapped file. Returns how many this work has had. They are no restarts."""
+        self.facts.lost_a_worker = True
+        self._io_errors[unit := self._culprit(suspects)] += 1
+        return self._io_errors[unit]
 
     def _give_up_on(self, unit: WorkUnit) -> RestartVerdict:
         if unit == START_UP or self._is_stream:

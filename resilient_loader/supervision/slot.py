@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import functools
+import signal
 import time
 from collections.abc import Callable
 from typing import NamedTuple
@@ -13,6 +13,7 @@ from resilient_loader.errors import ReplayError, ResourceError, WorkerError
 from resilient_loader.recovery import check
 from resilient_loader.recovery.effects import abandoned
 from resilient_loader.reporting import log
+from resilient_loader.retry.policy import RetryPolicy
 from resilient_loader.supervision import wording
 from resilient_loader.supervision.launchers import Launcher, TemplateGone
 from resilient_loader.supervision.outputs import LauncherProblem, LauncherRequest
@@ -21,10 +22,11 @@ from resilient_loader.supervision.restart_policy import START_UP, RestartPolicy,
 from resilient_loader.supervision.slot_context import SlotContext
 from resilient_loader.supervision.slot_outbox import SlotOutbox
 from resilient_loader.supervision.slot_state import CONNECTED, POLLED, SlotState, check_transition
+from resilient_loader.supervision.stalls.condition import Condition
 from resilient_loader.supervision.stalls.health import HealthCheck
 from resilient_loader.supervision.stalls.policy import FAILURES, StallVerdict
-from resilient_loader.supervision.stalls.watchdog import TICK, Alarm, give_up_seconds
-from resilient_loader.supervision.standby import Standby
+from resilient_loader.supervision.stalls.watchdog import TICK, Alarm
+from resilient_loader.supervision.standby import Retried, Slow, Standby
 from resilient_loader.supervision.succession import Succession
 from resilient_loader.supervision.worker_process import WorkerProcess
 from resilient_loader.transport.buffers import BufferMap
@@ -73,7 +75,6 @@ class WorkerSlot:
             is_stream=self._config.is_stream,
             tolerates_losses=self._options.on_error != "raise",
             threaded=self._config.num_threads > 1,
-            give_up_seconds=give_up_seconds(self._options),
             facts=context.facts,
         )
         self._succession = Succession(self._config, worker_state)
@@ -148,9 +149,8 @@ class WorkerSlot:
 
     def launch(self) -> None:
         launcher = self._candidate_launcher or self._context.launcher
-        start = functools.partial(WorkerProcess, launcher, self.id, self._config.num_threads)
         try:
-            worker = start()
+            worker = WorkerProcess(launcher, self.id, self._config.num_threads)
         except TemplateGone:
             self._request_launcher(LauncherRequest(self.id, LauncherProblem.TEMPLATE_GONE, launcher))
             return
@@ -159,21 +159,21 @@ class WorkerSlot:
             return
         is_replacement = self.latest_process is not None
         self.worker, self.latest_process = worker, worker.process
-        policy = self._policy
+        policy, doubt = self._policy, self._standby.result.doubt if isinstance(self._standby, Retried) else None
         effects = *policy.left_behind, *abandoned.still_there()
         init = WorkerInit(
             self.id,
             policy.worker_state,
             is_replacement,
             effects=effects,
-            reported=self._standby.result.doubt.stamps if self._standby and self._standby.result.doubt else (),
+            reported=doubt.stamps if doubt else (),
             attempts=policy.attempts,
             stays_at_one=policy.stays_at_one,
         )
         for message in (self._succession.brief(init, list(policy.pending)), *policy.pending):
             worker.channel.post(message)
         if self._options.stall_seconds:
-            self._health = HealthCheck(worker, init, self._config, self._policy, start, self._context.discard)
+            self._health = HealthCheck(worker, self._config, policy, is_replacement=is_replacement)
         self._enter(SlotState.RUNNING)
 
     def read(self) -> bool:
@@ -203,12 +203,27 @@ class WorkerSlot:
             if self._drain():
                 self._handle_exit(worker)
             return
-        if self._health and (alarm := self._health.check(elapsed)):
-            if self._standby:
-                self._context.facts.can_confirm = False
-                self._kill(then=self._return_to_standby)
-                return
-            self._handle_alarm(alarm, worker, self._health)
+        if (health := self._health) is None:
+            return
+        alarm = health.check(elapsed)
+        if isinstance(self._standby, Slow) and (alarm or health.does_no_better()) and worker.has_left_traces():
+            self._dismiss_standby()  # It has got further than the old one, and that cannot be taken back.
+        if self._standby and (alarm or (isinstance(self._standby, Slow) and health.does_no_better())):
+            self._context.facts.can_confirm &= not isinstance(self._standby, Retried)
+            self._kill(then=self._return_to_standby)
+        elif alarm:
+            self._handle_alarm(alarm, worker, health)
+
+    @property
+    def is_trying_another(self) -> bool:
+        return self._standby is not None
+
+    def can_try_another(self, *, may_write: bool = False) -> bool:
+        """Whether a new worker can be tried beside this one, which may be healthy, at no harm to the job."""
+        worker, policy = self.connected_worker, self._policy
+        if worker is None or policy.facts.shares_locks or not self._succession.can_be_tried(policy.worker_state):
+            return False
+        return not worker.has_left_traces(may_write=may_write)
 
     def poll(self) -> None:
         """Leave the present state if what it waits for has happened."""
@@ -221,16 +236,13 @@ class WorkerSlot:
         if (worker := self.worker) and any(thread.position != IDLE for thread in worker.status.thread_states()):
             abandoned.remember(self._policy.undelivered(worker.status.effects.effects(), worker.status.thread_states()))
         abandoned.remember(self._succession.unjudged_files())
-        if self._standby:
-            self._context.discard(self._standby.worker)
+        self._dismiss_standby()
         self._release_worker()
 
     def _enter(self, state: SlotState, wait: _Wait | None = None) -> None:
         check_transition(self.state, state)
         if (worker := self.connected_worker) and state not in CONNECTED:
             self._context.disconnect(worker)
-            if self._health:
-                self._health.close()
         self.state, self._wait, self._entered_at = state, wait, time.monotonic()
         self.poll()
 
@@ -267,48 +279,53 @@ class WorkerSlot:
         storages = [worker.buffers.storage_for(*buffer) for buffer in result.batch.buffers] if result.batch else []
         worker.buffers.drop(result.dropped_buffers)
         facts, state, standby = self._context.facts, self._policy.worker_state, self._standby
-        if standby and standby.is_better_than(result, state):
+        if standby and standby.stays(result, state):
             self._kill(then=self._return_to_standby)
             return
-        if standby and standby.result.doubt:
-            for signature in standby.result.doubt.signatures:
-                facts.trust.add(signature, agreed=standby.agrees_with(result, state))
-            self._standby = None
-            self._context.discard(standby.worker)
+        if standby:
+            self._dismiss_standby()
+            standby.note_replaced(result, state)
+            worker.size_at_takeover = worker.grown_bytes() if type(standby) is Standby else 0
         if result.doubt:
             is_trusted = all(signature in facts.trust for signature in result.doubt.signatures)
-            if not (is_trusted or standby or result.over_memory_limit) and facts.can_confirm:
-                self._ask_for_confirmation(
-                    Standby(worker, self._health, result, storages, self._policy.pending[-1].number)
+            if not (is_trusted or isinstance(standby, Retried) or result.over_memory_limit) and facts.can_confirm:
+                for loss in result.losses:
+                    if loss.exhausted:  # Those attempts are not made all over again.
+                        self._policy.mark_failed(WorkUnit(result.number, loss.position), loss.error)
+                self._stand_by(
+                    Retried(worker, self._health, self._policy.pending[-1].number, result, storages, facts.trust)
                 )
                 return
             worker.give_verdict(Verdict.TRUSTED if is_trusted else Verdict.GO_ON)
         self._deliver(result, storages, worker)
 
-    def _ask_for_confirmation(self, standby: Standby) -> None:
-        for loss in standby.result.losses:
-            if loss.exhausted:  # Those attempts are not made all over again.
-                self._policy.mark_failed(WorkUnit(standby.result.number, loss.position), loss.error)
+    def _stand_by(self, standby: Standby) -> None:
         self._succession.add_end([], has_fetched=True)
         self._enter(SlotState.EMPTY)
         self._standby, self.worker = standby, None
 
     def _return_to_standby(self) -> None:
-        """The new worker has gone, and has shown nothing against the batch of the one before."""
-        standby, self._standby = self._standby, None
+        """The new worker has gone, and has shown nothing against the one before."""
+        standby, self._standby, self._candidate_launcher = self._standby, None, None
         assert standby is not None
         self.worker, self.latest_process, self._health = standby.worker, standby.worker.process, standby.health
+        self._context.facts.failed_trials += isinstance(standby, Slow)
         self._enter(SlotState.RUNNING)
         for task in self._policy.pending:
             if task.number > standby.last_task:
                 standby.worker.channel.post(task)
-        standby.worker.give_verdict(Verdict.GO_ON)
-        self._deliver(standby.result, standby.storages, standby.worker)
+        standby.resume()
+        if isinstance(standby, Retried):
+            self._deliver(standby.result, standby.storages, standby.worker)
+
+    def _dismiss_standby(self) -> None:
+        """One that has only grown may run the user's finalizers."""
+        standby, self._standby = self._standby, None
+        if standby:
+            self._context.discard(standby.worker, _RETIRE_SECONDS if type(standby) is Standby else 0)
 
     def _fail_epoch(self, error: BaseException) -> None:
-        if standby := self._standby:
-            self._standby = None
-            self._context.discard(standby.worker)
+        self._dismiss_standby()
         self._outbox.fail_epoch(error)
 
     def _handle_mismatch(self, mismatch: Mismatch, worker: WorkerProcess) -> None:
@@ -318,8 +335,9 @@ class WorkerSlot:
         def act() -> None:
             if self._succession.add_mismatch(mismatch, state, self._policy.pending[0].number):
                 return
-            if self._standby and not mismatch.is_unrepeatable:
-                self._context.facts.can_confirm = False
+            is_retried = isinstance(self._standby, Retried)
+            if self._standby and not (is_retried and mismatch.is_unrepeatable):
+                self._context.facts.can_confirm &= not is_retried
                 self._return_to_standby()
             else:
                 cause = unpack_error(self._last_error) if self._last_error else None
@@ -339,6 +357,19 @@ class WorkerSlot:
         if result.over_memory_limit:
             self._outbox.record("restart", wording.over_memory_limit(self.id, result.over_memory_limit))
             self._await_exit(SlotState.RETIRING, worker, _RETIRE_SECONDS, then=self._kill)
+        elif result.stands_by:
+            self._replace_grown(worker, result.number)
+
+    def _replace_grown(self, worker: WorkerProcess, last_result: int) -> None:
+        worker.must_stand_by = False
+        if self.can_try_another(may_write=True):
+            text = wording.memory_is_short(self.id, worker.grown_bytes())
+            last_task = self._policy.pending[-1].number if self._policy.pending else last_result
+            self._stand_by(
+                Standby(worker, self._health, last_task, on_replaced=lambda: self._outbox.record("restart", text))
+            )
+        else:
+            worker.give_verdict(Verdict.GO_ON)
 
     def _handle_restart_request(self, request: RestartRequest, worker: WorkerProcess) -> None:
         if self._standby:
@@ -362,11 +393,25 @@ class WorkerSlot:
 
         def handle_failure() -> None:
             code, suspects = worker.process.exitcode, worker.suspects()
+            if code == -getattr(signal, "SIGBUS", 0) != 0 and not self._standby and self._wait_out_io_error(suspects):
+                return
             in_every_fork = self._policy.every_fork_crashes(suspects, code)
             request = self._ask_for_fresh(worker, suspects[0], at_start=True) if in_every_fork else None
-            self._handle_failure(wording.exited(code, worker.size), suspects, worker.crash_stack(), request=request)
+            what = wording.exited(code, worker.size, is_out_of_memory=worker.has_met_oom_killer())
+            self._handle_failure(what, suspects, worker.crash_stack(), request=request)
 
         self._await_exit(SlotState.EXITING, worker, _EXIT_SECONDS, then=handle_failure)
+
+    def _wait_out_io_error(self, suspects: list[ThreadState]) -> bool:
+        """Back off, as after EIO. The last few attempts are restarts, which find the sample and give it up."""
+        attempt, limit = self._policy.count_io_error(suspects), self._options.max_attempts
+        if attempt >= limit - self._options.max_restarts or not self._options.max_restarts:
+            return False
+        incident = self._outbox.describe("was killed by SIGBUS", self._policy.unit_at(suspects[0]))
+        seconds = RetryPolicy(self._options).delay(OSError(), attempt)
+        self._outbox.record("restart", incident.backed_off(attempt, limit, seconds), incident.sample, backoff=seconds)
+        self._kill(then=lambda: self._back_off(seconds), incident=incident)
+        return True
 
     def _handle_alarm(self, alarm: Alarm, worker: WorkerProcess, health: HealthCheck) -> None:
         """Ask for the worker's stack, and go on once it is there."""
@@ -383,9 +428,12 @@ class WorkerSlot:
                 if not alarm.stalled:
                     log(incident.with_stack())
                 return
-            verdict, obstacle = health.judge(alarm)
+            verdict, obstacle = health.judge(alarm, self.can_try_another)
             if verdict is StallVerdict.WAIT:
-                log(incident.slow(alarm.condition))
+                log(incident.slow(policy.facts.objection))
+                return
+            if verdict is StallVerdict.TRY_ANOTHER:
+                self._try_another(alarm, incident, worker, at_start=at_start)
                 return
             self._outbox.record("stall", incident.stalled(verdict, obstacle), incident.sample)
             if verdict in FAILURES:
@@ -397,6 +445,22 @@ class WorkerSlot:
                 self._handle_failure(what, [thread], incident.stack, stalled_for=seconds, request=request)
 
         self._enter(SlotState.DUMPING_STACK, _Wait(dump.is_complete, act))
+
+    def _try_another(self, alarm: Alarm, incident: wording.Incident, worker: WorkerProcess, *, at_start: bool) -> None:
+        facts = self._context.facts
+
+        def note_replaced() -> None:
+            facts.failed_trials = 0
+            self._outbox.record("stall", incident.overtaken(), incident.sample)
+            self._outbox.record("restart", f"worker {self.id} has been replaced.", incident.sample)
+
+        log(incident.tried())
+        worker.set_stopped(True)
+        self._stand_by(Slow(worker, self._health, self._policy.pending[-1].number, on_replaced=note_replaced))
+        blocks_in_every_fork = alarm.condition is Condition.BLOCKED and (at_start or facts.failed_trials > 0)
+        if facts.forks and (alarm.condition is Condition.ALONE or blocks_in_every_fork):
+            self._stalled_task = alarm.thread_state.task
+            self._request_launcher(self._ask_for_fresh(worker, alarm.thread_state, at_start=at_start))
 
     def _ask_for_fresh(self, worker: WorkerProcess, thread: ThreadState, *, at_start: bool) -> LauncherRequest:
         task = self._policy.task(self._policy.unit_at(thread).task)

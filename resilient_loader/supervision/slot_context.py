@@ -21,4 +21,4 @@ class SlotContext:
     facts: PoolFacts
     emit: Callable[[SlotOutput], None]
     disconnect: Callable[[WorkerProcess], None]  # stops watching a channel, which is about to be closed
-    discard: Callable[[WorkerProcess], None]  # kills a backup
+    discard: Callable[[WorkerProcess, float], None]  # ends a worker that stood by, within so many seconds

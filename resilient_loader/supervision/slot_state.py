@@ -13,8 +13,8 @@ Every way passes through KILLING, which is over at once if the process is dead a
 a replacement never runs beside its predecessor. The one exception is a process that SIGKILL does not end, such as one
 stuck in a disk read: it runs no more of the user's code, and is abandoned.
 
-A worker that asks to be confirmed stands by, doing nothing, and the slot is EMPTY at once. If the next one fails, that
-one is killed, and the first is RUNNING again.
+A worker that has retried, is slow or has grown may stand by instead, doing nothing, and the slot is EMPTY at once.
+If the next one fails, that one is killed, and the first is RUNNING again.
 
 An EMPTY slot that cannot launch yet goes to BACKING_OFF or AWAITING_LAUNCHER, and comes back.
 """

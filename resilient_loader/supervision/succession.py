@@ -20,7 +20,8 @@ class Succession:
         self._config, self._is_resume = config, state != WorkerState()
         # All the tasks so far, while fetching them again would be quick. A resumed job does not have the first ones.
         self._share: list[Task] | None = None if self._is_resume or config.is_stream else []
-        self._share_seconds = 0.0
+        self._share_seconds = self._epoch_seconds = 0.0
+        self._epoch = self._epoch_batches = 0
         self._takeover: Takeover | None = None
         self._writes: list[Writes] = []
         self._is_interrupted = self._doubts_values = False
@@ -30,11 +31,25 @@ class Succession:
         self._doubts_values = False
         if self._writes:
             self._writes = [left for left in self._writes if left.task > task.number]
+        if task.epoch != self._epoch:
+            self._epoch, self._epoch_batches, self._epoch_seconds = task.epoch, 0, 0.0
+        self._epoch_batches += 1
+        self._epoch_seconds += result.seconds
         if self._share is not None:
             self._share.append(task)
             self._share_seconds += result.seconds
             if self._share_seconds > _REPLAY_SECONDS or len(self._share) > _REPLAY_TASKS:
                 self._share = None
+
+    def can_be_tried(self, state: WorkerState) -> bool:
+        """Whether a new worker would soon be in a healthy one's place, and lose nothing on the way."""
+        if not self._config.options.max_restarts or self._config.for_comparison or state.state_dict_error:
+            return False
+        if not self._config.is_stream:
+            return True
+        replayed = state.progress.batches if state.progress and state.latest is None else 0
+        seconds = self._epoch_seconds * replayed / max(self._epoch_batches, 1)  # A resumed job has timed only some.
+        return self._config.options.stream_recovery == "exact" and seconds < _REPLAY_SECONDS
 
     def add_end(self, writes: list[Writes], *, has_fetched: bool) -> None:
         """A worker has gone. `has_fetched` says whether it had got past its start-up."""

@@ -19,6 +19,7 @@ from resilient_loader.fetch.config import FetchConfig
 from resilient_loader.reporting import Reporter
 from resilient_loader.supervision import descendants
 from resilient_loader.supervision.launchers import Launcher
+from resilient_loader.supervision.memory_guard import MemoryGuard
 from resilient_loader.supervision.outputs import LauncherRequest, Output, ReceivedResult, SlotOutput
 from resilient_loader.supervision.process_handles import wait_until
 from resilient_loader.supervision.restart_policy import PoolFacts
@@ -59,7 +60,8 @@ class Supervisor:
         after_stop: Callable[[], None] = lambda: None,
     ) -> None:
         self.outbox: queue.SimpleQueue[Output] = queue.SimpleQueue()
-        self._discarded: list[WorkerProcess] = []  # backups that are being killed
+        self._discarded: dict[WorkerProcess, float] = {}  # those that stood by, with the time at which each is killed
+        self._memory = MemoryGuard(reporter) if config.options.max_worker_memory == "auto" else None
         self.context = SlotContext(
             config, launcher, reporter, facts or PoolFacts(), self._emit, self._unwatch_channel, self._discard
         )
@@ -195,6 +197,8 @@ class Supervisor:
             slot.check_health(elapsed)
             if measure_memory and (worker := slot.connected_worker):
                 worker.measure_size()
+        if measure_memory and self._memory and not self._discarded:
+            self._memory.check(self.slots)
 
     def _free_memory_if_idle(self) -> None:
         for slot in self.slots if time.monotonic() >= self._idle_at else ():
@@ -214,15 +218,18 @@ class Supervisor:
             timeout = min(timeout, slot.poll_timeout)
         return timeout
 
-    def _discard(self, backup: WorkerProcess) -> None:
-        self._discarded.append(backup)
+    def _discard(self, worker: WorkerProcess, seconds: float) -> None:
+        if seconds:
+            worker.channel.hang_up()
+        self._discarded[worker] = time.monotonic() + seconds
         self._reap_discarded()
 
     def _reap_discarded(self) -> bool:
         """Returns whether all are gone."""
-        for backup in [backup for backup in self._discarded if backup.try_kill()]:
-            self._discarded.remove(backup)
-            backup.close()
+        for worker, deadline in list(self._discarded.items()):
+            if (time.monotonic() >= deadline or not worker.process.is_alive()) and worker.try_kill():
+                del self._discarded[worker]
+                worker.close()
         return not self._discarded
 
     def _flush_channels(self) -> None:

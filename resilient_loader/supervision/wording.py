@@ -30,7 +30,7 @@ _FAILURES = {
 _REASONS_TO_KEEP = {
     StallVerdict.KEEP_AWAITS_PROGRAM: "it waits for another program, and a new worker could lose what that hands over",
     StallVerdict.KEEP_MAY_HOLD_LOCK: "the dataset holds a multiprocessing lock or queue that it may have taken",
-    StallVerdict.KEEP_UNREPEATABLE: "a stream without state_dict may not be repeatable",
+    StallVerdict.KEEP_UNREPEATABLE: "a new worker could repeat a write or a request, or need a long replay",
 }
 
 
@@ -49,11 +49,18 @@ class Incident(NamedTuple):
             return self.with_stack()
         return self.summary if verdict in _FAILURES else self._kept(verdict, obstacle)
 
-    def slow(self, condition: Condition) -> str:
-        if condition is Condition.WORKING:
-            return self.with_stack(f"{self.summary}. {_SET_A_NUMBER}.")
-        healthy = "If that is healthy, call resilient_loader.heartbeat() from it, or set watchdog_timeout to a number"
-        return self.with_stack(f"{self.summary}, and will be replaced if that goes on. {healthy}.")
+    def slow(self, objection: str | None) -> str:
+        return self.with_stack(f"{self.summary}. {objection or _SET_A_NUMBER}.")
+
+    def tried(self) -> str:
+        return self.with_stack(f"{self.summary}. It is stopped for a moment, to see whether a new worker does better.")
+
+    def overtaken(self) -> str:
+        return f"{self.summary}, and a new worker has got past that."
+
+    def backed_off(self, attempt: int, limit: int, seconds: float) -> str:
+        again = f"(attempt {attempt} of {limit}), trying again in {seconds:.2f} s"
+        return f"{self.summary}, as after an I/O error under a mapped file {again}."
 
     def _kept(self, verdict: StallVerdict, obstacle: tuple[Finding, str] | None) -> str:
         reason = hazard(*obstacle) if obstacle and verdict is StallVerdict.KEEP_UNSAFE else _REASONS_TO_KEEP[verdict]
@@ -108,6 +115,10 @@ def over_memory_limit(worker: int, size: int) -> str:
     return f"worker {worker} has {size >> 20} MB of its own, past max_worker_memory; replacing it"
 
 
+def memory_is_short(worker: int, size: int) -> str:
+    return f"memory is nearly gone, so worker {worker}, which had grown by {size >> 20} MB, has been replaced"
+
+
 # The functions below say what a worker did. Their words follow "worker 1" in an incident's summary.
 
 
@@ -115,8 +126,6 @@ def alarmed(alarm: Alarm, *, stopped: bool = False) -> str:
     seconds = f"{alarm.seconds:.3g} s"
     if alarm.condition is Condition.DEADLOCKED:
         return f"is deadlocked, and made no progress for {seconds}"
-    if alarm.overtaken:
-        return f"made no progress for {seconds}, while a second worker did the same work,"
     if alarm.condition is Condition.WORKING and not alarm.stalled:
         return f"has been busy for {seconds}"
     return f"{'was stopped by a signal and ' if stopped else ''}made no progress for {seconds}"
@@ -134,12 +143,14 @@ def could_not_be_read(error: BaseException) -> str:
     return f"could not be heard ({describe(error)})"
 
 
-def exited(code: int | None, size: int) -> str:
+def exited(code: int | None, size: int, *, is_out_of_memory: bool) -> str:
     if code is None or code == UNKNOWN_EXIT:
         return "died"
     if code >= 0:
         return f"exited with code {code}"
     name = next((known.name for known in signal.Signals if known == -code), f"signal {-code}")
-    if name != "SIGKILL":
+    if name != "SIGKILL" or not is_out_of_memory:
         return f"was killed by {name}"
-    return "was killed by SIGKILL, probably out of memory" + (f" (last known size {size >> 20} MB)" if size else "")
+    return "was killed by SIGKILL, when the kernel was out of memory" + (
+        f" (last known size {size >> 20} MB)" if size else ""
+    )

@@ -9,8 +9,9 @@ import time
 
 import psutil
 
-from resilient_loader.compat import linux, thread_waits
-from resilient_loader.compat.writes import Counters
+from resilient_loader.compat import linux, memory, thread_waits, torch_internals
+from resilient_loader.compat.writes import Counters, counters_of
+from resilient_loader.recovery.effects.files import METADATA_BYTES
 from resilient_loader.supervision import descendants
 from resilient_loader.supervision.launchers import Launcher, TemplateLauncher
 from resilient_loader.supervision.process_handles import ForkedProcess, process_tree
@@ -18,7 +19,7 @@ from resilient_loader.supervision.stacks import StackDump, format_dump
 from resilient_loader.supervision.stalls.condition import Activity
 from resilient_loader.transport.buffers import BufferMap
 from resilient_loader.transport.channel import Channel, socket_pair
-from resilient_loader.transport.effects import Writes
+from resilient_loader.transport.effects import EffectKind, Writes
 from resilient_loader.transport.endpoints import WorkerEndpoints
 from resilient_loader.transport.status import (
     ALL_WAIT_FOR_LOCKS,
@@ -27,8 +28,13 @@ from resilient_loader.transport.status import (
     FINAL_TIME,
     FINISHED_A_SAMPLE,
     FINISHED_A_TASK,
+    HAS_WRITTEN,
+    HIDES_WAITS,
+    HTTP_PORT,
     IDLE,
+    MAY_TAKE_ITEMS,
     MONITOR_THREAD,
+    MUST_STAND_BY,
     PID,
     POSITION,
     READER_THREAD,
@@ -83,6 +89,9 @@ class WorkerProcess:
         self.channel = Channel(ours, blocking=False)
         self.buffers = BufferMap()
         self.size = 0  # resident bytes, when last measured
+        self.size_at_takeover = 0  # private bytes, if it has replaced a worker that had grown
+        self._own_at_start = 0  # private bytes after its first batch, unless it is a fork
+        self._oom_kills = memory.oom_kills()
         self._died_at: float | None = None
         self._kill_began: float | None = None
         self._killed_at: float | None = None  # when SIGKILL was sent
@@ -144,8 +153,9 @@ class WorkerProcess:
         cpu += sum(facts.queued_seconds for facts in threads.values())
         cpu += sum(linux.seconds_queued(str(child.pid)) for child in processes[1:])
         awaits_answer = bool(header[AWAITS_ANSWER])
-        if not (awaits_answer or thread_waits.are_reported() or header[ALL_WAIT_FOR_LOCKS]):
-            awaits_answer = any(map(_may_be_connected, processes))  # A download that holds the GIL mutes the monitor.
+        header[HIDES_WAITS] = not thread_waits.are_reported(pid)
+        if header[HIDES_WAITS] and not (awaits_answer or header[ALL_WAIT_FOR_LOCKS]):
+            awaits_answer = any(map(_remote_ports, processes))  # A download that holds the GIL mutes the monitor.
         return Activity(cpu, moved, header[TCP_BYTES], threads, len(processes) > 1, awaits_answer, self.is_stopped())
 
     def deadlock_signature(self) -> object:
@@ -162,8 +172,42 @@ class WorkerProcess:
 
     def measure_size(self) -> None:
         with contextlib.suppress(psutil.Error, OSError):
+            if self.pid and not self.size and not isinstance(self.launcher, TemplateLauncher):
+                self._own_at_start = memory.private_bytes(self.pid)
             if self.pid:
                 self.size = psutil.Process(self.pid).memory_info().rss or self.size
+
+    def grown_bytes(self) -> int:
+        return max(memory.private_bytes(self.pid) - self._own_at_start, 0)
+
+    def has_met_oom_killer(self) -> bool:
+        return memory.oom_kills() > self._oom_kills
+
+    @property
+    def must_stand_by(self) -> bool:
+        return bool(self.status.header[MUST_STAND_BY])
+
+    @must_stand_by.setter
+    def must_stand_by(self, value: bool) -> None:
+        self.status.header[MUST_STAND_BY] = value
+
+    def has_left_traces(self, *, may_write: bool = False) -> bool:
+        """False only if all that it has done could be done again: it has read files, and downloaded stored objects."""
+        header, effects, counters = self.status.header, self.status.effects.effects(), counters_of(self.pid)
+        processes = process_tree(self.pid)
+        if counters is None or len(processes) != 1 or header[MAY_TAKE_ITEMS] or memory.uses_shared_memory(self.pid):
+            return True
+        if _remote_ports(processes[0]) - {header[HTTP_PORT], torch_internals.store_port()}:
+            return True
+        if any(not it.is_a_write and it.kind is not EffectKind.OPENED_FILE for it in effects):
+            return True
+        markers = sum(it.is_a_write for it in effects)  # Creating an empty file dirties some pages too.
+        has_dirtied = counters.dirtied > METADATA_BYTES * markers
+        return not may_write and bool(header[HAS_WRITTEN] or has_dirtied)
+
+    def set_stopped(self, is_stopped: bool) -> None:
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(self.pid, signal.SIGSTOP if is_stopped else signal.SIGCONT)
 
     def is_stopped(self) -> bool:
         return linux.is_stopped(self._known_pid())
@@ -236,9 +280,10 @@ class WorkerProcess:
         self.buffers = BufferMap()
 
 
-def _may_be_connected(process: psutil.Process) -> bool:
+def _remote_ports(process: psutil.Process) -> set[int | None]:
+    """Of its TCP connections. It has -1 if they cannot be seen."""
     try:
         connections = getattr(process, "net_connections", None) or process.connections  # as before psutil 6
-        return any(connection.raddr for connection in connections("tcp"))
+        return {connection.raddr.port for connection in connections("tcp") if connection.raddr}
     except (psutil.Error, OSError) as error:
-        return not isinstance(error, psutil.NoSuchProcess)
+        return set() if isinstance(error, psutil.NoSuchProcess) else {-1}

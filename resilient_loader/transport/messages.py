@@ -52,7 +52,6 @@ class WorkerInit(NamedTuple):
     writes: tuple[Writes, ...] = ()  # of the work that earlier workers were doing as they ended
     reported: tuple[Stamp, ...] = ()  # the work whose failures the worker to be confirmed has told of
     effects: tuple[Effect, ...] = ()  # what earlier workers left behind, which this one must check
-    is_backup: bool = False
     attempts: tuple[Attempts, ...] = ()  # those of the workers that asked to be replaced
     stays_at_one: bool = False  # as a `RestartRequest` has asked
 
@@ -163,3 +162,4 @@ class TaskResult(NamedTuple):
     concurrency: int = 0  # under "auto", the number that it has come to
     seconds: float = 0.0  # that it has taken
     doubt: Doubt | None = None
+    stands_by: bool = False  # as it was asked to: the worker waits for a `Verdict`

@@ -22,7 +22,7 @@ from resilient_loader.compat.writes import Counters, counters_of
 from resilient_loader.transport.effects import TABLE_SIZE, EffectTable, Stamp
 
 # The header's cells.
-_HEADER_CELLS = 19
+_HEADER_CELLS = 21
 (
     PID,
     EXITED,
@@ -30,7 +30,7 @@ _HEADER_CELLS = 19
     FINAL_TIME,  # These three are the kernel's counters at its death, if they are known.
     FINAL_WRITTEN,
     FINAL_DIRTIED,
-    VERDICT,  # a `Verdict` on the batch that it has asked to have confirmed
+    VERDICT,  # a `Verdict` for a worker that stands by
     STARTED,  # set once the worker can dump its stacks
     WANTS_DUMP,  # set by the main process, where no signal can ask for the stacks
     FINISHED_A_TASK,
@@ -40,9 +40,11 @@ _HEADER_CELLS = 19
     TCP_BYTES,  # These two are brought up to date while a thread stands still.
     AWAITS_ANSWER,
     ALL_WAIT_FOR_LOCKS,  # as the stacks show, where the kernel does not tell
-    IS_POLLING,  # Its samples ask an HTTP server for the same thing, as from a queue.
-    REACHED_TASK,  # where a backup has last sent a request or collated: the task's number plus one, and the position
-    REACHED_POSITION,
+    HIDES_WAITS,  # set by the main process, if the kernel does not tell it what the threads wait for
+    MAY_TAKE_ITEMS,  # It has talked to something other than a store of objects, so a second try may lose items.
+    HAS_WRITTEN,  # to a file, from Python
+    HTTP_PORT,  # of its latest request
+    MUST_STAND_BY,  # after its next batch, because memory is short
 ) = range(_HEADER_CELLS)
 # A row's cells: the task's number, the position in it, a count of heartbeats, the kernel's id for its thread unless
 # that is the main one, an `Awaited`, and its nanoseconds in `watchdog_paused`.
@@ -81,7 +83,7 @@ class Awaited(enum.IntEnum):
 
 
 class Verdict(enum.IntEnum):
-    """What a worker that has retried in place is told. If a new worker takes over, it is told nothing."""
+    """What a worker that stands by is told. If a new worker takes over, it is told nothing."""
 
     WAIT = 0
     GO_ON = 1

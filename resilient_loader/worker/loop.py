@@ -47,9 +47,9 @@ from resilient_loader.transport.messages import (
     WorkerInit,
 )
 from resilient_loader.transport.status import (
-    COLLATE,
     FINISHED_A_TASK,
     IDLE,
+    MUST_STAND_BY,
     POSITION,
     READER_THREAD,
     SETUP,
@@ -59,7 +59,6 @@ from resilient_loader.transport.status import (
     Verdict,
 )
 from resilient_loader.transport.timings import Timings
-from resilient_loader.worker import backup_guard
 from resilient_loader.worker.heap import HeapTrimmer
 from resilient_loader.worker.memory_limit import MemoryLimit
 from resilient_loader.worker.observations import Observations
@@ -82,7 +81,7 @@ class Worker:
             config = replace(config, options=config.options.without_threads())
         self._config, self._user_objects, self._channel, self._status = config, user_objects, channel, status
         self._dataset, self._status_row = user_objects["dataset"], status.status_rows[0]
-        self._init, self._id, self._sent_state, self._is_backup = init, init.worker, init.state, init.is_backup
+        self._init, self._id, self._sent_state = init, init.worker, init.state
         self._retrier: Retrier | None = None
         self.inspector = WaitInspector(status)
         self._began_with_replay = bool(init.share) or (init.state.progress is not None and init.state.latest is None)
@@ -91,7 +90,7 @@ class Worker:
         self._unapplied: deque[ReleaseBuffers] = deque()  # read, perhaps by another thread
         self._buffer_pool = BufferPool(channel.send_descriptor, self._releases) if config.shares_buffers else None
         self._collation = DirectCollation(self._buffer_pool)
-        self._memory_limit = MemoryLimit(config.options.max_worker_memory)
+        self._memory_limit = MemoryLimit(None if (limit := config.options.max_worker_memory) == "auto" else limit)
         self.profiler = Profiler(in_worker=True)
         self._observations = Observations(self._dataset, config, self._id)
         self._repeated_draws: RepeatedDrawDetector | None = None
@@ -134,6 +133,8 @@ class Worker:
                 self._send_advice()
             if result.doubt:
                 self._await_verdict(result)
+            elif result.batch is not None and self._status.header[MUST_STAND_BY]:
+                self._await_verdict(result._replace(stands_by=True))
             elif result.timings:
                 self.profiler.send(self._channel.send, result)
             else:
@@ -145,7 +146,7 @@ class Worker:
     def _set_up(self, inheritance: Inheritance | None) -> TrackedFetcher:
         config, state = self._config, self._sent_state
         if inheritance:
-            self._resources.after_fork(*inheritance)
+            self._resources.after_fork(*inheritance, is_replacement=self._init.is_replacement)
         graph = self._resources.first_graph
         if self._id == 0 and state.rng is None and (config.num_workers > 1 or not config.persistent):
             self._repeated_draws = RepeatedDrawDetector(graph)
@@ -167,8 +168,6 @@ class Worker:
         self._retrier, before = retrier, None
         if worker_init_fn is not None or self._resources.hooks(graph):  # A failed one may have sharded the dataset.
             before = Snapshot(Places.of(graph))
-        if self._is_backup:
-            backup_guard.guard(self._status, retrier.effects)
 
         def attempt() -> None:
             torch_internals.become_worker(self._id, config.num_workers, config.base_seed, self._dataset)
@@ -232,15 +231,15 @@ class Worker:
         return BatchRequest(task.number, item, indices, spares, dict(task.failed), task.one_at_a_time)
 
     def _await_verdict(self, result: TaskResult) -> None:
-        """Send a batch that a new worker may have to confirm, and do nothing meanwhile, on any thread."""
+        """Send a batch, and do nothing on any thread while a new worker is tried."""
         retrier, header = self._retrier, self._status.header
-        assert retrier is not None and result.doubt is not None
+        assert retrier is not None
         with retrier.hook_lock.exclusive(self._status_row):
             header[VERDICT] = Verdict.WAIT
             self._channel.send(result)
             while header[VERDICT] == Verdict.WAIT:
                 self._pause(_VERDICT_POLL_SECONDS)
-        if header[VERDICT] == Verdict.TRUSTED:
+        if result.doubt and header[VERDICT] == Verdict.TRUSTED:
             retrier.trusted.update(filter(None, result.doubt.signatures))
 
     def _pause(self, seconds: float) -> None:
@@ -302,8 +301,6 @@ class Worker:
             fetcher.begin_epoch(task.epoch)
 
     def _collate(self, samples: Any) -> Any:
-        if self._is_backup:
-            backup_guard.show_progress(self._status, self._status_row[TASK], COLLATE)
         with self._collation:
             return self._user_objects["collate_fn"](samples)
 

@@ -13,7 +13,7 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from resilient_loader.compat import linux
+from resilient_loader.compat import linux, memory
 from resilient_loader.fetch.config import FetchConfig
 from resilient_loader.resources import pickled_objects
 from resilient_loader.resources.process_settings import ProcessSettings
@@ -43,6 +43,7 @@ def serve(
     ).start()
     if linux.AVAILABLE:
         linux.keep_freed_memory()
+        memory.become_first_victim()
     close_in_forks(endpoints.channel)
     channel = Channel(endpoints.channel, blocking=True)
     with contextlib.suppress(EOFError, ConnectionError):  # The main process has closed the channel.
@@ -79,8 +80,8 @@ def serve_in_interpreter(worker: int, settings_file: int, payload: int, *descrip
     endpoints = WorkerEndpoints.from_descriptors(*descriptors[:3])
     for fd in descriptors:
         os.set_inheritable(fd, False)
-    with mmap.mmap(settings_file, 0, access=mmap.ACCESS_READ) as memory:
-        config, settings = pickle.loads(memory)
+    with mmap.mmap(settings_file, 0, access=mmap.ACCESS_READ) as mapped:
+        config, settings = pickle.loads(mapped)
     os.close(settings_file)
     multiprocessing.current_process().name = f"Process-{worker + 1}"
 
@@ -95,9 +96,9 @@ def serve_in_interpreter(worker: int, settings_file: int, payload: int, *descrip
 
 
 def _unpack(payload: int, descriptors: list[int]) -> dict[str, Any]:
-    with mmap.mmap(payload, 0, access=mmap.ACCESS_READ) as memory:
+    with mmap.mmap(payload, 0, access=mmap.ACCESS_READ) as mapped:
         os.close(payload)
-        return pickled_objects.unpack(memory[:], descriptors)
+        return pickled_objects.unpack(mapped[:], descriptors)
 
 
 def _set_up_signals(endpoints: WorkerEndpoints) -> None:

@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from multiprocessing.connection import wait
 from typing import Any
 
-from resilient_loader.compat import linux, multiprocessing_internals
+from resilient_loader.compat import forks, linux, multiprocessing_internals
 from resilient_loader.fetch.config import FetchConfig
 from resilient_loader.resources.environment import Environment
 from resilient_loader.torch_modes import TorchModes
@@ -86,7 +86,7 @@ def _fork(worker: int, control: Channel, args: TemplateArgs, children: dict[Any,
         # It is born with its mark, so the main process finds it even if this one is killed before it writes the pid.
         own_mark = linux.set_mark(linux.mark_for(endpoints.lifeline, endpoints.status))
         try:
-            child.start()
+            forks.start(child)
         finally:
             linux.set_mark(own_mark)
         status.header[PID] = child.pid

@@ -217,7 +217,7 @@ def _end_saved_pass(state: _State, order: _Order, loader: DataLoader[Any], takeo
         for _ in range(2 if opens_twice else 1):
             _draw_one_pass(order.sampler, generator)
         if opens_twice and loader.generator is order.sampler.generator is not None:
-            torch.empty((), dtype=torch.int64).random_(generator=generator)  # the base seed
+            torch.empty((), dtype=torch.int64, device="cpu").random_(generator=generator)  # the base seed
         return _with_generator(takeover, generator)
     if order.state is not None:
         order.sampler.load_state_dict(order.state)
@@ -245,10 +245,10 @@ def _draw_one_pass(sampler: RandomSampler, generator: torch.Generator) -> None:
     """Draws what torchdata's `RandomSampler` draws in one pass. torch's draws one permutation more."""
     size = len(sampler.data_source)
     if sampler.replacement:
-        torch.randint(size, (-(-sampler.num_samples // 32) * 32,), generator=generator)
+        torch.randint(size, (-(-sampler.num_samples // 32) * 32,), generator=generator, device="cpu")
         return
     for _ in range(-(-sampler.num_samples // size)):
-        torch.randperm(size, generator=generator)
+        torch.randperm(size, generator=generator, device="cpu")
 
 
 def _iterates_by_generator(iterable: object) -> bool:

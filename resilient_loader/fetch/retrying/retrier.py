@@ -24,11 +24,18 @@ from resilient_loader.recovery.effects.tracker import EffectTracker, NeedsNewWor
 from resilient_loader.recovery.in_place import Origin, Redo, Surroundings
 from resilient_loader.recovery.ladder import Finding, Step
 from resilient_loader.resources.adapters import reopening
-from resilient_loader.resources.credentials import holds_credentials
+from resilient_loader.resources.credentials import holds_credentials, resolve_anew
 from resilient_loader.resources.manager import ResourceManager, meets_other_processes
 from resilient_loader.resources.thread_safety import ThreadSafety
 from resilient_loader.retry.policy import Failure, Fatal, GaveUp, RetryPolicy
-from resilient_loader.retry.transient import ended_its_connection, forget_failures, is_throttling
+from resilient_loader.retry.transient import (
+    ended_its_connection,
+    forget_failures,
+    is_expired_token,
+    is_throttling,
+    lacks_descriptors,
+    shows_a_live_client,
+)
 from resilient_loader.transport.effects import Stamp
 from resilient_loader.transport.messages import Advice, Doubt, Report
 from resilient_loader.transport.status import BEATS, watchdog_paused
@@ -99,6 +106,9 @@ class Retrier:
         spent = self.mender.take_failures()
         steps = _RetriedWork(self, redo, label, status_row, began, earlier)
         try:
+            if lacks_descriptors(error) and not earlier and self.can_replace():
+                self.attempts.note(stamp, 1)
+                raise NeedsNewWorker(error, Finding.DEAD_CLIENT, "it has run out of descriptors", stamp)
             try:
                 result = self.policy.recover(error, lambda: redo.attempt(work), steps, progress, earlier + spent)
             except Failure as failure:
@@ -240,6 +250,10 @@ class _RetriedWork:
         if self.evidence.calls_for_new_worker(is_last_attempt=attempt == self.retrier.options.max_attempts):
             self._leave_if_possible(error, "retries in that process keep failing")
         forget_failures(error)
+        if is_expired_token(error):
+            resolve_anew(self.retrier.resources.graph(error))
+        if isinstance(error, OSError) and not shows_a_live_client(error):  # FUSE's errors are those of a connection.
+            self.retrier.resources.held_files.reopen_stale()
         if self.began is None:
             self.retrier.renew(error, self.status_row)
         else:

@@ -17,6 +17,7 @@ from resilient_loader.fetch.retrying.retrier import Retrier
 from resilient_loader.random_state import GlobalRngState
 from resilient_loader.recovery.dataset_state import DatasetState
 from resilient_loader.retry.policy import Fatal, GaveUp
+from resilient_loader.retry.transient import lacks_descriptors
 from resilient_loader.transport.status import COLLATE, POSITION
 from resilient_loader.transport.worker_state import Point, StreamSnapshot
 
@@ -116,7 +117,7 @@ class StreamReader:
         except StopIteration:
             outcome = None  # from the collate function, which ends torch's stream too
         except Exception as error:
-            if self._source.retrier.policy.is_retryable(error):
+            if self._source.retrier.policy.is_retryable(error) or lacks_descriptors(error):
                 raise
             outcome = error
         self._batch, self._tried, self._lost = [], 0, []

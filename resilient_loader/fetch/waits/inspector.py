@@ -5,11 +5,11 @@ from __future__ import annotations
 import itertools
 from types import FrameType
 
-from resilient_loader.compat import cpython, thread_waits
+from resilient_loader.compat import cpython
 from resilient_loader.compat.cpython import package_of, stack_of
 from resilient_loader.fetch.map_style.thread_pool import thread_of
 from resilient_loader.fetch.waits import stack_waits
-from resilient_loader.transport.status import AWAITED, IDLE, Awaited, StatusPage, ThreadState
+from resilient_loader.transport.status import AWAITED, HIDES_WAITS, IDLE, Awaited, StatusPage, ThreadState
 
 SILENCE_SECONDS = 1.0
 
@@ -37,20 +37,20 @@ class WaitInspector:
 
     def _show_waits(self, still: list[bool], tops: dict[int, FrameType], first_thread: int | None) -> None:
         fetching: dict[int, Awaited] = {}
+        reads_stacks = bool(tops and self._status.header[HIDES_WAITS])
         for is_still, status_row in zip(still, self._status.status_rows, strict=True):
             awaited = Awaited.UNKNOWN
             if is_still:
                 thread = thread_of(status_row) or first_thread or 0
-                awaited = fetching[thread] = _classify(stack_of(tops.get(thread)))
+                awaited = fetching[thread] = _classify(stack_of(tops.get(thread)), reads_stacks)
             status_row[AWAITED] = awaited
-        reads_stacks = bool(tops) and not thread_waits.are_reported()
         self.all_wait_for_locks = reads_stacks and stack_waits.all_wait_for_locks(tops, fetching)
 
 
-def _classify(stack: list[FrameType]) -> Awaited:
+def _classify(stack: list[FrameType], reads_stacks: bool) -> Awaited:
     if any(str(frame.f_globals.get("__name__")).startswith(_LOCK_MODULES) for frame in stack):
         return Awaited.PROGRAM
     if stack and package_of(stack[0]) in ("subprocess", "selectors") and "subprocess" in map(package_of, stack):
         return Awaited.SUBPROCESS
-    may_wait = stack and not thread_waits.are_reported() and stack_waits.may_wait_for_a_program(stack[0])
+    may_wait = stack and reads_stacks and stack_waits.may_wait_for_a_program(stack[0])
     return Awaited.PROGRAM if may_wait else Awaited.UNKNOWN

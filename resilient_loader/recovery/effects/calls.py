@@ -44,6 +44,8 @@ class Listener(Protocol):
 
     def on_read(self, target: Any) -> None: ...
 
+    def on_write(self) -> None: ...
+
     def on_connect(self) -> None: ...
 
 
@@ -86,7 +88,7 @@ def _opened(original: Call, args: tuple[Any, ...], kwargs: dict[str, Any], targe
         if stat.S_ISREG(info.st_mode):
             second_try.on_effect()
             if type(opened) is not int or not flags & os.O_EXCL:  # That is a marker.
-                tracker.requests.on_side_effect(tracker.stamp())
+                tracker.on_write()
             size = IN_PLACE if info.st_size and not flags & os.O_APPEND else str(info.st_size)
             tracker.files.on_write(tracker.row(), _absolute(target), size, opened)
     return opened
@@ -111,6 +113,7 @@ def _run_program(original: Call, /, *args: Any, **kwargs: Any) -> Any:
     if (tracker := current.tracker) is not None:
         second_try.on_effect(is_repeatable=False)
         tracker.files.on_program(tracker.row())
+        tracker.requests.on_other_than_an_object()
     return original(*args, **kwargs)
 
 
@@ -118,6 +121,8 @@ def _connect(original: Call, /, *args: Any, **kwargs: Any) -> Any:
     second_try.on_connect()
     if (tracker := current.tracker) is not None:
         tracker.on_connect()
+        if len(args) == 2 and isinstance(args[0], socket.socket):
+            tracker.requests.on_connect(args[1][1] if isinstance(args[1], tuple) else 0)
     return original(*args, **kwargs)
 
 

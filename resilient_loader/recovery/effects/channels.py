@@ -27,8 +27,8 @@ from resilient_loader.transport.effects import Effect, EffectKind, EffectTable, 
 _QUEUES = (multiprocessing.queues.Queue, multiprocessing.queues.SimpleQueue)
 _PROXY_TAKES = {"pop", "popitem", "popleft", "__next__", "recv"}
 _QUEUE_TAKES, _QUEUE_RETURNS = {"get", "get_nowait"}, {"put", "put_nowait"}
-# The bytes of a pipe that workers lock: while one awaits an answer, and while one is inside a call.
-_AWAITING, _CALLING = 0, 1
+# The bytes of a pipe that workers lock: while one awaits an answer, while one reads, and once one is seen only to send.
+_AWAITING, _READING, _ONLY_SENDS = range(3)
 _OVERLAP_SECONDS = 1.0
 _LEFTOVER_SECONDS = 0.2
 
@@ -52,6 +52,8 @@ class _Use:
     asked: bool = False  # If it has ever been asked, what is read from it are answers, and not items.
     taken: dict[Stamp, int] = field(default_factory=dict)  # less those that were put back, as into a pool
     may_overlap: bool = True
+    has_read: bool = False
+    only_sends: bool = False
 
 
 class ChannelUse:
@@ -105,25 +107,35 @@ class ChannelUse:
         return result
 
     def ask(self, channel: SharedChannel, call: Call) -> Any:
+        """What is sent in one sample after another, and never answered, is a report and no question."""
         use = self._use(channel)
+        if use.effect and not use.has_read and use.effect.stamp != self._stamp():
+            self._table.set(use.entry, None)
+            use.effect, use.only_sends = None, True
+            if self._among_workers:
+                linux.lock_byte(channel.writer, _ONLY_SENDS)
         use.asked = True
-        if self._among_workers and use.may_overlap:
-            self._claim(channel, use)
-        self._note(channel, use, EffectKind.SHARED_QUESTION)
+        if not use.only_sends:
+            if self._among_workers and use.may_overlap:
+                self._claim(channel, use)
+            self._note(channel, use, EffectKind.SHARED_QUESTION)
         return call()
 
     def read(self, channel: SharedChannel, call: Call) -> Any:
         use = self._use(channel)
         if not use.asked:
             return self.take(channel, call)
+        if use.only_sends and self._among_workers:
+            linux.unlock_byte(channel.writer, _ONLY_SENDS)
+        use.has_read, use.only_sends = True, False
         if not (self._among_workers and use.may_overlap):
             result = call()
-        elif linux.lock_byte(channel.writer, _CALLING):
+        elif linux.lock_byte(channel.writer, _READING):
             try:
                 result = call()
                 linux.unlock_byte(channel.writer, _AWAITING)
             finally:
-                linux.unlock_byte(channel.writer, _CALLING)
+                linux.unlock_byte(channel.writer, _READING)
         else:
             raise _overlap(channel)
         self._note(channel, use, EffectKind.SHARED_ANSWER)
@@ -131,19 +143,15 @@ class ChannelUse:
 
     def _claim(self, channel: SharedChannel, use: _Use) -> None:
         """Under a lock of the dataset's own, no other worker does anything with the channel while this one asks."""
-        if not linux.lock_byte(channel.writer, _CALLING):
-            raise _overlap(channel)
-        try:
-            if linux.lock_byte(channel.writer, _AWAITING):
-                return
-            deadline = time.monotonic() + _OVERLAP_SECONDS
-            while time.monotonic() < deadline:
-                if linux.unread_bytes(channel.readers[0]) or linux.lock_byte(channel.writer, _AWAITING):
-                    raise _overlap(channel)
-                time.sleep(0.001)
-            use.may_overlap = False  # The other worker sent a command that has no answer, or reads with `os.read`.
-        finally:
-            linux.unlock_byte(channel.writer, _CALLING)
+        if linux.lock_byte(channel.writer, _AWAITING):
+            return
+        deadline = time.monotonic() + _OVERLAP_SECONDS
+        while time.monotonic() < deadline and not linux.is_byte_locked(channel.writer, _ONLY_SENDS):
+            is_answered = linux.unread_bytes(channel.readers[0]) or linux.is_byte_locked(channel.writer, _READING)
+            if is_answered or linux.lock_byte(channel.writer, _AWAITING):
+                raise _overlap(channel)
+            time.sleep(0.001)
+        use.may_overlap = False  # The other worker sent a command that has no answer, or reads with `os.read`.
 
     def _use(self, channel: SharedChannel) -> _Use:
         return self._uses.get(channel) or self._uses.setdefault(channel, _Use(self._table.reserve(channel.name)))

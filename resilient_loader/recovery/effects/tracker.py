@@ -6,6 +6,7 @@ import contextlib
 import functools
 import os
 import sys
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -25,7 +26,16 @@ from resilient_loader.recovery.ladder import Finding, Step
 from resilient_loader.resources.manager import ResourceManager
 from resilient_loader.retry.policy import Fatal
 from resilient_loader.transport.effects import Effect, EffectKind, Stamp, Writes
-from resilient_loader.transport.status import IS_POLLING, ON_NETWORK, POSITION, TASK, StatusPage, thread_row
+from resilient_loader.transport.status import (
+    HAS_WRITTEN,
+    HTTP_PORT,
+    MAY_TAKE_ITEMS,
+    ON_NETWORK,
+    POSITION,
+    TASK,
+    StatusPage,
+    thread_row,
+)
 
 
 class NeedsNewWorker(BaseException):
@@ -60,7 +70,10 @@ class EffectTracker:
         self._in_worker, self._is_stream, self._may_lose_items = num_workers > 0, is_stream, may_lose_items
         self.connects = 0  # how often Python code has begun to connect to a server
         self.has_used_network = self.holds_shared_memory = False
-        self.requests = requests
+        self.requests, requests.on_change = (
+            requests,
+            functools.partial(_show_requests, status.header, weakref.ref(requests)),
+        )
         is_alone = self._in_worker and len(status.status_rows) == 1
         self.files = FileLog(status.effects, is_stream=is_stream, is_alone=is_alone)
         self.channels = ChannelUse(status.effects, self.stamp, among_workers=num_workers > 1 and linux.AVAILABLE)
@@ -202,6 +215,10 @@ class EffectTracker:
         if path in self._abandoned and self._abandoned[path] == signature_of(path):
             self._abandoned_and_read.append(path)
 
+    def on_write(self) -> None:
+        self._header[HAS_WRITTEN] = 1
+        self.requests.on_side_effect(self.stamp())
+
     def on_connect(self) -> None:
         self.connects += 1
         self.on_request("")
@@ -210,7 +227,11 @@ class EffectTracker:
     def on_request(self, method: str) -> None:
         row, self.has_used_network = self.row(), True
         row[ON_NETWORK] = row[POSITION]
-        self._header[IS_POLLING] = self.requests.is_polling
+
+
+def _show_requests(header: memoryview, log: weakref.ref[RequestLog]) -> None:
+    if requests := log():
+        header[MAY_TAKE_ITEMS], header[HTTP_PORT] = requests.may_take_items, requests.port
 
 
 def _current_channel_use() -> ChannelUse | None:

@@ -126,11 +126,11 @@ def _note_sub_database(database: object) -> None:
 
 
 def _reset_file_system(fs: Any) -> None:
-    """Give it a new event loop, since the old one's thread is in the parent.
+    """Give it a new event loop and session, since the old one's thread is in the parent.
 
     It is changed in place, because open files and wrappers refer to it too.
     """
-    if fs.asynchronous or fs._pid == os.getpid():
+    if fs._pid == os.getpid():
         return
     new = type(fs)(*fs.storage_args, **{**fs.storage_options, "skip_instance_cache": True})
     keep(dict(vars(fs)), new)

@@ -51,6 +51,12 @@ def _by_code(code: object, error: BaseException) -> Verdict:
     return TRANSIENT if code in CODES else by_status(error)
 
 
+def _client_error(error: Any) -> Verdict:
+    """The answer to a HEAD has no body, and so no code. An expired token shows there as a bare 400."""
+    code = get_path(error, "response", "Error", "Code")
+    return EXPIRED_TOKEN if code == "400" and error.operation_name.startswith("Head") else _by_code(code, error)
+
+
 def _retrieval_error(error: BaseException) -> Verdict:
     return TRANSIENT if _credentials_service_failed(error) is TRANSIENT else NO_CREDENTIALS
 
@@ -64,7 +70,7 @@ CLIENTS = (
         "botocore",
         {
             "ChecksumError": TRANSIENT,
-            "ClientError": lambda error: _by_code(get_path(error, "response", "Error", "Code"), error),
+            "ClientError": _client_error,
             "ConnectionError": TRANSIENT,
             "CredentialRetrievalError": _retrieval_error,
             "FlexibleChecksumError": transient_if_says("did not match"),

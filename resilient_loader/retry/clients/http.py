@@ -47,7 +47,7 @@ CLIENTS = (
     Client("httpx2", _HTTPX),
     Client("httpcore", _HTTPX),
     Client("httpcore2", _HTTPX),
-    Client("huggingface_hub", {"HfHubHTTPError": by_status}),
+    Client("huggingface_hub", {"HfHubHTTPError": by_status, "OfflineModeIsEnabled": PERMANENT}),
     Client(
         "aiohttp",
         {

@@ -23,6 +23,7 @@ class Condition(enum.Enum):
     AWAITS_PROGRAM = enum.auto()  # It waits for another program, which may be healthy however long it takes.
     IDLE = enum.auto()  # It sleeps, polls, or waits for a disk or for an idle child.
     BLOCKED = enum.auto()  # It waits on a lock, and the other threads do next to nothing.
+    ALONE = enum.auto()  # It waits on a lock, with a timeout, and no other thread is there to release it.
     STOPPED = enum.auto()  # by a signal
     DEADLOCKED = enum.auto()  # Every thread waits for another, so none will ever wake.
 
@@ -52,7 +53,7 @@ def diagnose(before: Activity, now: Activity, seconds: float, thread: int, await
     if (
         own_cpu > _OWN_CPU * seconds
         or others_cpu > _CPU_RESOLUTION + _OTHERS_CPU * seconds
-        or moved > (_TRICKLE * seconds if own.wait in (Wait.LOCK, Wait.TIMER, Wait.NONE) else 0)
+        or moved > (_TRICKLE * seconds if own.wait in (Wait.LOCK, Wait.TIMED_LOCK, Wait.TIMER, Wait.NONE) else 0)
         or (talked and own.wait is not Wait.LOCK)  # It may be asking a server for the next item.
     ):
         return Condition.WORKING
@@ -65,6 +66,8 @@ def diagnose(before: Activity, now: Activity, seconds: float, thread: int, await
         or _another_listens(before, now)
     ):
         return Condition.AWAITS_PROGRAM
+    if own.wait is was.wait is Wait.TIMED_LOCK and len(now.threads) == 1 and not now.has_children:
+        return Condition.ALONE
     return Condition.BLOCKED if own.wait is was.wait is Wait.LOCK else Condition.IDLE
 
 

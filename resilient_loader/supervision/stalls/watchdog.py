@@ -19,14 +19,14 @@ import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
-from resilient_loader.options import Options
 from resilient_loader.supervision.stalls.condition import Activity, Condition, diagnose
 from resilient_loader.transport.status import BOOT, IDLE, Awaited, ThreadState
 
 TICK = 0.1  # seconds
 LONGEST_TICK = 3 * TICK
 
-_GIVE_UP_LIMITS = 5  # under "auto", for all the stalls of one piece of work: half of NCCL's default timeout
+# A fork that waits for threads which it has not inherited is ALONE. So is code that sleeps by waiting on an event.
+_SUSPECT_ALONE, _STALLED_ALONE = 0.1, 6  # times the limit
 _LOOKS_PER_LIMIT, _DEADLOCK_LOOKS_PER_LIMIT = 20, 120
 _DEADLOCK_PROOF = 3  # equal signatures in a row
 
@@ -37,12 +37,6 @@ class Alarm(NamedTuple):
     seconds: float
     stalled: bool  # If false, the work is only slow so far.
     condition: Condition = Condition.IDLE
-    overtaken: bool = False  # A backup has done the same work in the meantime.
-
-
-def give_up_seconds(options: Options) -> float:
-    """For how long one piece of work may stall, over all its restarts."""
-    return _GIVE_UP_LIMITS * (options.stall_seconds or 0) if options.watchdog_timeout == "auto" else math.inf
 
 
 class Observer(Protocol):
@@ -82,8 +76,8 @@ class Watchdog:
     def _forget_evidence(self) -> None:
         self._condition, self._reported = Condition.IDLE, set[Condition]()
         self._activity: Activity | None = None
-        self._inactive = self._blocked = self._since_look = self._since_signature = 0.0
-        self._since_work = math.inf
+        self._inactive = self._stopped = self._since_look = self._since_signature = 0.0
+        self._since_work, self._was_alone = math.inf, False
         self._signatures: list[object] = []
 
     def tick(
@@ -125,7 +119,7 @@ class Watchdog:
 
     def _look(self, elapsed: float, row: int) -> None:
         self._inactive += elapsed
-        self._blocked += elapsed
+        self._stopped += elapsed
         self._since_work += elapsed
         self._since_look += elapsed
         if self._since_look < self._limit / _LOOKS_PER_LIMIT:
@@ -138,8 +132,8 @@ class Watchdog:
             if self._condition is Condition.WORKING:
                 self._since_work = 0.0
                 self._inactive = 0.0
-            if self._condition not in (Condition.BLOCKED, Condition.STOPPED):
-                self._blocked = 0.0
+            if self._condition is not Condition.STOPPED:
+                self._stopped = 0.0
             # The user's code may wait for another program as long as it likes, and the loader's own code may not.
             if self._condition is Condition.AWAITS_PROGRAM and self._thread_states[row].position not in (IDLE, BOOT):
                 self._inactive = 0.0
@@ -147,6 +141,8 @@ class Watchdog:
 
     def _judge(self, row: int, earlier_stalls: Callable[[ThreadState], Sequence[float]]) -> Alarm | None:
         thread_state, seconds = self._thread_states[row], self.clocks[row]
+        if self._sees_deadlocks and self._is_newly_alone(seconds, thread_state):
+            return Alarm(row, thread_state, seconds, not self._patient, Condition.ALONE)
         if seconds < self._limit:
             return None
         earlier = earlier_stalls(thread_state)
@@ -156,7 +152,8 @@ class Watchdog:
         elif not self._patient:
             stalled = seconds >= limit
         else:
-            limit, stalled = self._limit, self._is_overdue(sum(earlier))
+            is_alone = self._condition is Condition.ALONE and self._inactive >= _STALLED_ALONE * self._limit
+            limit, stalled = self._limit, is_alone or self._stopped >= self._limit
         # Work that goes on is reported again after twice the time.
         is_news = stalled and self._condition not in self._reported
         if not is_news and (seconds < limit * self._next_alarm[row] or (not stalled and self._is_nearly(row, limit))):
@@ -166,12 +163,14 @@ class Watchdog:
         works_in_bursts = not stalled and self._since_work < self._limit / 2
         return Alarm(row, thread_state, seconds, stalled, Condition.WORKING if works_in_bursts else self._condition)
 
-    def _is_overdue(self, spent: float) -> bool:
-        if spent >= self._limit:
-            return self._inactive >= max(_GIVE_UP_LIMITS * self._limit - spent, self._limit)
-        return self._blocked >= self._limit or self._inactive >= 2 * self._limit
+    def _is_newly_alone(self, seconds: float, thread_state: ThreadState) -> bool:
+        is_due = self._condition is Condition.ALONE and seconds >= _SUSPECT_ALONE * self._limit
+        if not is_due or self._was_alone or thread_state.position in (IDLE, BOOT):
+            return False
+        self._was_alone = True
+        return True
 
     def _is_nearly(self, row: int, limit: float) -> bool:
         """Whether a stall is about to be reported, so that a line about slowness would only precede it."""
         position = self._thread_states[row].position
-        return position == BOOT or 0.9 * limit < (self._inactive if position == IDLE else self._blocked) < limit
+        return position == BOOT or 0.9 * limit < (self._inactive if position == IDLE else self._stopped) < limit

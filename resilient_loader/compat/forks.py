@@ -1,0 +1,18 @@
+"""Start a process, although the kernel may refuse a fork while memory or process ids are short."""
+
+import errno
+from typing import Any
+
+import tenacity
+
+
+def _is_refused(error: BaseException) -> bool:
+    return isinstance(error, OSError) and error.errno in (errno.ENOMEM, errno.EAGAIN)
+
+
+def start(process: Any) -> None:
+    """It tries for about half a minute."""
+    waits, attempts = tenacity.wait_exponential(0.05, max=8), tenacity.stop_after_attempt(11)
+    tenacity.Retrying(retry=tenacity.retry_if_exception(_is_refused), wait=waits, stop=attempts, reraise=True)(
+        process.start
+    )
