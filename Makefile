@@ -6,7 +6,7 @@ FORKSERVER_TESTS ?= tests/iterators/test_drop_in.py tests/fetch/test_retries.py 
 	tests/checkpoint/test_resume.py
 GVISOR_TESTS ?= tests/test_sandboxes.py tests/resources/test_file_offsets.py tests/resources/test_isolation.py
 
-.PHONY: test test-libraries test-forkserver test-gvisor lint demo bench soak services versions
+.PHONY: test test-libraries test-forkserver test-gvisor test-gpu lint demo bench soak services versions
 
 test: $(VENV)/.dev
 	$(BIN)/pytest -n 3 --dist loadfile --ignore tests/libraries $(ARGS)
@@ -22,6 +22,10 @@ test-forkserver: $(VENV)/.dev
 # In gVisor, the sandbox of hosted notebooks and serverless GPUs, with loopback only. Needs root and runsc.
 test-gvisor: $(VENV)/.dev
 	runsc --network=none --ignore-cgroups do $(abspath $(BIN))/python -m pytest $(GVISOR_TESTS) $(ARGS)
+
+# Needs a GPU, and a build of torch for it.
+test-gpu: $(VENV)/.dev
+	TEST_GPU=1 $(BIN)/pytest tests/test_real_gpu.py $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -11,6 +11,7 @@ import torch
 from torch.utils import data
 
 from resilient_loader import DataLoader, StatefulDataLoader, ordered
+from resilient_loader.errors import ReplayError
 from resilient_loader.resources import pickled_objects
 from tests.support import mock_cuda
 from tests.support.faults import NO_FAULTS, Faults, Indexed, is_gone, kill, plain, reset, run, share, wait_for
@@ -150,3 +151,25 @@ def test_a_retry_in_the_main_process_leaves_the_models_draws_alone(tmp_path):
     faults = Faults(tmp_path, {1: lambda: (mock_cuda.draw(), reset())})  # as a training step on another thread would
     list(DataLoader(Indexed(4, lambda index: faults(index) or index)))
     assert torch.cuda.default_generators[0].get_offset() == 4
+
+
+class OnAGpu(data.IterableDataset):
+    def __init__(self, faults=NO_FAULTS, values=lambda: range(12)):
+        self.faults, self.values = faults, values
+
+    def __iter__(self):
+        return (self.faults(index) or torch.tensor([value]).cuda() for index, value in enumerate(self.values()))
+
+
+def test_a_streams_checksum_waits_for_no_recent_batch():
+    assert len(list(DataLoader(OnAGpu(), None))) == 12
+    assert min(mock_cuda.Event.ages) >= 2
+
+
+def test_a_stream_on_a_gpu_is_still_checked(tmp_path):
+    assert plain(list(DataLoader(OnAGpu(Faults(tmp_path, {7: reset})), None))) == [[it] for it in range(12)]
+    loader, other = StatefulDataLoader(OnAGpu(), None), StatefulDataLoader(OnAGpu(values=lambda: range(1, 13)), None)
+    next(batches := iter(loader)), next(batches)
+    other.load_state_dict(json.loads(json.dumps(loader.state_dict())))
+    with pytest.raises(ReplayError):
+        list(other)

@@ -121,7 +121,12 @@ def test_a_silent_download_is_mended(workers):
         assert list(loader) == list(map(payload, range(4)))
 
 
-def test_a_wait_on_a_pipe_is_left_alone(tmp_path):
+@pytest.mark.parametrize("hides_own_waits", [True, False], ids=["gVisor", "Yama"])
+def test_a_wait_on_a_pipe_is_left_alone(hides_own_waits, tmp_path, monkeypatch, caplog):
+    if not hides_own_waits:
+        monkeypatch.undo()
+        monkeypatch.setattr(options, "AUTO_SECONDS", LIMIT)
+        sandbox.hide_waits_of_children(monkeypatch)
     os.mkfifo(path := tmp_path / "fifo")
 
     def fetch(index):
@@ -131,6 +136,7 @@ def test_a_wait_on_a_pipe_is_left_alone(tmp_path):
     threading.Timer(3 * LIMIT, path.write_bytes, [b"x"]).start()
     loader = load(fetch, 1)
     assert (list(loader), loader.stats.restarts) == ([b"x"], 0)
+    assert "it waits for another program" in caplog.text
 
 
 def enter_twice():

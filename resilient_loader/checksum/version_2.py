@@ -145,7 +145,7 @@ def _of_array(value: Any, whole: bool, digest: Callable[[Any], bytes]) -> bytes:
     if array.dtype.hasobject:
         return header + digest(array.flat[: None if whole else MAX_SCALARS].tolist())
     array = _without_repeats(array, array.strides)
-    return header + xxh3_64_digest(np.ascontiguousarray(array if whole else _head(array)).reshape(-1).view("u1").data)
+    return header + xxh3_64_digest(np.ascontiguousarray(array if whole else head_of(array)).reshape(-1).view("u1").data)
 
 
 def _of_tensor(tensor: torch.Tensor, whole: bool) -> bytes:
@@ -158,7 +158,7 @@ def _of_tensor(tensor: torch.Tensor, whole: bool) -> bytes:
     if tensor.is_quantized:
         return header + _of_tensor(tensor.dequantize(), whole)
     tensor = _without_repeats(tensor, tensor.stride())
-    dense = (tensor if whole and tensor.is_cpu else _head(tensor)).cpu().resolve_conj().resolve_neg().contiguous()
+    dense = (tensor if whole and tensor.is_cpu else head_of(tensor)).cpu().resolve_conj().resolve_neg().contiguous()
     # `numpy()` would mark the storage as one that can never be resized.
     memory = memoryview(_MEMORY.from_address(address))[: dense.nbytes] if (address := dense.data_ptr()) else b""
     return header + xxh3_64_digest(memory)
@@ -169,7 +169,7 @@ def _without_repeats(array: Any, strides: tuple[int, ...]) -> Any:
     return array[tuple(slice(None) if stride else slice(1) for stride in strides)] if 0 in strides else array
 
 
-def _head(array: Any) -> Any:
+def head_of(array: Any) -> Any:
     """As many of the first rows as `MAX_BYTES` holds, or the head of the first if that alone is larger."""
     while array.nbytes > MAX_BYTES and array.ndim:
         rows = len(array) * MAX_BYTES // array.nbytes

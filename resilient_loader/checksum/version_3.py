@@ -15,8 +15,9 @@ import numpy as np
 import torch
 from xxhash import xxh3_64_intdigest
 
+from resilient_loader.checksum.deferred import Deferred
 from resilient_loader.checksum.objects import attributes_in
-from resilient_loader.checksum.version_2 import checksum_of
+from resilient_loader.checksum.version_2 import checksum_of, head_of
 
 Checksums = Mapping[str, int]  # by the path of a field
 
@@ -30,14 +31,31 @@ _MEMORY = ctypes.c_char * (1 << 46)  # a view of any length is sliced from this
 _ARRAYS = (torch.Tensor, np.ndarray)
 
 
+class _OnItsWay:
+    """The first rows of a GPU's tensor, which are being copied to pinned memory. Nothing waits for that."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self._shape, self._head = tuple(tensor.shape), head_of(tensor.detach()).to("cpu", non_blocking=True, copy=True)
+        self._arrival = torch.cuda.current_stream(tensor.get_device()).record_event()  # type: ignore[no-untyped-call]
+
+    def checksum(self) -> int:
+        self._arrival.synchronize()
+        return checksum_of([self._shape, self._head])
+
+
 def checksums_of(batch: Any) -> Checksums:
-    checksums: dict[str, int] = {}
+    """Those of a batch on a GPU are `Deferred`."""
+    checksums: dict[str, Any] = {}
     _add_fields(batch, "", _MAX_DEPTH, checksums, is_column=False)
-    return checksums
+    if _OnItsWay not in map(type, checksums.values()):
+        return checksums
+    return Deferred(lambda: {path: it if type(it) is int else it.checksum() for path, it in checksums.items()})
 
 
 def fold(running: Checksums, batch: Checksums) -> Checksums:
     """The checksums of a stream so far, with one more batch. Its fields may have other names each time."""
+    if type(batch) is Deferred:
+        return Deferred(lambda: fold(running, dict(batch)), after=running)
     folded = dict(running)
     for path, checksum in batch.items():
         path = path if path in folded or len(folded) < _MAX_FIELDS else "others"
@@ -45,10 +63,11 @@ def fold(running: Checksums, batch: Checksums) -> Checksums:
     return folded
 
 
-def _add_fields(value: Any, path: str, depth: int, checksums: dict[str, int], *, is_column: bool) -> None:
+def _add_fields(value: Any, path: str, depth: int, checksums: dict[str, Any], *, is_column: bool) -> None:
     """A column is a list with one field of each sample."""
     if (cls := type(value)) is torch.Tensor or cls is np.ndarray:
-        checksums[path + FLOATS * _has_floats(value)] = _of_array(value)
+        is_on_gpu = cls is torch.Tensor and value.is_cuda and value.layout is torch.strided and not value.is_nested
+        checksums[path + FLOATS * _has_floats(value)] = _OnItsWay(value) if is_on_gpu else _of_array(value)
         return
     fields, are_columns = _split(value, is_column=is_column) if depth else (None, False)
     if fields and len(checksums) + len(fields) <= _MAX_FIELDS:

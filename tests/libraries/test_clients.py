@@ -147,3 +147,12 @@ def test_polars_reads_through_passing_faults_and_raises_mistakes_at_once(server)
     loader = DataLoader(Indexed(7, read), 7, num_workers=1, collate_fn=list, **options)
     assert list(loader) == [[payload(index, SIZE) for index in range(4)]]
     assert ({event.index for event in events if event.kind == "retry"}, loader.stats.restarts) == ({0, 1, 2, 3}, 0)
+
+
+def test_azures_garbled_body_and_expired_token_are_transient_and_the_hubs_offline_mode_is_not():
+    azure, hub = pytest.importorskip("azure.core.exceptions"), pytest.importorskip("huggingface_hub.errors")
+    expired = azure.ClientAuthenticationError("expired")
+    expired.status_code = 401
+    assert is_transient(azure.AzureError("MD5 mismatch. Expected value is 'a', computed value is 'b'."))
+    assert is_transient(expired) and not is_transient(azure.ClientAuthenticationError("no credential"))
+    assert not is_transient(hub.OfflineModeIsEnabled("offline"))

@@ -8,7 +8,6 @@ import itertools
 import multiprocessing
 import os
 import random
-import socket
 import subprocess
 import sys
 import threading
@@ -61,8 +60,8 @@ def deadlock_in_a_pool():
 
 def deadlock_beside_a_heartbeat():
     def beat():
-        with socket.create_server(("127.0.0.1", 0)) as server, socket.create_connection(server.getsockname()) as client:
-            while client.send(b"ping"):
+        with open(os.devnull, "wb", buffering=0) as log:
+            while log.write(b"ping"):
                 time.sleep(0.05)
 
     threading.Thread(target=beat, daemon=True).start()
@@ -78,10 +77,6 @@ def retry_for_ever():
 def spin():
     while True:
         pass
-
-
-def wait_for_a_stuck_program():
-    subprocess.run(["sleep", "3600"], capture_output=True)
 
 
 @pytest.mark.parametrize(
@@ -105,7 +100,9 @@ def test_a_deadlock_among_threads_is_ended_too(tmp_path):
     [
         (Augmented, retry_for_ever),
         (Augmented, spin),
-        (Augmented, wait_for_a_stuck_program),
+        (Augmented, stall),
+        (Augmented, deadlock_beside_a_heartbeat),
+        (AugmentedStream, stall),
     ],
 )
 def test_a_hang_that_looks_alive_is_ended(kind, hang, limit, tmp_path):
@@ -115,13 +112,13 @@ def test_a_hang_that_looks_alive_is_ended(kind, hang, limit, tmp_path):
     assert loader.stats.restarts == 1
 
 
-@pytest.mark.parametrize("hang", [stall])
-def test_a_sample_that_always_hangs_is_given_up_after_two_tries(hang, limit):
-    events = []
-    dataset = Indexed(8, Faults(None, {5: hang}, times=None))
-    with pytest.raises(WorkerError, match="index 5, and 1 restart did not help"):
-        list(DataLoader(dataset, 2, num_workers=1, collate_fn=list, on_event=events.append, timeout=100))
-    assert [event.kind for event in events].count("stall") == 2
+@pytest.mark.parametrize("kind", [Augmented, AugmentedStream])
+def test_a_rate_limit_is_waited_out_by_the_worker_that_met_it(kind, limit, caplog):
+    until = time.monotonic() + 2.5 * limit
+    waits = Faults(None, {37: lambda: time.sleep(max(until - time.monotonic(), 0))}, times=None)
+    loader = DataLoader(kind(waits), 4, num_workers=1, **SOON)
+    assert run(loader) == run(data.DataLoader(kind(), 4, num_workers=1))
+    assert loader.stats.restarts == 0 and "whether a new worker does better" in caplog.text
 
 
 class Reading(data.IterableDataset):
@@ -218,15 +215,18 @@ def test_a_replacement_that_waits_at_a_barrier_is_an_error(barrier, limit, tmp_p
 
 UNFORKABLE = """
     import logging, multiprocessing, os, resource, sys, threading, torch
-    from resilient_loader import DataLoader
+    from resilient_loader import DataLoader, options
 
     logging.basicConfig()
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     os.register_at_fork(after_in_child=lambda: setattr(sys, "lost_its_threads", True))
     fault, kind = sys.argv[1:]
+    options.AUTO_SECONDS = 15 if fault == "poll" else 60
 
     def read(index):
         if hasattr(sys, "lost_its_threads"):
+            while fault == "poll":  # as jax does
+                threading.Event().wait(0.5)
             os.abort() if fault == "abort" else threading.Event().wait()
         return index
 
@@ -251,7 +251,7 @@ UNFORKABLE = """
 """
 
 
-@pytest.mark.parametrize(("fault", "kind"), [("hang", "map"), ("hang", "stream"), ("abort", "map")])
+@pytest.mark.parametrize(("fault", "kind"), [("hang", "map"), ("hang", "stream"), ("abort", "map"), ("poll", "stream")])
 def test_a_library_that_cannot_be_forked_is_cured_for_later_epochs_too(fault, kind, tmp_path):
     output, errors = run_script(tmp_path, UNFORKABLE, fault, kind)
     assert output == "" and "starts in a fresh interpreter" in errors

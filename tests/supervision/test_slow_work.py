@@ -4,18 +4,16 @@ The clock is scaled as in `test_hangs`.
 """
 
 import asyncio
-import contextlib
 import ctypes
-import itertools
 import queue
 import select
 import socket
-import sqlite3
 import threading
 import time
 
 import aiohttp
 import httpx
+import numpy as np
 import pytest
 import requests
 import torch
@@ -52,7 +50,7 @@ def test_no_item_of_a_queue_behind_a_get_is_lost(client, caplog):
     assert not caplog.text
 
 
-def test_no_backup_takes_an_item_while_one_is_being_worked_on(limit):
+def test_no_new_worker_takes_an_item_while_one_is_being_worked_on(limit):
     def take(index):
         item, until = requests.get(f"{server.url}/next").content, time.monotonic() + 2 * limit * (index == 2)
         while time.monotonic() < until:
@@ -70,32 +68,27 @@ def test_cold_first_reads_among_threads_are_left_alone(caplog):
     assert set(server.requests.values()) == {1} and not caplog.text
 
 
-@pytest.mark.parametrize("effect", ["shared tensor", "sqlite", "file", "connection"])
-def test_a_backup_repeats_nothing_that_c_code_does(effect, tmp_path):
-    libc, counter, listener = ctypes.CDLL(None), torch.zeros(()).share_memory_(), socket.create_server(("127.0.0.1", 0))
-    address = bytes(ctypes.c_ushort(socket.AF_INET)) + listener.getsockname()[1].to_bytes(2, "big") + b"\x7f\0\0\1"
-    listener.setblocking(False)
+@pytest.mark.parametrize("effect", ["shared tensor", "memmap", "connection"])
+def test_nothing_that_c_code_has_done_is_repeated(effect, limit, tmp_path):
+    counter, mapped = torch.zeros(()).share_memory_(), np.memmap(tmp_path / "counter", np.int64, "w+", shape=1)
+    libc = ctypes.CDLL(None)
 
-    def execute(statement):
-        with contextlib.closing(sqlite3.connect(tmp_path / "log", isolation_level=None)) as database:
-            return database.execute(statement).fetchall()
+    def connect():
+        address = bytes(ctypes.c_ushort(socket.AF_INET)) + listener.getsockname()[1].to_bytes(2, "big") + b"\x7f\0\0\1"
+        libc.connect(libc.socket(socket.AF_INET, 1, 0), address + bytes(8), 16)
 
     def count_connections():
         return sum(listener.accept()[0].close() or 1 for _ in iter(lambda: select.select([listener], [], [], 0)[0], []))
 
+    listener = socket.create_server(("127.0.0.1", 0))
     act, count = {
         "shared tensor": (lambda: counter.add_(1), counter.item),
-        "sqlite": (lambda: execute("INSERT INTO log VALUES (1)"), lambda: len(execute("SELECT * FROM log"))),
-        "file": (lambda: torch.save(1, tmp_path / f"{time.time_ns()}.pt"), lambda: len([*tmp_path.glob("*.pt")])),
-        "connection": (
-            lambda: libc.connect(libc.socket(socket.AF_INET, 1, 0), address + bytes(8), 16),
-            count_connections,
-        ),
+        "memmap": (lambda: np.add(mapped, 1, out=mapped), mapped.item),
+        "connection": (connect, count_connections),
     }[effect]
-    execute("CREATE TABLE log (number)")
-    with listener, SlowServer({2: itertools.repeat(4)}) as server:
-        dataset = Indexed(4, lambda index: [act(), requests.get(f"{server.url}/{index}").content][1])
-        assert list(DataLoader(dataset, 4, num_workers=1, collate_fn=list)) == [list(map(payload, range(4)))]
+    dataset = Indexed(4, lambda index: [act(), time.sleep(1.5 * limit * (index == 2)), index][2])
+    with listener:
+        assert list(DataLoader(dataset, 4, num_workers=1, collate_fn=list)) == [[0, 1, 2, 3]]
         assert count() == 4
 
 

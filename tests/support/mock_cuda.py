@@ -40,6 +40,18 @@ class Generator:
         self.offset = offset
 
 
+class Event:
+    """`ages` has, for each wait, how many events have been recorded since."""
+
+    recorded, ages = 0, []
+
+    def __init__(self):
+        self.number = Event.recorded = Event.recorded + 1
+
+    def synchronize(self):
+        Event.ages.append(Event.recorded - self.number)
+
+
 class Cuda:
     """Its public methods take the place of those in `torch.cuda`."""
 
@@ -72,8 +84,10 @@ class Cuda:
         self.init()
         self._thread.device = device.index if isinstance(device, torch.device) else device
 
-    def current_stream(self):
-        default = SimpleNamespace(device=torch.device("cuda", self.current_device()), name="default")
+    def current_stream(self, device=None):
+        default = SimpleNamespace(
+            device=torch.device("cuda", self.current_device()), name="default", record_event=Event
+        )
         return getattr(self._thread, "stream", default)
 
     def set_stream(self, stream):
@@ -126,6 +140,7 @@ def _reduce_tensor(tensor):
 
 def install(patch: pytest.MonkeyPatch):
     cuda = Cuda()
+    patch.setattr(Event, "ages", [])
     for name in vars(Cuda):
         if not name.startswith("_"):
             patch.setattr(torch.cuda, name, getattr(cuda, name))

@@ -13,13 +13,22 @@ from resilient_loader.compat import file_locks, linux, thread_waits
 IS_GVISOR = not os.path.exists("/proc/self/wchan") and os.path.exists("/proc/sentry-meminfo")
 
 _RLIMIT_LOCKS = 10
-_CACHED = (file_locks._are_listed, linux._marking_limit, thread_waits.are_reported)
+_CACHED = (file_locks._are_listed, linux._marking_limit)
 
 _EDITS = {
     "fdinfo/.*": lambda text: re.sub(rb"lock:.*\n", b"", text),
     "statm": lambda text: b" ".join(text.split()[:2]) + b" 0 0 0 0 0\n",
     "io": lambda text: text.replace(b"rchar", b"char"),
 }
+
+
+def hide_waits_of_children(patch):
+    """As Yama's `ptrace_scope` 2 does."""
+    read_proc = thread_waits.read_proc
+    is_hidden = lambda path: (
+        path.endswith("/syscall") and not path.startswith(("self", "thread-self", f"{os.getpid()}/"))
+    )
+    patch.setattr(thread_waits, "read_proc", lambda path: b"" if is_hidden(path) else read_proc(path))
 
 
 def hide_facts(patch):
@@ -42,6 +51,7 @@ def hide_facts(patch):
         return prlimit(pid, limit, *value)
 
     patch.setattr(linux, "read_proc", read_in_sandbox)
+    patch.setattr(thread_waits, "read_proc", read_in_sandbox)
     patch.setattr(socket.socket, "getsockopt", blank_tcp_info)
     patch.setattr(resource, "prlimit", set_few_limits)
     patch.setattr(psutil.Process, "memory_full_info", lambda self: (m := memory_full_info(self))._replace(uss=m.rss))

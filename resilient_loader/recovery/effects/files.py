@@ -71,6 +71,14 @@ class FileLog:
         self._add(status_row, EffectKind.RENAMED_FILE, target)
         self.mark(status_row)
 
+    def on_read(self, status_row: memoryview, target: Any) -> None:
+        """A sample that reads back a file which it has closed has finished with it, as if it had renamed it."""
+        entries, stamp = self._entries.get(id(status_row)), (status_row[TASK], status_row[POSITION])
+        if entries and (last := entries[-1].effect).stamp == stamp:
+            path = os.path.abspath(os.fsdecode(target))
+            if last == Effect(EffectKind.CLOSED_FILE, *stamp, path, "0"):
+                self._add(status_row, EffectKind.RENAMED_FILE, path)
+
     def effects_of(self, status_row: memoryview) -> list[Effect]:
         return [entry.effect for entry in list(self._entries.get(id(status_row), ()))]
 

@@ -211,6 +211,7 @@ class EffectTracker:
         """The dataset is about to open a file for reading."""
         if not self._is_stream:  # That may read ahead, so its file need not be that of the sample which fails.
             self.opened.on_open(target, sys._getframe(1), self.stamp())
+        self.files.on_read(self.row(), target)
         path = os.path.abspath(os.fsdecode(target)) if self._abandoned else ""
         if path in self._abandoned and self._abandoned[path] == signature_of(path):
             self._abandoned_and_read.append(path)
