@@ -163,7 +163,11 @@ def test_a_deadlock_ends(hang, is_connected, tmp_path):
     faults, session = Faults(tmp_path, {2: hang}), requests.Session()
 
     def fetch(index):
-        body = session.get(f"{server.url}/{index}").content if is_connected else payload(index)
+        body = (
+            session.get(f"{server.url}/{index}", headers={"Range": "bytes=0-"}).content
+            if is_connected
+            else payload(index)
+        )
         return faults(index) or body
 
     with SlowServer() as server:

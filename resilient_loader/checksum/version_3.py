@@ -36,7 +36,7 @@ class _OnItsWay:
 
     def __init__(self, tensor: torch.Tensor) -> None:
         self._shape, self._head = tuple(tensor.shape), head_of(tensor.detach()).to("cpu", non_blocking=True, copy=True)
-        self._arrival = torch.cuda.current_stream(tensor.get_device()).record_event()  # type: ignore[no-untyped-call]
+        self._arrival = torch.cuda.current_stream(tensor.get_device()).record_event()
 
     def checksum(self) -> int:
         self._arrival.synchronize()

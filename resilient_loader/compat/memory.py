@@ -71,7 +71,9 @@ def private_bytes(pid: int) -> int:
 def uses_shared_memory(pid: int) -> bool:
     """Whether a worker has touched a mapping through which it could write to others, apart from the loader's own."""
     mappings = _SHARED_MAPPING.findall(linux.read_proc(f"{pid}/smaps"))
-    return any(int(resident) and linux.MEMFD_NAME not in path for path, resident in mappings)
+    return any(
+        int(resident) and linux.MEMFD_NAME not in path and b"anon_inode:" not in path for path, resident in mappings
+    )
 
 
 @functools.cache

@@ -25,9 +25,10 @@ _EDITS = {
 def hide_waits_of_children(patch):
     """As Yama's `ptrace_scope` 2 does."""
     read_proc = thread_waits.read_proc
-    is_hidden = lambda path: (
-        path.endswith("/syscall") and not path.startswith(("self", "thread-self", f"{os.getpid()}/"))
-    )
+
+    def is_hidden(path):
+        return path.endswith("/syscall") and not path.startswith(("self", "thread-self", f"{os.getpid()}/"))
+
     patch.setattr(thread_waits, "read_proc", lambda path: b"" if is_hidden(path) else read_proc(path))
 
 
