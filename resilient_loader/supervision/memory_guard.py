@@ -41,10 +41,10 @@ class MemoryGuard:
             _Attempt(slot, worker, worker.grown_bytes()) for slot, worker in workers if not slot.is_trying_another
         ]
         if (most := max(attempts, key=lambda it: it.grown, default=None)) and most.grown >= _LEAST_GROWTH * reserve:
-            if most.slot.can_try_another(may_write=True):
+            if most.slot.can_try_another(may_print=True):
                 self._attempt, most.worker.must_stand_by = most, True
             else:
-                self._stop(most, "a new one would need a long replay, or could upset what the dataset shares")
+                self._stop(most, "a new one would need a long replay, or could repeat a write or a request")
 
     def _follow(self, attempt: _Attempt) -> None:
         slot, now = attempt.slot, attempt.slot.connected_worker

@@ -206,7 +206,7 @@ class WorkerSlot:
         if (health := self._health) is None:
             return
         alarm = health.check(elapsed)
-        if isinstance(self._standby, Slow) and (alarm or health.does_no_better()) and worker.has_left_traces():
+        if isinstance(self._standby, Slow) and (alarm or health.does_no_better()) and worker.has_had_an_effect:
             self._dismiss_standby()  # It has got further than the old one, and that cannot be taken back.
         if self._standby and (alarm or (isinstance(self._standby, Slow) and health.does_no_better())):
             self._context.facts.can_confirm &= not isinstance(self._standby, Retried)
@@ -218,12 +218,12 @@ class WorkerSlot:
     def is_trying_another(self) -> bool:
         return self._standby is not None
 
-    def can_try_another(self, *, may_write: bool = False) -> bool:
+    def can_try_another(self, *, may_print: bool = False) -> bool:
         """Whether a new worker can be tried beside this one, which may be healthy, at no harm to the job."""
         worker, policy = self.connected_worker, self._policy
         if worker is None or policy.facts.shares_locks or not self._succession.can_be_tried(policy.worker_state):
             return False
-        return not worker.has_left_traces(may_write=may_write)
+        return not worker.has_left_traces(may_print=may_print)
 
     def poll(self) -> None:
         """Leave the present state if what it waits for has happened."""
@@ -362,7 +362,7 @@ class WorkerSlot:
 
     def _replace_grown(self, worker: WorkerProcess, last_result: int) -> None:
         worker.must_stand_by = False
-        if self.can_try_another(may_write=True):
+        if self.can_try_another(may_print=True):
             text = wording.memory_is_short(self.id, worker.grown_bytes())
             last_task = self._policy.pending[-1].number if self._policy.pending else last_result
             self._stand_by(

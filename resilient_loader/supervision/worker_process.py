@@ -28,6 +28,7 @@ from resilient_loader.transport.status import (
     FINAL_TIME,
     FINISHED_A_SAMPLE,
     FINISHED_A_TASK,
+    HAS_ALARM,
     HAS_WRITTEN,
     HIDES_WAITS,
     HTTP_PORT,
@@ -159,6 +160,8 @@ class WorkerProcess:
         return Activity(cpu, moved, header[TCP_BYTES], threads, len(processes) > 1, awaits_answer, self.is_stopped())
 
     def deadlock_signature(self) -> object:
+        if self.status.header[HAS_ALARM]:
+            return None
         return thread_waits.deadlock_signature(self._known_pid(), self._own_threads())
 
     def thread_id(self, row: int) -> int:
@@ -191,19 +194,36 @@ class WorkerProcess:
     def must_stand_by(self, value: bool) -> None:
         self.status.header[MUST_STAND_BY] = value
 
-    def has_left_traces(self, *, may_write: bool = False) -> bool:
+    @property
+    def has_had_an_effect(self) -> bool:
+        """One that Python has seen."""
+        return bool(self.status.header[MAY_TAKE_ITEMS] or self.status.header[HAS_WRITTEN])
+
+    def has_left_traces(self, *, may_print: bool) -> bool:
         """False only if all that it has done could be done again: it has read files, and downloaded stored objects."""
         header, effects, counters = self.status.header, self.status.effects.effects(), counters_of(self.pid)
         processes = process_tree(self.pid)
-        if counters is None or len(processes) != 1 or header[MAY_TAKE_ITEMS] or memory.uses_shared_memory(self.pid):
+        if counters is None or len(processes) != 1 or self.has_had_an_effect or memory.uses_shared_memory(self.pid):
             return True
         if _remote_ports(processes[0]) - {header[HTTP_PORT], torch_internals.store_port()}:
             return True
-        if any(not it.is_a_write and it.kind is not EffectKind.OPENED_FILE for it in effects):
+        if (
+            any(not it.is_a_write and it.kind is not EffectKind.OPENED_FILE for it in effects)
+            or self._holds_a_file_lock()
+        ):
             return True
         markers = sum(it.is_a_write for it in effects)  # Creating an empty file dirties some pages too.
-        has_dirtied = counters.dirtied > METADATA_BYTES * markers
-        return not may_write and bool(header[HAS_WRITTEN] or has_dirtied)
+        if counters.dirtied > METADATA_BYTES * (markers + may_print):
+            return True
+        # This sees C code too, but cannot tell a file from the standard output, or from TLS.
+        threads = (counters_of(f"{self.pid}/task/{self.thread_id(row)}") for row in range(len(self.status.status_rows)))
+        written = (
+            max((it.written for it in threads if it), default=0) - self.status.dumped_bytes - len(memory.FIRST_VICTIM)
+        )
+        return written > 0 and not (may_print or header[HTTP_PORT])
+
+    def _holds_a_file_lock(self) -> bool:
+        return f" {self.pid} ".encode() in linux.read_proc("locks")
 
     def set_stopped(self, is_stopped: bool) -> None:
         with contextlib.suppress(ProcessLookupError):

@@ -22,7 +22,7 @@ from resilient_loader.compat.writes import Counters, counters_of
 from resilient_loader.transport.effects import TABLE_SIZE, EffectTable, Stamp
 
 # The header's cells.
-_HEADER_CELLS = 21
+_HEADER_CELLS = 22
 (
     PID,
     EXITED,
@@ -42,7 +42,8 @@ _HEADER_CELLS = 21
     ALL_WAIT_FOR_LOCKS,  # as the stacks show, where the kernel does not tell
     HIDES_WAITS,  # set by the main process, if the kernel does not tell it what the threads wait for
     MAY_TAKE_ITEMS,  # It has talked to something other than a store of objects, so a second try may lose items.
-    HAS_WRITTEN,  # to a file, from Python
+    HAS_WRITTEN,  # to a file or a folder, from Python
+    HAS_ALARM,  # A timer's signal is due, whose handler may end any wait.
     HTTP_PORT,  # of its latest request
     MUST_STAND_BY,  # after its next batch, because memory is short
 ) = range(_HEADER_CELLS)
@@ -80,6 +81,7 @@ class Awaited(enum.IntEnum):
     UNKNOWN = 0
     SUBPROCESS = 1
     PROGRAM = 2  # as for a file lock
+    EVENT = 3  # of Python's, which is also a way to sleep
 
 
 class Verdict(enum.IntEnum):

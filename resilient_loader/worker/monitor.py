@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import signal
 import threading
 import time
 import traceback
@@ -18,6 +19,7 @@ from resilient_loader.transport.endpoints import WorkerEndpoints
 from resilient_loader.transport.status import (
     ALL_WAIT_FOR_LOCKS,
     AWAITS_ANSWER,
+    HAS_ALARM,
     MONITOR_THREAD,
     TCP_BYTES,
     WANTS_DUMP,
@@ -43,6 +45,7 @@ def monitor(endpoints: WorkerEndpoints, status: StatusPage, workers: list[Stoppa
             stands_still = workers[0].inspector.inspect(threading.main_thread().ident)
             status.header[ALL_WAIT_FOR_LOCKS] = workers[0].inspector.all_wait_for_locks
             if stands_still and linux.AVAILABLE:
+                status.header[HAS_ALARM] = signal.getitimer(signal.ITIMER_REAL)[0] > 0
                 with contextlib.suppress(OSError):
                     _show_connections(status)
         if status.header[WANTS_DUMP]:

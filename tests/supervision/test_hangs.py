@@ -221,7 +221,7 @@ UNFORKABLE = """
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     os.register_at_fork(after_in_child=lambda: setattr(sys, "lost_its_threads", True))
     fault, kind = sys.argv[1:]
-    options.AUTO_SECONDS = 15 if fault == "poll" else 60
+    options.AUTO_SECONDS = 4 if fault == "poll" else 60
 
     def read(index):
         if hasattr(sys, "lost_its_threads"):

@@ -120,3 +120,17 @@ def test_out_of_memory_is_said_only_with_evidence(by_the_kernel, cgroup, tmp_pat
 def test_workers_are_the_kernels_first_victims():
     score = Indexed(1, lambda index: int(Path("/proc/self/oom_score_adj").read_text()))
     assert list(DataLoader(score, None, num_workers=1)) == [1000]
+
+
+def test_a_stream_that_takes_files_from_a_spool_loses_none(cgroup, tmp_path, caplog):
+    class Spool(Leaking):
+        def __iter__(self):
+            names = zip(sorted(map(int, os.listdir(spool))), super().__iter__(), strict=False)
+            return (os.remove(spool / str(name)) or name for name, _ in names)
+
+    (spool := tmp_path / "spool").mkdir()
+    for name in range(150):
+        (spool / str(name)).touch()
+    cgroup(950)
+    assert list(DataLoader(Spool(), None, num_workers=1)) == list(range(150))
+    assert "could repeat a write" in caplog.text

@@ -5,8 +5,11 @@ The clock is scaled as in `test_hangs`.
 
 import asyncio
 import ctypes
+import fcntl
+import os
 import queue
 import select
+import signal
 import socket
 import threading
 import time
@@ -132,3 +135,34 @@ IN_A_PROCESS_GROUP = """
 
 def test_the_connection_of_a_process_group_is_not_taken_for_the_datasets(tmp_path):
     assert run_script(tmp_path, IN_A_PROCESS_GROUP)[0] == "[0, 1, 2, 3]\n"
+
+
+@pytest.mark.parametrize("claim", ["mkdir", "rename", "flock", "write from C"])
+def test_a_new_worker_does_not_run_into_the_claim_of_a_slow_one(claim, limit, tmp_path):
+    def fetch(index):
+        if index == 2:
+            {
+                "mkdir": (tmp_path / "mine").mkdir,
+                "rename": lambda: path.rename(tmp_path / "taken"),
+                "flock": lambda: fcntl.flock(os.open(path, os.O_RDONLY), fcntl.LOCK_EX | fcntl.LOCK_NB),
+                "write from C": lambda: os.write(log, b"x"),
+            }[claim]()
+            threading.Event().wait(1.5 * limit)
+        return index
+
+    (path := tmp_path / "item").write_text("1")
+    log = os.open(path, os.O_WRONLY | os.O_APPEND)
+    events = []
+    assert list(DataLoader(Indexed(4, fetch), None, num_workers=1, on_event=events.append)) == [0, 1, 2, 3]
+    os.close(log)
+    assert ["It is not replaced" in event.message for event in events] == [True]
+
+
+def test_a_wait_that_a_timers_signal_ends_is_no_deadlock():
+    def fetch(index):
+        signal.signal(signal.SIGALRM, lambda *_: rung.set())
+        signal.alarm(3)
+        return rung.wait()
+
+    rung = threading.Event()
+    assert list(loader := DataLoader(Indexed(1, fetch), None, num_workers=1)) == [True] and not loader.stats.restarts

@@ -52,5 +52,7 @@ def _classify(stack: list[FrameType], reads_stacks: bool) -> Awaited:
         return Awaited.PROGRAM
     if stack and package_of(stack[0]) in ("subprocess", "selectors") and "subprocess" in map(package_of, stack):
         return Awaited.SUBPROCESS
+    if stack and package_of(stack[0]) == "threading":
+        return Awaited.EVENT
     may_wait = stack and reads_stacks and stack_waits.may_wait_for_a_program(stack[0])
     return Awaited.PROGRAM if may_wait else Awaited.UNKNOWN

@@ -99,6 +99,7 @@ def _rename(original: Call, /, *args: Any, **kwargs: Any) -> Any:
         return original(*args, **kwargs)
     second_try.on_path(args[0], Look.RENAME)
     original(*args, **kwargs)
+    tracker.on_write()
     tracker.files.on_rename(tracker.row(), *map(_absolute, args))
     return None
 
@@ -106,7 +107,14 @@ def _rename(original: Call, /, *args: Any, **kwargs: Any) -> Any:
 def _mkdir(original: Call, /, *args: Any, **kwargs: Any) -> None:
     original(*args, **kwargs)
     if (tracker := current.tracker) is not None and args:
+        tracker.on_write()
         tracker.files.on_new_folder(tracker.row(), _absolute(args[0]))
+
+
+def _remove(original: Call, /, *args: Any, **kwargs: Any) -> None:
+    original(*args, **kwargs)
+    if (tracker := current.tracker) is not None:
+        tracker.on_write()
 
 
 def _run_program(original: Call, /, *args: Any, **kwargs: Any) -> Any:
@@ -137,6 +145,7 @@ PATCHES = Patches(
         Patch(pathlib.Path, "open", _open),
         Patch(os, "open", _os_open),
         *(Patch(os, name, _rename) for name in ("rename", "replace")),
+        *(Patch(os, name, _remove) for name in ("remove", "unlink")),
         Patch(os, "mkdir", _mkdir),
         Patch(os, "system", _run_program),
         Patch(subprocess.Popen, "__init__", _run_program),

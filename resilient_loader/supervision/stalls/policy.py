@@ -51,7 +51,7 @@ def judge_alarm(
         if facts.shares_locks and facts.lost_a_worker:
             return StallVerdict.FAIL_ABANDONED_LOCK
         is_late = facts.start_seconds is not None and alarm.seconds > 2 * facts.start_seconds
-        if is_starting and is_late and not policy.stalls_at(alarm.thread_state):
+        if is_starting and is_late and facts.lost_a_worker and not policy.stalls_at(alarm.thread_state):
             return StallVerdict.FAIL_LATE_START
     if obstacle is not None and condition is not Condition.STOPPED:  # Killing a stopped one ends in an error.
         verdict = StallVerdict.KEEP_UNSAFE

@@ -1,16 +1,7 @@
-"""Decide when a worker has stalled. No I/O, and no clock: time comes in as ticks.
+"""Decide when work that makes no progress is worth an alarm. No I/O, and no clock: it adds up capped ticks.
 
-Adding up capped ticks, instead of reading a clock, keeps a suspended job from looking like a stalled worker.
-
-With a number for `watchdog_timeout`, a call that takes longer has stalled. Under "auto", the evidence decides:
-
-    every thread waits for another                 stalled at once
-    it is blocked on a lock, or stopped            stalled after the limit
-    it is idle                                     stalled after twice the limit, or once a backup has overtaken it
-    it is working                                  stalled only once a backup has overtaken it
-    it waits for another program                   reported, and never ended
-
-Work that stalls again gets what is left of five times the limit, and is then given up.
+With a number for the limit, any call that lasts so long has stalled. Under "auto", only one that is deadlocked, stopped
+or long alone has. Any other alarm says that a call is slow, and comes again after twice the time.
 """
 
 from __future__ import annotations
@@ -141,7 +132,7 @@ class Watchdog:
 
     def _judge(self, row: int, earlier_stalls: Callable[[ThreadState], Sequence[float]]) -> Alarm | None:
         thread_state, seconds = self._thread_states[row], self.clocks[row]
-        if self._sees_deadlocks and self._is_newly_alone(seconds, thread_state):
+        if self._sees_deadlocks and self._is_newly_alone(row, seconds):
             return Alarm(row, thread_state, seconds, not self._patient, Condition.ALONE)
         if seconds < self._limit:
             return None
@@ -163,12 +154,12 @@ class Watchdog:
         works_in_bursts = not stalled and self._since_work < self._limit / 2
         return Alarm(row, thread_state, seconds, stalled, Condition.WORKING if works_in_bursts else self._condition)
 
-    def _is_newly_alone(self, seconds: float, thread_state: ThreadState) -> bool:
+    def _is_newly_alone(self, row: int, seconds: float) -> bool:
         is_due = self._condition is Condition.ALONE and seconds >= _SUSPECT_ALONE * self._limit
-        if not is_due or self._was_alone or thread_state.position in (IDLE, BOOT):
+        if not is_due or self._was_alone or self._thread_states[row].position in (IDLE, BOOT):
             return False
         self._was_alone = True
-        return True
+        return self._observer.awaited(row) is not Awaited.EVENT
 
     def _is_nearly(self, row: int, limit: float) -> bool:
         """Whether a stall is about to be reported, so that a line about slowness would only precede it."""
