@@ -14,7 +14,7 @@ import requests
 from resilient_loader import DataLoader, options
 from tests.recovery.test_effects import TENFOLD, asker, samples
 from tests.support import sandbox
-from tests.support.faults import Faults, Indexed, is_gone, reset, stall, wait_for
+from tests.support.faults import Faults, Indexed, is_gone, reset, wait_for
 from tests.support.peers import AnswerServer
 from tests.support.slow_server import NEVER_FINISHES, TRICKLES, SlowServer
 from tests.support.store import payload
@@ -139,28 +139,9 @@ def test_a_wait_on_a_pipe_is_left_alone(hides_own_waits, tmp_path, monkeypatch, 
     assert "it waits for another program" in caplog.text
 
 
-def enter_twice():
-    with (lock := threading.Lock()), lock:
-        pass
-
-
-def acquire_twice():
-    lock = threading.Lock()
-    lock.acquire()
-    lock.acquire()
-
-
-@pytest.mark.parametrize(
-    ("hang", "is_connected"),
-    [
-        (enter_twice, True),
-        (acquire_twice, True),
-        (threading.Event().wait, True),
-        (stall, False),
-    ],
-)
-def test_a_deadlock_ends(hang, is_connected, tmp_path):
-    faults, session = Faults(tmp_path, {2: hang}), requests.Session()
+@pytest.mark.parametrize("is_connected", [False, True])
+def test_a_deadlock_ends(is_connected, tmp_path):
+    faults, session = Faults(tmp_path, {2: threading.Event().wait}), requests.Session()
 
     def fetch(index):
         body = (

@@ -15,7 +15,6 @@ import psutil
 from resilient_loader.compat import linux
 
 PROC = Path("/proc")
-FIRST_VICTIM = b"1000"  # as an `oom_score_adj`
 
 _SHARED_MAPPING = re.compile(rb"^\S+ .w.s \S+ \S+ \d+ *(.*)\n(?:\w+:.*\n)*?Rss: +(\d+)", re.MULTILINE)
 
@@ -60,7 +59,7 @@ def oom_kills() -> int:
 def become_first_victim() -> None:
     """The kernel then kills this process, which can be replaced, before the trainer."""
     with contextlib.suppress(OSError), io.FileIO(PROC / "self/oom_score_adj", "w") as file:
-        file.write(FIRST_VICTIM)
+        file.write(b"1000")
 
 
 def private_bytes(pid: int) -> int:

@@ -47,6 +47,7 @@ from resilient_loader.transport.status import (
     VERDICT,
     WANTS_DUMP,
     WHOLE_BATCH,
+    WRITTEN_AT_START,
     Awaited,
     StatusPage,
     ThreadState,
@@ -218,7 +219,7 @@ class WorkerProcess:
         # This sees C code too, but cannot tell a file from the standard output, or from TLS.
         threads = (counters_of(f"{self.pid}/task/{self.thread_id(row)}") for row in range(len(self.status.status_rows)))
         written = (
-            max((it.written for it in threads if it), default=0) - self.status.dumped_bytes - len(memory.FIRST_VICTIM)
+            max((it.written for it in threads if it), default=0) - self.status.dumped_bytes - header[WRITTEN_AT_START]
         )
         return written > 0 and not (may_print or header[HTTP_PORT])
 

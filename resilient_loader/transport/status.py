@@ -22,7 +22,7 @@ from resilient_loader.compat.writes import Counters, counters_of
 from resilient_loader.transport.effects import TABLE_SIZE, EffectTable, Stamp
 
 # The header's cells.
-_HEADER_CELLS = 22
+_HEADER_CELLS = 23
 (
     PID,
     EXITED,
@@ -44,6 +44,7 @@ _HEADER_CELLS = 22
     MAY_TAKE_ITEMS,  # It has talked to something other than a store of objects, so a second try may lose items.
     HAS_WRITTEN,  # to a file or a folder, from Python
     HAS_ALARM,  # A timer's signal is due, whose handler may end any wait.
+    WRITTEN_AT_START,  # bytes, by the main thread before any of the user's code
     HTTP_PORT,  # of its latest request
     MUST_STAND_BY,  # after its next batch, because memory is short
 ) = range(_HEADER_CELLS)

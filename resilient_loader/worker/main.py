@@ -14,6 +14,7 @@ from collections.abc import Callable
 from typing import Any
 
 from resilient_loader.compat import linux, memory
+from resilient_loader.compat.writes import Counters, counters_of
 from resilient_loader.fetch.config import FetchConfig
 from resilient_loader.resources import pickled_objects
 from resilient_loader.resources.process_settings import ProcessSettings
@@ -21,7 +22,7 @@ from resilient_loader.transport.channel import Channel, close_in_forks
 from resilient_loader.transport.endpoints import WorkerEndpoints
 from resilient_loader.transport.exceptions import pack_error
 from resilient_loader.transport.messages import UnpicklingFailed
-from resilient_loader.transport.status import PID, STARTED, StatusPage
+from resilient_loader.transport.status import PID, STARTED, WRITTEN_AT_START, StatusPage
 from resilient_loader.worker.fork_server import ServerIsolation
 from resilient_loader.worker.loop import Inheritance
 from resilient_loader.worker.monitor import monitor
@@ -44,6 +45,7 @@ def serve(
     if linux.AVAILABLE:
         linux.keep_freed_memory()
         memory.become_first_victim()
+        status.header[WRITTEN_AT_START] = (counters_of("thread-self") or Counters()).written
     close_in_forks(endpoints.channel)
     channel = Channel(endpoints.channel, blocking=True)
     with contextlib.suppress(EOFError, ConnectionError):  # The main process has closed the channel.
