@@ -45,6 +45,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     for name, spec in OPTIONS.items():
         _add_flag(parser, name, spec)
+    parser.add_argument("--stateful", action="store_true", help="Give every loader state_dict() and load_state_dict().")
     parser.add_argument(
         "--check",
         action="store_true",

@@ -11,6 +11,10 @@ class ResourceError(RuntimeError):
     """Something that the dataset holds cannot be used in a worker."""
 
 
+class StateWouldBeLost(ValueError):
+    """Going on without a part of a saved state would give other samples, so no integration may drop that state."""
+
+
 class ReplayError(RuntimeError):
     """A stream cannot be brought back to where it was."""
 

@@ -136,4 +136,5 @@ class ResilientDataLoader(torch.utils.data.DataLoader[T_co]):
         return IteratorContext(Options.of(self), history_of(self))
 
     def _get_iterator(self) -> BaseIterator:
-        return make_iterator(self, self._iterator_context())
+        resuming = getattr(self, "_resuming_iterator", None)  # if it has `state_dict`
+        return resuming() if resuming else make_iterator(self, self._iterator_context())

@@ -122,6 +122,16 @@ def preserved() -> Iterator[None]:
         rewind(before)
 
 
+def seeded(seed: int) -> GlobalRngState:
+    """The states that a seed would give."""
+    torchs, pythons, numpys = (
+        torch.Generator().manual_seed(seed),
+        random.Random(seed),
+        np.random.RandomState(seed % 2**32),
+    )
+    return GlobalRngState(state_of(torchs), python_reader(pythons)(), numpy_reader(numpys)())
+
+
 def is_own(generator: object) -> bool:
     """Whether a generator has a state that a fork can read, and is none of the three global ones."""
     if isinstance(generator, torch.Generator):

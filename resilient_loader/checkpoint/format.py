@@ -27,6 +27,11 @@ def encode(checkpoint: Checkpoint) -> dict[str, Any]:
     return {"format": FORMAT, f"rank{checkpoint.rank}": (integrity.sealed(schema.CHECKPOINT.dump(checkpoint)),)}
 
 
+def has_all_ranks(state: Mapping[str, Any]) -> bool:
+    """For one that every rank is given."""
+    return isinstance(state, Mapping) and "rank1" in state
+
+
 def decode(state: Mapping[str, Any], rank: int) -> Checkpoint:
     """This rank's part of the state, or else the first."""
     if not isinstance(state, Mapping):
@@ -42,6 +47,7 @@ def decode(state: Mapping[str, Any], rank: int) -> Checkpoint:
         )
     try:
         (body,) = state[own if (own := f"rank{rank}") in state else next(key for key in state if key[:4] == "rank")]
+        integrity.check_shape(body)
         if version > 1:
             integrity.check_seal(body)
         elif "seal" in body:

@@ -7,6 +7,7 @@ checked is whether those values agree with each other.
 from __future__ import annotations
 
 import json
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from xxhash import xxh3_64_hexdigest
@@ -15,6 +16,42 @@ from resilient_loader.checkpoint.records import Checkpoint
 
 # The dataset's and the sampler's own states are not sealed: storage may change their types, as JSON does a tuple's.
 _USERS_KEYS = frozenset({"saved", "saved_before", "sampler"})
+
+
+MAX_DEPTH = 100
+_MAX_REPEATED = 2_000_000  # items and characters, by which shared parts may make a state larger when it is written out
+_CONTAINERS = (Mapping, list, tuple, set, frozenset)
+
+
+def check_shape(state: object) -> None:
+    """This reads each part once, so it is quick for a state that every later step would read for ever."""
+    measures: dict[int, tuple[int, int] | None] = {}  # each part's size and depth, or None while it is being read
+    kept, repeated = [], 0
+
+    def measure(part: Any, depth: int) -> tuple[int, int]:
+        nonlocal repeated
+        if id(part) not in measures and depth <= MAX_DEPTH:
+            kept.append(part)
+            measures[id(part)] = None
+            inner = [measure(item, depth + 1) for item in _large_items(part)]
+            measures[id(part)] = len(part) + sum(size for size, _ in inner), 1 + max((it for _, it in inner), default=0)
+        elif known := measures.get(id(part)):
+            repeated += known[0]
+        elif id(part) in measures:
+            raise ValueError("the state is cyclic")
+        if (found := measures.get(id(part))) is None or depth + found[1] > MAX_DEPTH + 1:
+            raise ValueError(f"the state is nested more than {MAX_DEPTH} levels deep")
+        if repeated > _MAX_REPEATED:
+            raise ValueError(f"the state is built of shared parts, which repeat over {_MAX_REPEATED:,} items")
+        return found
+
+    if isinstance(state, _CONTAINERS):
+        measure(state, 1)
+
+
+def _large_items(part: Any) -> Iterable[Any]:
+    items = () if isinstance(part, str | bytes) else [*part, *part.values()] if isinstance(part, Mapping) else part
+    return (it for it in items if isinstance(it, _CONTAINERS) or (isinstance(it, str | bytes) and len(it) > 1 << 16))
 
 
 def sealed(body: dict[str, Any]) -> dict[str, Any]:

@@ -43,7 +43,8 @@ def to_format_2(body: Body) -> Body:
 
 def to_format_3(body: Body) -> Body:
     """Format 3 has a checksum for each field, any plain value that fetching has changed, and the last batch."""
-    return _with_workers(body, _worker_in_format_3)
+    unknown: Body = {"earlier": {"epochs": 0, "batches": 0}, "dataset_epoch": None, "subsets": {}, "sampler_values": []}
+    return {**_with_workers(body, _worker_in_format_3), **unknown}
 
 
 def _worker_in_format_3(state: Body) -> Body:
@@ -116,6 +117,7 @@ def _progress(old: Body) -> Body:
         "digests": {"": old["digest"]},
         "first_digests": {"": old["first_digest"]},
         "signature": old["first_digest"],
+        "opening": [],
         "detours": [[batches, {"": digest}, rng] for batches, digest, rng in old["detours"]],
     }
 

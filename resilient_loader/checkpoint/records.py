@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from resilient_loader.checkpoint.dealing import Shard
 from resilient_loader.checkpoint.rng_registry import RngStates
 from resilient_loader.checkpoint.sampler_replay import SamplerPosition, SamplerTrace
-from resilient_loader.transport.worker_state import WorkerState
+from resilient_loader.transport.worker_state import Carried, WorkerState
 
 NO_RANK = -1  # in a loaded checkpoint that no rank of this job may take for its own
 
@@ -44,6 +45,16 @@ class FirstBatch(NamedTuple):
     checksum: int | None = None  # None until a stream has delivered a batch
 
 
+class Earlier(NamedTuple):
+    """What the loader has delivered before the present epoch, in all its jobs."""
+
+    epochs: int = 0
+    batches: int = 0
+
+    def after(self, position: EpochPosition | None) -> Earlier:
+        return self if position is None else Earlier(self.epochs + 1, self.batches + position.batches)
+
+
 class Checkpoint(NamedTuple):
     """One rank's state. `format` converts it to and from the dict that users store."""
 
@@ -58,10 +69,18 @@ class Checkpoint(NamedTuple):
     rngs_before_prefetch: RngStates | None = None
     shard: Shard | None = None  # if the sampler names one
     first_batch: FirstBatch | None = None  # only on several ranks, without a shard
+    earlier: Earlier = Earlier()
+    dataset_epoch: int | None = None  # what the dataset's `set_epoch` had been given as the epoch began
+    subsets: Mapping[str, tuple[int, ...]] = {}  # by path, checksums of the indices: as a set, and in their order
+    sampler_values: tuple[Carried, ...] = ()  # what has changed in the sampler: as its pass began, and now
 
     @property
     def between_epochs(self) -> bool:
         return self.position is None or self.position.finished
+
+    def as_finished(self) -> Checkpoint:
+        """For a job that begins a new epoch, although the saved one was cut short."""
+        return self._replace(position=self.position and self.position._replace(finished=True))
 
     @property
     def holds_stream_position(self) -> bool:

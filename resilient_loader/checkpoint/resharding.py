@@ -19,7 +19,6 @@ from resilient_loader.checkpoint.resume_policy import STREAM, misfit
 from resilient_loader.checkpoint.rng_registry import epochs_in
 from resilient_loader.checkpoint.sampler_replay import SamplerReplay, SamplerTrace
 from resilient_loader.checksum import WHOLE, WHOLE_VERSION
-from resilient_loader.transport.worker_state import WorkerState
 
 _OR_START_ANEW = "Resume with the earlier ranks and batch size, or leave the loader's state out to begin the epoch anew"
 _STREAM = f"Only the stream knows which samples are left, so they cannot be dealt out anew. {_OR_START_ANEW}"
@@ -38,7 +37,7 @@ _OUT_OF_ORDER = (
 
 
 class Resharded(NamedTuple):
-    checkpoint: Checkpoint  # it is no rank's own, so it brings no worker states
+    checkpoint: Checkpoint  # it is no rank's own
     batches_left: int  # in the saved epoch, on each rank
     message: str  # for the log
 
@@ -69,13 +68,17 @@ def reshard(checkpoint: Checkpoint, loader: DataLoader[Any], spec: LoaderSpec, r
     except _Refused as refusal:
         raise ValueError(f"{misfit(*changes[0])}. {refusal}") from refusal.__cause__
 
-    position = EpochPosition(0, 0, (WorkerState(),)) if remainder else None
+    workers = saved.workers if saved and spec.kind != STREAM else ()  # They are only checked against.
+    position = EpochPosition(0, 0, workers, finished=not remainder) if remainder or workers else None
     epochs = epochs_in(remainder.rng_states if remainder else checkpoint.rngs)
     trace = SamplerTrace(None, {}, remainder=remainder)
+    earlier = checkpoint.earlier if remainder or position else checkpoint.earlier.after(saved)
     return Resharded(
-        Checkpoint(NO_RANK, 0, spec, epochs, trace, None, position, shard=replay.shard),
+        Checkpoint(
+            NO_RANK, checkpoint.num_workers, spec, epochs, trace, None, position, shard=replay.shard, earlier=earlier
+        ),
         dealer.count(samples_left, dealer.shard, dealer.batch_size) if remainder else 0,
-        _describe(changes, samples_left if remainder else None, saved),
+        _describe(changes, samples_left if remainder else None),
     )
 
 
@@ -144,11 +147,9 @@ def _checksum(batches: Iterable[Any], version: int = WHOLE_VERSION) -> int:
     return checksum
 
 
-def _describe(changes: Sequence[_Change], samples_left: int | None, saved: EpochPosition | None) -> str:
+def _describe(changes: Sequence[_Change], samples_left: int | None) -> str:
     changed = " and ".join(f"the {name} has changed from {old} to {new}" for name, old, new in changes)
     outcome = "the next epoch is an ordinary one"
     if samples_left is not None:
         outcome = f"the {samples_left} samples left in this epoch are dealt out anew"
-    has_own_state = saved is not None and any(state.saved for state in saved.workers)
-    dropped = "random numbers and the dataset's own state_dict() are" if has_own_state else "random numbers are"
-    return f"{changed}, so {outcome}; the {dropped} not restored"
+    return f"{changed}, so {outcome}; the random numbers are not restored"

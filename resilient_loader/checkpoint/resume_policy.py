@@ -10,8 +10,9 @@ import torch.distributed
 from torch.utils.data import DataLoader, IterableDataset
 
 from resilient_loader.checkpoint.records import Checkpoint, LoaderSpec
-from resilient_loader.checkpoint.rng_registry import RngStates, global_states
+from resilient_loader.checkpoint.rng_registry import RngStates, epochs_in, global_states
 from resilient_loader.checkpoint.sampler_replay import SamplerReplay
+from resilient_loader.recovery.dataset_state import is_stateful
 from resilient_loader.reporting import current_rank
 
 STREAM = "iterable"
@@ -65,6 +66,19 @@ def check_compatible(checkpoint: Checkpoint, loader: DataLoader[Any], spec: Load
             f"the state has num_workers={checkpoint.num_workers}, and this loader {loader.num_workers}. "
             "Each worker reads its own part of a stream, so the number must stay the same"
         )
+
+
+def begins_a_later_epoch(
+    checkpoint: Checkpoint, replay: SamplerReplay, dataset_epoch: int | None, at_load: RngStates
+) -> bool:
+    """Whether the script has called `set_epoch` with a number past that of the saved pass."""
+    trace, now = checkpoint.trace, epochs_in(replay.rngs.read())
+    of_pass = trace.at_iter | (trace.rng_entries[0].rng_states if trace.rng_entries else {})
+    saved = epochs_in(trace.remainder.rng_states if trace.remainder else of_pass)
+    if any(map(is_stateful, replay.layers)):  # The script may have loaded a sampler that counts its own epochs.
+        now = {name: it for name, it in now.items() if not it == at_load.get(name) == checkpoint.rngs.get(name)}
+    pairs = [(dataset_epoch, checkpoint.dataset_epoch), *((it, saved.get(name)) for name, it in now.items())]
+    return any(here is not None and there is not None and here > there for here, there in pairs)
 
 
 def _generator_states(checkpoint: Checkpoint) -> Iterator[RngStates]:

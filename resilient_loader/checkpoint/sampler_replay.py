@@ -14,12 +14,14 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
-from torch.utils.data import BatchSampler, RandomSampler
+from torch.utils.data import BatchSampler, DistributedSampler, IterableDataset, RandomSampler, SequentialSampler
 
 from resilient_loader import random_state
 from resilient_loader.checkpoint.dealing import Dealer, Remainder, Shard
 from resilient_loader.checkpoint.rng_registry import RngRegistry, RngStates, changed, epochs_in
+from resilient_loader.checkpoint.sampler_values import SamplerValues
 from resilient_loader.checksum import WHOLE, WHOLE_VERSION, checksum_of
+from resilient_loader.errors import StateWouldBeLost
 from resilient_loader.recovery.dataset_state import dump_state, is_stateful, state_checksum
 from resilient_loader.recovery.inventory import Places
 from resilient_loader.recovery.snapshot import Snapshot
@@ -27,6 +29,7 @@ from resilient_loader.reporting import log
 
 _END: Any = object()
 _MAX_LAYERS = 8
+_KEEP_NOTHING = (BatchSampler, DistributedSampler, RandomSampler, SequentialSampler, list, range)
 _NOT_SET_UP = (AttributeError, LookupError, TypeError, AssertionError)  # what a missing attribute or a None leads to
 _KEPT_RNG_ENTRIES = 4  # how many entries of delivered items are kept, besides the first entry
 _UNREPEATABLE = (
@@ -84,12 +87,17 @@ class SamplerReplay:
         items = other.reopen(trace, position)   # in the resumed job: the items after `position`
     """
 
-    def __init__(self, sampler: Any, dataset: Any, generator: Any) -> None:
+    def __init__(self, sampler: Any, dataset: Any, generator: Any, values: SamplerValues | None = None) -> None:
+        """`values` are those of an earlier pass."""
         self.sampler: Any = sampler
         self.layers = [sampler]
         while len(self.layers) < _MAX_LAYERS and (inner := _inner_sampler(self.layers[-1])) is not None:
             self.layers.append(inner)
         self.rngs = RngRegistry(self.layers, generator, dataset)
+        self.values = None
+        is_known = all(type(layer) in _KEEP_NOTHING for layer in self.layers) or any(map(is_stateful, self.layers))
+        if not (is_known or isinstance(dataset, IterableDataset)):
+            self.values = values if values and values.sampler is sampler else SamplerValues(sampler, dataset)
         self.trace = SamplerTrace(None, {})
         self._iterators: list[Any] = [None, None]
         self._is_stateful = False
@@ -155,6 +163,8 @@ class SamplerReplay:
         `start` is a state to load first. With a `remainder`, the pass has only this rank's part of that.
         """
         self._error = None
+        if self.values:
+            self.values.begin_pass()
         saved, before = None if remainder else start or self._save_if_possible(), self.rngs.read()
         iterator, self._rngs_after_use = self._deal(remainder) if remainder else self._iter(start), {}
         at_iter = epochs_in(before) | self._record_rng_use(before)
@@ -177,7 +187,7 @@ class SamplerReplay:
             attributes.restore()
         else:
             if (saved := target.saved if target.taken else trace.saved) is None:
-                raise ValueError(_UNREPEATABLE)
+                raise StateWouldBeLost(_UNREPEATABLE)
             iterator, _, prefetched, end = self._replay(trace, saved, target, target)
             if end.checksum != trace.checksum or not prefetched:
                 log(_UNCHECKED)
@@ -239,6 +249,8 @@ class SamplerReplay:
                 rng_entries = (*rng_entries, RngEntry(last.taken, last.checksum, used))
             self.trace = self.trace._replace(rng_entries=rng_entries, asked=last.taken + 1, checksum=position.checksum)
             if item is _END:
+                if self.values:
+                    self.values.end_pass()
                 return
             yield position, item
 

@@ -24,7 +24,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from resilient_loader.checkpoint.dealing import Remainder, Shard
-from resilient_loader.checkpoint.records import Checkpoint, EpochPosition, FirstBatch, LoaderSpec
+from resilient_loader.checkpoint.records import Checkpoint, Earlier, EpochPosition, FirstBatch, LoaderSpec
 from resilient_loader.checkpoint.sampler_replay import RngEntry, SamplerPosition, SamplerTrace
 from resilient_loader.checksum import VERSION, WHOLE
 from resilient_loader.random_state import GlobalRngState
@@ -198,6 +198,7 @@ _STREAM_PROGRESS = _record(
         "digests": ("checksums", _CHECKSUMS),
         "first_digests": ("first_checksums", _CHECKSUMS),
         "signature": ("signature", _COUNT),
+        "opening": ("opening", _each(_CHECKSUMS)),
         "ended": ("ended", _FLAG),
         "detours": ("rng_jumps", _each(_RNG_JUMP)),
         "digest_version": ("checksum_version", _FIELDS_VERSION),
@@ -300,5 +301,9 @@ CHECKPOINT = _record(
         "ahead": ("rngs_before_prefetch", _optional(_RNG_STATES)),
         "shard": ("shard", _optional(_SHARD)),
         "first_batch": ("first_batch", _optional(_FIRST_BATCH)),
+        "earlier": ("earlier", _record(Earlier, {"epochs": ("epochs", _COUNT), "batches": ("batches", _COUNT)})),
+        "dataset_epoch": ("dataset_epoch", _optional(_INTEGER)),
+        "subsets": ("subsets", _by_name(_each(_COUNT))),
+        "sampler_values": ("sampler_values", _each(_CARRIED)),
     },
 )

@@ -4,20 +4,22 @@ from __future__ import annotations
 
 import itertools
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset
 
 from resilient_loader import random_state
-from resilient_loader.checkpoint.records import Checkpoint, EpochPosition, FirstBatch
+from resilient_loader.checkpoint import own_state
+from resilient_loader.checkpoint.records import Checkpoint, Earlier, EpochPosition, FirstBatch
 from resilient_loader.checkpoint.rng_registry import RngStates, epochs_in, global_states
 from resilient_loader.checkpoint.sampler_replay import SamplerPosition, SamplerReplay
 from resilient_loader.iterators.context import EpochStart
+from resilient_loader.random_state import GlobalRngState
 from resilient_loader.reporting import log
 from resilient_loader.transport.worker_state import WorkerState
 
-_HISTORY = 3  # a framework may have taken two batches more than it has trained on
+_HISTORY = 9  # a prefetcher may have taken eight batches more than have been trained on
 _SEED_STEP = 0x9E3779B97F4A7C15  # odd, and far from any small number: a worker's seed is the base plus its id
 
 
@@ -78,6 +80,8 @@ class EpochTracker:
     generator states would make every rank draw the same numbers.
     """
 
+    verifies = True
+
     def __init__(
         self,
         loader: DataLoader[Any],
@@ -87,7 +91,11 @@ class EpochTracker:
         snapshot_every: int,
         first_batch: FirstBatch | None = None,
     ) -> None:
-        self.first_batch = first_batch
+        self.first_batch, self._dataset, self.earlier = first_batch, loader.dataset, Earlier()
+        self.dataset_epoch: int | None = None
+        self.on_empty_resume: Callable[[], object] | None = None  # for a stream, whose end is not known before
+        self.is_superseded = False  # A state has been loaded since, which this iterator would pass over in silence.
+        self._rngs_before_batch: GlobalRngState | None = None
         self.sampler_replay, self.snapshot_every = sampler_replay, snapshot_every
         self.history: deque[EpochPosition] = deque(maxlen=_HISTORY)
         self._num_workers = loader.num_workers
@@ -131,6 +139,10 @@ class EpochTracker:
             self.sampler_replay.rngs.set(self._rngs_before_seed)
             resume_from = self._resume_between_epochs if resume.between_epochs else self._resume_mid_epoch
             position = resume_from(resume, resume.position, position)
+        self.earlier, self.dataset_epoch = (
+            self.earlier.after(self.history[-1] if self.history else None),
+            epoch_of(self._dataset),
+        )
         self.history.clear()
         self.history.append(position)
         return EpochStart(
@@ -143,7 +155,11 @@ class EpochTracker:
             return EpochPosition(saved.epoch + 1, saved.base_seed, saved.workers)
         if self._same_workers and not self._num_workers:
             return EpochPosition(saved.epoch + 1, fresh.base_seed, saved.workers)
-        return fresh
+        return fresh if self._same_workers else self._with_other_workers(fresh, saved, fresh.base_seed)
+
+    def _with_other_workers(self, fresh: EpochPosition, saved: EpochPosition, seed: int) -> EpochPosition:
+        first = own_state.checked_start(saved.workers, seed) if self.verifies else WorkerState()
+        return fresh._replace(base_seed=seed, workers=(first, *fresh.workers[1:]))
 
     def _resume_mid_epoch(self, resume: Checkpoint, saved: EpochPosition, fresh: EpochPosition) -> EpochPosition:
         if self._same_workers:
@@ -151,9 +167,6 @@ class EpochTracker:
                 self._rngs_after_first_batch = self._rngs_before_seed
                 self.sampler_replay.rngs.set(resume.rngs_before_prefetch)
             return saved
-        if any(state.saved for state in saved.workers):
-            whose = "another num_workers" if self._same_rank else "another rank"
-            log(f"the state is from {whose}, so the position is restored and the dataset's own state_dict() is not")
         # The generators do not move on the rank that saved the state, and ranks that draw alike must still do so.
         with random_state.preserved():
             place = saved.sampler_position if self._same_rank else self._skip_like_other_rank(resume, saved)
@@ -162,8 +175,7 @@ class EpochTracker:
         base_seed = saved.base_seed if self._same_rank else fresh.base_seed
         used = resume.trace.remainder.used if resume.trace.remainder else 0
         seed = (base_seed + (used + saved.batches + 1) * _SEED_STEP) % 2**62
-        return fresh._replace(
-            base_seed=seed,
+        return self._with_other_workers(fresh, saved, seed)._replace(
             batches=saved.batches,
             sampler_position=place,
             delivered_out_of_order=saved.delivered_out_of_order,
@@ -196,7 +208,9 @@ class EpochTracker:
             )
         return place
 
-    def delivered(self, ordinal: int | None, worker: int, state: WorkerState) -> None:
+    def delivered(
+        self, ordinal: int | None, worker: int, state: WorkerState, rngs_before: GlobalRngState | None = None
+    ) -> None:
         """Record a batch and its worker's state after it. `ordinal` is None if there was no batch, only a new state."""
         last = self.history[-1]
         workers = (*last.workers[:worker], state, *last.workers[worker + 1 :])
@@ -204,6 +218,9 @@ class EpochTracker:
         if ordinal is None:
             self.history[-1] = last._replace(workers=workers, next_worker=next_worker)
             return
+        if self.is_superseded:
+            raise RuntimeError("this iterator is from before load_state_dict(), and knows nothing of that state")
+        self.on_empty_resume, self._rngs_before_batch = None, rngs_before
         if self.first_batch and self.first_batch.checksum is None and state.progress:
             self.first_batch = self.first_batch._replace(worker=worker, checksum=state.progress.signature)
         place = (last.sampler_position, ()) if self._is_stream else self._tracked_sampler.deliver(ordinal, last)
@@ -214,11 +231,24 @@ class EpochTracker:
 
     def finished(self) -> None:
         self.history[-1] = self.history[-1]._replace(finished=True)
+        warn, self.on_empty_resume = self.on_empty_resume, None
+        if warn:
+            warn()
+
+    def position_before(self, reads: int) -> EpochPosition:
+        """Before the latest calls of `next()`, of which the last may have found the end."""
+        batches = reads - self.history[-1].finished
+        if batches >= len(self.history):
+            raise ValueError(f"read_ahead is {reads}, but only {len(self.history) - 1} batches can be taken back here")
+        return self.history[-1 - batches]._replace(finished=False)
 
     def rngs_before_next(self, position: EpochPosition) -> RngStates | None:
-        """Without workers, the global generators as a stream found them for the batch after `position`."""
+        """Without workers, the global generators as the dataset found them for the batch after `position`."""
         if self._num_workers or position.batches == self.history[-1].batches:
             return None
+        if not self._is_stream:
+            is_next = position.batches + 1 == self.history[-1].batches
+            return global_states(self._rngs_before_batch) if is_next and self._rngs_before_batch else None
         rng, progress = position.workers[0].rng, self.history[-1].workers[0].progress
         if rng is None or progress is None:
             return None
@@ -229,3 +259,9 @@ class EpochTracker:
             for name, rng_state in global_states(state).items()
             if rng_state is not None
         }
+
+
+def epoch_of(dataset: Any) -> int | None:
+    """The number that its `set_epoch` has been given, as far as it shows that."""
+    epoch = getattr(dataset, "epoch", None) if hasattr(type(dataset), "set_epoch") else None
+    return epoch if type(epoch) is int else None

@@ -131,16 +131,14 @@ def _protect_copy(copy: DataLoader[Any], original: Any, cls: type) -> None:
     if is_shard and original.reinit_fn is not None:
         options["reinit_fn"] = functools.partial(reinit_inside_shard, original.reinit_fn)
     vars(copy).update(options, _resilient_history=history_of(original))
-    is_stateful, was_asked_for = isinstance(original, _stateful_class), _is_torchdatas(copy)
+    is_stateful, was_asked_for = hasattr(original, "_hand_over"), _is_torchdatas(copy)
     copy.__class__ = cls
     if not is_stateful and not was_asked_for:
         return
     adapter, skip = _adapter_being_built(), _locals_of("skip_first_batches")
     if skip is None and adapter is not None:
         copy.__class__ = _stateful_class
-        state = PreparedState(original.snapshot_every_n_steps if is_stateful else 1)
-        if accelerate_patches.follow(adapter, state) and is_stateful:
-            original._hand_over(adapter)
+        _follow(adapter, original)
     elif skip is None:
         accelerate_patches.warn_of_unknown_version("its copy of the loader is in no known adapter")
     elif adapter is not None:
@@ -162,6 +160,27 @@ def adopt_stateful_copy(loader: DataLoader[Any], collate_fn: Any, options_for: O
     _convert(loader, options_for(loader))
     accelerate_patches.follow(adapter, PreparedState())
     return True
+
+
+def adopt_plain_copy(loader: DataLoader[Any], collate_fn: Any, options_for: OptionsFor) -> None:
+    """Under `install(stateful=True)`: an adapter would take its base's `state_dict` for that of torchdata's class."""
+    if (
+        type(loader) is DataLoader
+        and not isinstance(collate_fn, _TaggedCollateFn)
+        and (adapter := _adapter_being_built()) is not None
+    ):
+        _convert(loader, options_for(loader))
+        if (skip := _locals_of("skip_first_batches")) is not None:
+            accelerate_patches.follow(adapter, None)
+            accelerate_patches.note_skip(adapter, skip.get("dataloader"), skip.get("num_batches", 0))
+        else:
+            _follow(adapter, (_locals_of("prepare_data_loader") or {}).get("dataloader"))
+
+
+def _follow(adapter: Any, original: Any) -> None:
+    state = PreparedState(getattr(original, "snapshot_every_n_steps", 1))
+    if accelerate_patches.follow(adapter, state) and hasattr(original, "_hand_over"):
+        original._hand_over(adapter)
 
 
 def make_stateful(adapter: Any, options_for: OptionsFor) -> bool:

@@ -46,7 +46,7 @@ def is_prepared(loader: object) -> bool:
     return not names.isdisjoint({"DataLoaderShard", "DataLoaderDispatcher"})
 
 
-def follow(adapter: object, state: PreparedState) -> bool:
+def follow(adapter: object, state: PreparedState | None) -> bool:
     """Keep the adapter's state in `state`. False, after a warning, if this version of Accelerate does not allow it."""
     accelerate = sys.modules["accelerate"]
     if missing := [path for path, names in _RELIED_ON.items() if not _is_as_expected(accelerate, path, names)]:
@@ -118,7 +118,8 @@ def _load_state_dict(original: Callable[..., None], adapter: object, state_dict:
 def _update_state_dict(original: Callable[..., None], adapter: Any) -> None:
     """A shard calls it between two reads. A dispatcher does so between the reads of one step too."""
     if (state := state_of(adapter)) is None:
-        original(adapter)
+        if _SKIP not in vars(adapter):  # Such a copy has no state of its own.
+            original(adapter)
     elif not hasattr(type(adapter), "_fetch_batches") and not adapter.end_of_dataloader:
         state.after_read(adapter)
         state.before_read(adapter)

@@ -12,14 +12,13 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from resilient_loader.checkpoint import format
+from resilient_loader.checkpoint import format, integrity, notices
 from resilient_loader.checkpoint.records import Checkpoint
 from resilient_loader.checkpoint.resume_policy import STREAM, misfit, rank_of, spec_of, world_size_of
 from resilient_loader.checkpoint.rng_registry import GLOBAL, RngStates, epochs_in
 from resilient_loader.checkpoint.takeover import torchdata
 from resilient_loader.checkpoint.takeover.tracker import Takeover
 from resilient_loader.iterators.context import history_of
-from resilient_loader.recovery.dataset_state import raise_if_incomplete
 
 _KEY = "accelerate"
 
@@ -45,6 +44,7 @@ class PreparedState:
     loaded: Mapping[str, Any] | None = None  # It is the state until the next step is handed out.
     is_deferred: bool = False  # The base gets `loaded` only as the iteration begins.
     _is_bypassed: bool = False  # The loop runs over a copy from `skip_first_batches`.
+    _was_left: bool = False  # by `break`
     _replayed: tuple[str, ...] = ()  # the generators that a resume sets back for its first read
     _after_saved_step: RngStates | None = None  # their states before that
     _place: Place | None = None  # None once an epoch's loop has ended
@@ -63,19 +63,23 @@ class PreparedState:
             )
             return {}
         checkpoint = self._at_step or adapter.base_dataloader._checkpoint()
-        raise_if_incomplete(checkpoint.position.workers if checkpoint.position else ())
         if self._at_step is not None and not checkpoint.between_epochs:
             checkpoint = checkpoint._replace(rngs_before_prefetch=_without_epochs(checkpoint.rngs))
             checkpoint = _with_current_rngs(adapter.base_dataloader, checkpoint)
         place = self._place or Place(adapter.iteration, 0)
-        own = {**place._asdict(), "padding": self._padding if place.steps else []}
-        return {**format.encode(checkpoint), _KEY: (own,)}  # The tuple keeps it whole, as `format` explains.
+        own = {**place._asdict(), "padding": self._padding if place.steps else [], "was_left": self._was_left}
+        return {
+            **adapter.base_dataloader._encode(checkpoint),
+            _KEY: (own,),
+        }  # The tuple keeps it whole, as `format` explains.
 
     def load_state_dict(self, adapter: Any, state: Mapping[str, Any]) -> None:
         base = adapter.base_dataloader
+        integrity.check_shape(state)
         if (place := place_in(state)) is not None:
             self._load_own(adapter, state, place)
             adapter.iteration, self._padding = place.epoch, state[_KEY][0]["padding"]
+            base._doubt = notices.LEFT_BY_BREAK if state[_KEY][0].get("was_left") else None
         elif not (_only_receives(adapter) and torchdata.is_torchdatas(state)):
             base.load_state_dict(state)
         if state:
@@ -102,6 +106,10 @@ class PreparedState:
     def iterate(self, adapter: Any, begin: Callable[[], Iterator[Any]]) -> Iterator[Any]:
         self._begin_epoch(adapter)
         place = place_in(self.loaded) or Place(adapter.iteration, 0)
+        if place.steps and adapter.iteration > place.epoch:  # The script has called `set_epoch`.
+            place, self._replayed = Place(adapter.iteration, 0), ()
+            adapter.base_dataloader._begin_a_new_epoch()
+        self._was_left = False
         if place.steps:
             adapter.iteration = place.epoch
         else:
@@ -118,7 +126,11 @@ class PreparedState:
                 self._at_step, self._place = None, Place(adapter.iteration + 1, 0)
             else:
                 self._at_step, self._place = self._noted, Place(adapter.iteration, steps)
-            yield batch
+            try:
+                yield batch
+            except GeneratorExit:
+                self._was_left = not adapter.end_of_dataloader
+                raise
         self.loaded = self._at_step = self._place = None
 
     def _begin_epoch(self, adapter: Any) -> None:

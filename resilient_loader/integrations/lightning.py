@@ -15,13 +15,14 @@ import traceback
 from collections.abc import Callable, Iterator, Mapping, Sized
 from typing import Any, NamedTuple, Protocol, TypeVar
 
-from resilient_loader.checkpoint import format
+from resilient_loader.checkpoint import format, ranks
 from resilient_loader.checkpoint.records import Checkpoint, EpochPosition
 from resilient_loader.checkpoint.resume_policy import STREAM
 from resilient_loader.checkpoint.tracker import EpochTracker
+from resilient_loader.errors import StateWouldBeLost
 from resilient_loader.integrations import patching
 from resilient_loader.recovery.dataset_state import is_stateful
-from resilient_loader.reporting import log
+from resilient_loader.reporting import current_rank, log
 
 Class = TypeVar("Class", bound=type[Any])
 
@@ -82,6 +83,18 @@ def loads_one_state_on_all_ranks(loader: object) -> bool:
     return fit_loop is not None and fit_loop.has_many_ranks
 
 
+def with_other_ranks(loader: object, state: dict[str, Any]) -> dict[str, Any]:
+    """Lightning asks every rank for its state, and stores only rank 0's. So that one is given the others'."""
+    fit_loop = _find_fit_loop(loader)
+    if fit_loop is None or not fit_loop.has_many_ranks or not _is_called_by_lightning(loader):
+        return state
+    loop = fit_loop.loop
+    number = [id(other) for other in loop._combined_loader.flattened].index(id(loader))
+    return ranks.gather(
+        state, f"{number}/{loop.epoch_progress.total.started}/{loop.epoch_loop.batch_progress.total.processed}"
+    )
+
+
 def recount_epoch(loader: Sized, batches_left: int) -> None:
     """Tell a resuming fit loop how much is left of an epoch that has been dealt out anew."""
     if (fit_loop := _find_fit_loop(loader)) is not None and fit_loop.loop.restarting:
@@ -103,11 +116,17 @@ def iterate(loader: _StatefulLoader, start: Callable[[], Iterator[Any]]) -> Iter
 def _load_for_next_epoch(loader: _StatefulLoader, state: Mapping[str, Any], fit_loop: _FitLoop) -> None:
     """Lightning lets a job change its data between epochs, so a state that does not fit is logged and dropped."""
     try:
-        checkpoint = format.decode(state, 0)
-        if checkpoint.position and not (fit_loop.has_many_ranks and checkpoint.spec.kind == STREAM):
-            # Lightning begins a new epoch even if it stopped the saved one early.
-            position = checkpoint.position._replace(finished=True)
-            loader.load_state_dict(format.encode(checkpoint._replace(position=position)))
+        checkpoint = format.decode(state, current_rank() or 0)
+        is_foreign_stream = checkpoint.spec.kind == STREAM and checkpoint.rank != (current_rank() or 0)
+        # Lightning begins a new epoch even if it stopped the saved one early.
+        if is_foreign_stream and checkpoint.as_finished().holds_stream_position:
+            raise StateWouldBeLost("the checkpoint has only rank 0's place in the stream. Resume from a later one")
+        if checkpoint.position and not (
+            checkpoint.spec.kind == STREAM and fit_loop.has_many_ranks and not format.has_all_ranks(state)
+        ):
+            loader.load_state_dict({**state, **format.encode(checkpoint.as_finished())})
+    except StateWouldBeLost:
+        raise
     except ValueError as error:
         log(f"this epoch starts without the loader's state from the checkpoint: {error}")
 
@@ -140,7 +159,7 @@ class _FitLoop(NamedTuple):
 
     @property
     def has_many_ranks(self) -> bool:
-        """With several ranks, Lightning saves rank 0's state and loads it on every rank."""
+        """With several ranks, Lightning stores what rank 0 gives it, and loads that on every rank."""
         return bool(self.loop.trainer.world_size > 1)
 
     @property

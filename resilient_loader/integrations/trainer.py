@@ -5,13 +5,11 @@ from __future__ import annotations
 import contextlib
 import inspect
 import os
-from collections.abc import Sized
 from typing import TYPE_CHECKING, Any
 
 from resilient_loader import random_state
 from resilient_loader.integrations import accelerate, accelerate_patches, installation, patching
 from resilient_loader.integrations.accelerate_state import place_in
-from resilient_loader.reporting import log
 
 _Trainer: Any = Any if TYPE_CHECKING else object
 
@@ -62,10 +60,7 @@ class StatefulTrainerMixin(_Trainer):  # type: ignore[misc]
         state = accelerate_patches.read(folder) if folder else {}
         if (place := place_in(state)) is None:
             return counted
-        # Without a length, Trainer takes all steps for one epoch's, and the loader knows better.
-        if place != counted and _has_length(self._followed_loader):
-            log(f"the loader's state is at epoch and batch {tuple(place)}, and Trainer at {counted}, so it is not used")
-            return counted
+        # Trainer works its place out from the steps, which misleads after another gradient_accumulation_steps.
         accelerate.defer_load(self._followed_loader, state)
         self._has_loader_state = True
         return place
@@ -84,13 +79,6 @@ class StatefulTrainerMixin(_Trainer):  # type: ignore[misc]
 
 def _takes(method: Any, parameter: str) -> bool:
     return method is not None and parameter in inspect.signature(method).parameters
-
-
-def _has_length(loader: Sized) -> bool:
-    try:
-        return len(loader) >= 0
-    except TypeError:
-        return False
 
 
 def _warn_of_no_state(reason: str) -> None:

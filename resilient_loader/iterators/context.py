@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Protocol
 
 from resilient_loader.iterators.diagnosis.profile import LoopProfile
 from resilient_loader.options import Options
+from resilient_loader.random_state import GlobalRngState
 from resilient_loader.recovery.dataset_state import DatasetState
 from resilient_loader.reporting import Reporter
 from resilient_loader.supervision.pool import LaunchHistory
@@ -64,7 +65,9 @@ class Tracker(Protocol):
     def begin(self, start: EpochStart) -> EpochStart:
         """An epoch is about to begin at `start`, or at the place returned."""
 
-    def delivered(self, ordinal: int | None, worker: int, state: WorkerState) -> None:
+    def delivered(
+        self, ordinal: int | None, worker: int, state: WorkerState, rngs_before: GlobalRngState | None = None
+    ) -> None:
         """The sampler's `ordinal`th item since `begin` has been handed out; None if a stream's share has ended."""
 
     def finished(self) -> None: ...

@@ -70,8 +70,10 @@ class MultiProcessIterator(BaseIterator):
     def _workers(self) -> list[Process]:
         return self._pool.processes
 
-    def _shutdown_workers(self) -> None:
+    def close(self) -> None:
         self._close()
+
+    _shutdown_workers = close  # as torch names it
 
     def begin_epoch(self, loader: DataLoader[Any]) -> None:
         start = self.settle_start(self._start.base_seed, self._states, self._start.epoch + 1)

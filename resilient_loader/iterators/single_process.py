@@ -80,7 +80,7 @@ class SingleProcessIterator(BaseIterator):
         except BaseException:
             random_state.restore(before)  # after Ctrl-C, a checkpoint must give this batch again
             raise
-        self.tracker.delivered(self._used_up, 0, self._fetcher.state())
+        self.tracker.delivered(self._used_up, 0, self._fetcher.state(), before)
         return batch
 
     def _next_batch(self) -> Any:

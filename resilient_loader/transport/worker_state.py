@@ -60,6 +60,7 @@ class StreamProgress(NamedTuple):
     # Where something outside the stream moved the global generators: the batches so far, their checksums, the state.
     rng_jumps: tuple[tuple[int, Checksums, GlobalRngState], ...] = ()
     checksum_version: int = VERSION  # of this epoch's checksums, those in the snapshots too
+    opening: tuple[Checksums, ...] = ()  # of each of the first few batches, under `stream_recovery="restart"`
 
 
 class WorkerState(NamedTuple):

@@ -31,6 +31,7 @@ from tests.support.resuming import (
     indices,
     rest_of,
     saved_after,
+    surprises,
     through_json,
     through_torch_save,
     train,
@@ -126,7 +127,7 @@ def test_rest_of_the_job_equals_an_unbroken_one(order, workers, caplog):
         return cls(Augmented(length=LENGTH), **ORDERS[order](), **workers)
 
     check_resumes(make, moments_for(workers), store=through_torch_save if "torchdata" in order else through_json)
-    assert caplog.text == ""
+    assert not surprises(caplog)
 
 
 @pytest.mark.parametrize("order", ["shuffle", "draws in iter"])
@@ -271,12 +272,6 @@ def test_other_num_workers_repeats_no_augmentation():
     batches = rest_of(loader, state) + [plain(batch) for batch in loader]
     drawn = [number for batch in batches for number in batch[2]]
     assert len(set(drawn)) == len(drawn)
-
-
-def test_other_num_workers_says_that_the_datasets_own_state_is_dropped(caplog):
-    _, state = saved_after(StatefulDataLoader(Noisy(), 3, num_workers=2), 2)
-    assert indices(rest_of(StatefulDataLoader(Noisy(), 3), state)) == list(range(6, LENGTH))
-    assert "the dataset's own state_dict() is not" in caplog.text
 
 
 def test_loader_in_use_can_go_back_to_its_own_state():

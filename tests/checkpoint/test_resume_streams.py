@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 from resilient_loader import StatefulDataLoader
 from resilient_loader.errors import ReplayError
 from tests.support.faults import NO_FAULTS, AugmentedStream, StatefulStream, augment, plain, seed_all, share
-from tests.support.resuming import Moment, check_resumes, indices, rest_of, saved_after
+from tests.support.resuming import Moment, check_resumes, indices, rest_of, saved_after, surprises
 
 LENGTH = 22
 MOMENTS = [Moment(0, 1), Moment(0, 8), Moment(1, None), Moment(1, 0), Moment(1, 7)]
@@ -79,7 +79,7 @@ class Uneven(AugmentedStream):
 def test_rest_of_the_job_equals_an_unbroken_one(stream, kind, caplog):
     workers = WORKERS[kind]
     check_resumes(lambda cls: cls(stream(length=LENGTH), batch_size=3, **workers), MOMENTS if workers else None)
-    assert caplog.text == ""
+    assert not surprises(caplog)
 
 
 @pytest.mark.parametrize(("workers", "every"), [(0, 3), (0, None), (2, 3)])

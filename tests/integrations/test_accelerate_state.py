@@ -7,7 +7,7 @@ import sys
 
 import pytest
 import torch
-from accelerate import data_loader, skip_first_batches
+from accelerate import Accelerator, data_loader, skip_first_batches
 from accelerate.state import AcceleratorState, GradientState
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
@@ -213,6 +213,31 @@ def test_trainer_with_another_batch_size_is_told_a_remedy_that_works(tmp_path):
     (checkpoint / "dl_state_dict.bin").unlink()
     resumed = fit(tmp_path / "later", Tokens(), checkpoint, [StatefulTrainerMixin], **options)
     assert resumed == fit(tmp_path / "plain", Tokens(), checkpoint, **options)
+
+
+@pytest.mark.parametrize(("before", "after"), [(2, 4), (3, 2)])
+def test_trainer_with_another_accumulation_goes_on_at_the_true_place(before, after, tmp_path):
+    options = {"mixins": [StatefulTrainerMixin], "max_steps": 6}
+    unbroken = fit(tmp_path, Tokens(), gradient_accumulation_steps=before, **options)
+    resumed = fit(tmp_path / "later", Tokens(), tmp_path / "checkpoint-1", gradient_accumulation_steps=after, **options)
+    assert [it[0] for it in resumed[:8]] == [it[0] for it in unbroken[before : before + 8]]
+
+
+@pytest.mark.parametrize("next_epoch", [None, 1])
+def test_after_a_break_a_resume_warns_unless_the_script_begins_a_later_epoch(next_epoch, caplog):
+    loader, resumed = (start(lambda cls: cls(range(8), 2), StatefulDataLoader, 1)[1] for _ in range(2))
+    take(loader, 1)
+    resumed.load_state_dict(loader.state_dict())
+    next_epoch and resumed.set_epoch(next_epoch)
+    assert (len(take(resumed, None)), "left by break" in caplog.text) == ((4, False) if next_epoch else (3, True))
+
+
+def test_a_stock_loader_under_a_stateful_installation_is_followed_when_it_is_prepared():
+    install(stateful=True)
+    loader, resumed = (Accelerator(cpu=True).prepare(DataLoader(range(8), 2)) for _ in range(2))
+    next(batches := iter(loader))
+    resumed.load_state_dict(loader.state_dict())
+    assert take(resumed, None) == take(batches, None) == take(skip_first_batches(loader, 1), None)
 
 
 def test_unknown_version_of_trainer_is_named_once(tmp_path, monkeypatch, caplog):

@@ -47,3 +47,28 @@ def test_lightning_finishes_the_epoch_on_two_ranks_and_then_has_an_ordinary_one(
     rest = [batch for rank in reports("lightning", 2) for batch in rank[:8]]
     assert sorted(itertools.chain(*before, *rest)) == list(range(LENGTH))
     assert [rank[8:] for rank in reports("lightning", 2)] == [batches_of(1, 2, 2, rank) for rank in range(2)]
+
+
+STALE_FILE = """
+    import itertools, pathlib, torch.distributed as dist
+    from resilient_loader import StatefulDataLoader
+
+    dist.init_process_group("gloo")
+    outcomes = []
+    for steps in (3, 3 + dist.get_rank()):
+        list(itertools.islice(loader := StatefulDataLoader(range(40), 4), steps))
+        try:
+            outcomes.append(loader.load_state_dict(loader.state_dict()))
+        except ValueError as error:
+            outcomes.append(str(error)[:39])
+    pathlib.Path(f"{%r}/outcomes-{dist.get_rank()}").write_text(repr(outcomes))
+    dist.barrier()
+    dist.destroy_process_group()
+"""
+
+
+def test_states_of_different_steps_are_refused(tmp_path):
+    finished = launch(tmp_path, STALE_FILE.replace("{%r}", str(tmp_path)))
+    assert finished.returncode == 0, finished.stderr
+    outcomes = {path.read_text() for path in tmp_path.glob("outcomes-*")}
+    assert outcomes == {"[None, None]", repr([None, "the ranks' states are not from one step"])}

@@ -105,3 +105,8 @@ class CountingSampler(Sampler):
 
     def load_state_dict(self, state):
         self.passes, self.given = state["passes"], state["given"]
+
+
+def surprises(caplog):
+    """All that was logged, apart from what every such checkpoint or resume says."""
+    return [line for line in caplog.messages if "needs a replay" not in line and "past its last" not in line]

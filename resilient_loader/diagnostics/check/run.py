@@ -13,6 +13,7 @@ from resilient_loader.compat import linux
 from resilient_loader.diagnostics.check.findings import Findings
 from resilient_loader.diagnostics.check.holdings import Holdings
 from resilient_loader.diagnostics.check.report import CheckReport
+from resilient_loader.diagnostics.check.resuming import resume_warnings
 from resilient_loader.diagnostics.check.scan import scan
 from resilient_loader.errors import WorkerError
 from resilient_loader.fetch.config import collect_user_objects
@@ -50,6 +51,12 @@ def check(loader: DataLoader[Any], max_samples: int | None = None, **options: An
     report = findings.report(time.monotonic() - began, holdings)
     if in_process:
         report = replace(report, unseen=(*report.unseen, _NOT_SURVIVED))
+    elif (
+        isinstance(loader.dataset, IterableDataset)
+        and findings.good_samples
+        and not (report.failures or findings.was_interrupted)
+    ):
+        report = replace(report, warnings=(*report.warnings, *resume_warnings(loader, settings)))
     if findings.was_interrupted:  # An hour's findings are not thrown away.
         log(str(report))
         raise KeyboardInterrupt

@@ -13,12 +13,13 @@ from typing import Any, TypeVar
 import torch
 
 from resilient_loader import random_state
-from resilient_loader.checksum import checksum_of
+from resilient_loader.checksum import Checksums, checksum_of, checksums_of
 from resilient_loader.compat import torch_internals
 from resilient_loader.errors import annotate
 from resilient_loader.fetch.batch import BatchRequest, FetchedBatch, WorkLabel, stream_label
 from resilient_loader.fetch.config import FetchConfig
 from resilient_loader.fetch.streams.reader import LingeringLoad, Outcome, StreamReader, StreamSource
+from resilient_loader.fetch.streams.repeats import OPENING, refuse_a_repeat
 from resilient_loader.fetch.streams.rng_jumps import RngJumps
 from resilient_loader.fetch.streams.snapshots import Snapshots
 from resilient_loader.fetch.streams.way_back import WayBack
@@ -71,6 +72,7 @@ class StreamFetcher:
         self._is_lost = is_interrupted or state.progress is not None  # It has to find its place.
         self._error: Exception | None = None  # the one that is being recovered from
         self._furthest_sample = self._furthest_kept = self._restarts = 0
+        self._anew: list[Checksums] | None = None  # of the first batches since a restart
         self._rng_at_fetch = self._rng_after_batch = state.rng or random_state.save()
         start = state.epoch_start or StreamSnapshot(0, 0, {}, Point(_AS_THEY_ARE, None, state.carried))
         self._set_snapshots(Snapshots(start, state.older, state.previous, state.latest))
@@ -92,7 +94,7 @@ class StreamFetcher:
         try:
             if self._inherited is not None:
                 self._finish_inherited_epoch(self._inherited)
-            self._is_lost = self._is_interrupted
+            self._is_lost, self._anew = self._is_interrupted, None
             self._progress, self._reader, self._error, self._furthest_sample = StreamProgress(epoch), None, None, 0
             self._holdings.note(by_fetching=self._config.in_worker)
             self._carried = self._holdings.save()
@@ -115,6 +117,8 @@ class StreamFetcher:
         try:
             self._become_as_at_start()
             outcome: Outcome = self._with_retries(self._advance)
+            if self._restarts_anew and isinstance(outcome, FetchedBatch):
+                self._follow_opening(outcome.batch)
         except Exception:
             self._progress = self._progress._replace(ended=True)
             random_state.rewind(self._rng_at_fetch)
@@ -336,12 +340,22 @@ class StreamFetcher:
         return outcome
 
     def _restart(self) -> StreamReader:
-        self._restarts += 1
+        self._restarts, self._anew = self._restarts + 1, []
         if (worker := torch.utils.data.get_worker_info()) is not None:
             # A stream that takes its seed from `get_worker_info` would otherwise give the same samples again.
             place = [self._config.base_seed, self._progress.epoch, self._progress.batches, self._restarts]
             torch_internals.become_worker(worker.id, worker.num_workers, checksum_of(place) % 2**62, worker.dataset)
         return self._open_here()
+
+    def _follow_opening(self, batch: Any) -> None:
+        progress, anew = self._progress, self._anew
+        if anew is None and len(progress.opening) == progress.batches < OPENING:
+            self._progress = progress._replace(
+                opening=(*progress.opening, checksums_of(batch, progress.checksum_version))
+            )
+        elif anew is not None and len(anew) < OPENING and self._options.verify:
+            anew.append(checksums_of(batch, progress.checksum_version))
+            refuse_a_repeat(progress.opening or (progress.first_checksums,), anew)
 
     def _has_had_its_length(self) -> bool:
         """A restart must not lengthen an epoch that webdataset's `with_epoch` has fixed: ranks that differ deadlock."""

@@ -1,0 +1,291 @@
+"""Jobs that could come back on the wrong samples go on with the right ones, or raise."""
+
+import itertools
+import json
+import logging
+import random
+
+import pytest
+import torch
+from torch.utils import data
+
+from resilient_loader import StatefulDataLoader, check, install, uninstall
+from resilient_loader.errors import ReplayError, WorkerError
+from tests.support.faults import Augmented, AugmentedStream, Indexed, StatefulStream, plain, seed_all
+
+
+def take(batches, count=None):
+    return plain(list(itertools.islice(batches, count)))
+
+
+def resumed(loader, new, **options):
+    new.load_state_dict(json.loads(json.dumps(loader.state_dict(**options))))
+    return new
+
+
+class ByEpoch(data.IterableDataset):
+    epoch = 0
+
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+
+    def __iter__(self):
+        return iter(range(100 * self.epoch, 100 * self.epoch + 24))
+
+
+@pytest.mark.parametrize("args", [{}, {"num_workers": 1}, {"num_workers": 1, "persistent_workers": True}], ids=str)
+@pytest.mark.parametrize("is_set_first", [False, True])
+def test_a_later_epochs_number_begins_that_epoch(is_set_first, args):
+    def make():
+        return StatefulDataLoader(range(24), 2, sampler=data.DistributedSampler(range(24), 1, 0), **args)
+
+    take(loader := make(), 4)
+    (new := make()).sampler.set_epoch(int(is_set_first))
+    resumed(loader, new).sampler.set_epoch(1)
+    loader.sampler.set_epoch(1)
+    assert take(new) == take(loader)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_so_does_that_of_a_stream(workers):
+    take(loader := StatefulDataLoader(ByEpoch(), 4, num_workers=workers), 2)
+    (new := resumed(loader, StatefulDataLoader(ByEpoch(), 4, num_workers=workers))).dataset.set_epoch(1)
+    assert take(new, 1) == [[100, 101, 102, 103]]
+
+
+class Window(data.Sampler):
+    start = 0
+
+    def __iter__(self):
+        yield from range(self.start, self.start + 8)
+        self.start += 8
+
+
+class ShufflesInPlace(data.Sampler):
+    def __init__(self, size=20):
+        self.order = list(range(size))
+
+    def __iter__(self):
+        random.shuffle(self.order)
+        return iter(self.order[:8])
+
+
+class GoesOn(data.Sampler):
+    def __init__(self):
+        self.rest = (index for index in range(1000))
+
+    def __iter__(self):
+        return (next(self.rest) for _ in range(8))
+
+
+def stopped_and_unbroken(make_sampler, epochs, batches, workers=0):
+    def make():
+        seed_all(1)
+        return StatefulDataLoader(range(1000), 2, sampler=make_sampler(), num_workers=workers)
+
+    loader = make()
+    for _ in range(epochs):
+        take(loader)
+    take(rest := iter(loader) if batches else iter(()), batches)
+    state, expected = loader.state_dict(), take(rest) + take(loader)
+    (new := make()).load_state_dict(state)
+    return (take(new) if batches else []) + take(new), expected
+
+
+@pytest.mark.parametrize(("epochs", "batches", "workers"), [(2, 0, 0), (2, 1, 0), (2, 1, 1), (1, 0, 1)])
+@pytest.mark.parametrize("sampler", [Window, ShufflesInPlace])
+def test_a_sampler_keeps_its_place(sampler, epochs, batches, workers):
+    actual, expected = stopped_and_unbroken(sampler, epochs, batches, workers)
+    assert actual == expected
+
+
+@pytest.mark.parametrize("sampler", [GoesOn, lambda: ShufflesInPlace(900), lambda: ShufflesInPlace(90_000)])
+def test_what_cannot_be_carried_is_made_again_after_one_epoch_and_raises_later(sampler):
+    def make():
+        return type(
+            "Within", (data.Sampler,), {"__iter__": lambda self: (it % 1000 for it in self.inner), "inner": sampler()}
+        )()
+
+    actual, expected = stopped_and_unbroken(make, 1, 0)
+    assert actual == expected
+    with pytest.raises(ValueError, match="does not give the indices"):
+        stopped_and_unbroken(make, 2, 0)
+
+
+def test_what_the_training_loop_changes_in_a_sampler_is_not_rewound():
+    def make():
+        (sampler := Window()).steps = 0
+        return StatefulDataLoader(range(99), 2, sampler=sampler)
+
+    loader, new = make(), make()
+    for count in (None, 1):
+        for _ in itertools.islice(loader, count):
+            loader.sampler.steps += 1
+    new.sampler.steps = 5
+    assert take(resumed(loader, new), 1) == [[10, 11]] and new.sampler.steps == 5
+
+
+class Counts(Augmented):
+    def __init__(self, gives_count):
+        super().__init__(length=24)
+        self.count, self.gives_count = 0, gives_count
+
+    def __getitem__(self, index):
+        self.count += 1
+        return self.count if self.gives_count else index
+
+
+class CountsWithState(Counts):
+    def state_dict(self):
+        return {"count": self.count}
+
+    def load_state_dict(self, state):
+        self.count = state["count"]
+
+
+@pytest.mark.parametrize(("before", "after"), [(0, 2), (2, 0), (1, 2)])
+@pytest.mark.parametrize("steps", [1, 3])
+def test_with_other_workers_a_datasets_state_is_dropped_only_if_it_does_not_matter(steps, before, after):
+    def go_on(cls, gives_count, **options):
+        take(loader := StatefulDataLoader(cls(gives_count), 4, num_workers=before), steps)
+        return take(resumed(loader, StatefulDataLoader(cls(gives_count), 4, num_workers=after, **options)))
+
+    assert (
+        go_on(Counts, False)
+        == take(data.DataLoader(range(24), 4))[steps:]
+        == go_on(CountsWithState, False, verify=False)
+    )
+    with pytest.raises(WorkerError, match=r"dataset\.count"):
+        go_on(Counts, True)
+    with pytest.raises(ValueError, match="another num_workers"):
+        go_on(CountsWithState, True)
+
+
+@pytest.mark.parametrize("steps", [2, None])
+def test_another_random_split_raises(steps):
+    def make(seed):
+        part, _ = data.random_split(range(5000), [0.8, 0.2], torch.Generator().manual_seed(seed))
+        return StatefulDataLoader(data.ConcatDataset([part]), 1000, num_workers=1)
+
+    take(loader := make(1), steps)
+    assert len(take(resumed(loader, make(1)))) == 4 - (steps or 0)
+    with pytest.raises(ValueError, match="Give random_split a generator"):
+        resumed(loader, make(2))
+
+
+class Endless(data.IterableDataset):
+    def __init__(self, seed, noise):
+        self.seed, self.noise = seed, noise
+
+    def __iter__(self):
+        order = random.Random(self.seed or data.get_worker_info().seed)
+        while True:
+            yield order.randrange(10**9), torch.rand(()) * self.noise, 1
+
+
+@pytest.mark.parametrize("noise", [0, 1])
+def test_a_restart_gives_new_data_or_raises(noise):
+    def before_and_after(seed):
+        loader, new = (
+            StatefulDataLoader(Endless(seed, noise), None, num_workers=1, stream_recovery="restart") for _ in "12"
+        )
+        return {it[0] for it in take(loader, 20)}, {it[0] for it in take(resumed(loader, new), 20)}
+
+    assert set.isdisjoint(*before_and_after(None))
+    with pytest.raises(ReplayError, match="gives the samples again"):
+        before_and_after(1234)
+
+
+def prefetched(loader):
+    """As timm's PrefetchLoader does."""
+    ahead = []
+    for batch in loader:
+        yield from ahead
+        ahead = [batch]
+    yield from ahead
+
+
+@pytest.mark.parametrize("stop", [2, 5, 6])
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_librarys_own_loader_resumes_at_the_batch_after_the_one_that_was_trained_on(workers, stop):
+    def train(loader, steps=None):
+        return [(plain(batch), random.random()) for batch in itertools.islice(loader, steps)]
+
+    def make():
+        seed_all(3)
+        return data.DataLoader(Augmented(length=24), 4, shuffle=True, num_workers=workers)
+
+    install(stateful=True)
+    try:
+        train(batches := prefetched(loader := make()), stop)
+        state, rest = loader.state_dict(read_ahead=1), train(batches)
+        (new := make()).load_state_dict(state)
+        assert [batch for batch, _ in train(prefetched(new))] == [batch for batch, _ in rest] and len(rest) == 6 - stop
+    finally:
+        uninstall()
+    assert not hasattr(loader, "state_dict")
+
+
+def test_a_librarys_iterator_from_before_the_load_raises():
+    install(stateful=True)
+    try:
+        next(batches := iter(loader := data.DataLoader(range(8))))
+        loader.load_state_dict(loader.state_dict())
+        with pytest.raises(RuntimeError, match="from before load_state_dict"):
+            next(batches)
+    finally:
+        uninstall()
+
+
+class Unseeded(data.IterableDataset):
+    def __iter__(self):
+        return iter(random.SystemRandom().sample(range(500), 500))
+
+
+class LeavesItsBufferOut(StatefulStream):
+    def __iter__(self):
+        samples = super().__iter__()
+        while buffer := list(itertools.islice(samples, 7)):
+            yield from reversed(buffer)
+
+
+@pytest.mark.parametrize(("stream", "times"), [(AugmentedStream, 1), (StatefulStream, 0)])
+def test_the_first_checkpoint_tells_of_a_replay(stream, times, caplog):
+    for _ in itertools.islice(loader := StatefulDataLoader(stream(), 2), 3):
+        loader.state_dict()
+    assert caplog.text.count("needs a replay") == times
+
+
+@pytest.mark.parametrize(
+    ("stream", "words"),
+    [
+        (Unseeded, "the stream cannot be resumed"),
+        (AugmentedStream, "a resume"),
+        (LeavesItsBufferOut, "a resume"),
+        (StatefulStream, None),
+    ],
+)
+def test_check_tries_a_resume(stream, words):
+    warnings = check(data.DataLoader(stream(), 2), max_samples=20).warnings
+    assert [warning.startswith(words) for warning in warnings] == [True] * bool(words)
+
+
+@pytest.mark.parametrize(("steps", "level"), [(3, logging.INFO), (5, logging.WARNING)])
+def test_a_resume_logs_one_line_which_is_a_warning_if_nothing_is_left(steps, level, caplog):
+    caplog.set_level(logging.INFO, "resilient_loader")
+    take(loader := StatefulDataLoader(range(10), 2))
+    take(loader, steps)
+    take(resumed(loader, StatefulDataLoader(range(10), 2)))
+    ((_, logged, line),) = caplog.record_tuples
+    assert logged == level and f"epoch 1 at batch {steps}, with {5 - steps} batches left" in line
+
+
+@pytest.mark.parametrize("words", ["cyclic", "levels deep", "shared parts"])
+def test_a_state_without_end_is_refused_at_once(words):
+    state = (loader := StatefulDataLoader(Indexed(4, int))).state_dict()
+    part = {}
+    for _ in range({"levels deep": 100_000, "shared parts": 40}.get(words, 0)):
+        part = {"a": part, "b": part if words == "shared parts" else None}
+    state["rank0"][0]["dice"] = part or state
+    with pytest.raises(ValueError, match=words):
+        loader.load_state_dict(state)
