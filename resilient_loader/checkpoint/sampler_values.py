@@ -93,6 +93,8 @@ class SamplerValues:
             before.restore()
 
     def load(self, carried: Carried, moved: Moved, *, is_in_pass: bool) -> None:
+        draws = Snapshot(self._holdings.view.only_generators)
         self._holdings.load(carried, moved.patterns.__contains__)
+        draws.restore()
         self._holdings.adopt(carried)
         self._at_start, self._is_in_pass = carried, is_in_pass

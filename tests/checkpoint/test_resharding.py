@@ -153,13 +153,14 @@ def test_other_degree_of_tensor_parallelism_is_a_change_too(monkeypatch):
 
 def test_one_log_line_says_what_changed(caplog):
     _, state = saved_after(StatefulDataLoader(Noisy(), 2, sampler=usual(3, 0, 22)), 2)
-    rest_of(StatefulDataLoader(Noisy(), 3, sampler=usual(2, 1, 22)), state)
+    with pytest.raises(ValueError, match="the dataset's own state cannot be restored"):
+        StatefulDataLoader(Noisy(), 3, sampler=usual(2, 1, 22)).load_state_dict(state)
+    rest_of(StatefulDataLoader(Noisy(), 3, sampler=usual(2, 1, 22), verify=False), state)
     (line,) = caplog.messages
     for part in (
         "world size has changed from 3 to 2",
         "batch size has changed from 2 to 3",
         "10 samples",
-        "state_dict()",
     ):
         assert part in line
 

@@ -67,6 +67,7 @@ def test_exact_names_the_other_choices(tmp_path):
 def test_restart_begins_anew_with_another_seed(workers, fault, tmp_path):
     events, dataset = [], Unrepeatable(Faults(tmp_path, {9: fault}))
     loader = DataLoader(dataset, None, num_workers=min(workers, 1), stream_recovery="restart", on_event=events.append)
+    loader.verify = False  # The positions would pass for keys that come again.
     positions, seeds, _ = zip(*itertools.islice(loader, 20), strict=True)
     assert positions == (*range(9), *range(11))
     assert (seeds[0] != seeds[-1]) == bool(workers)

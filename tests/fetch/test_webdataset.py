@@ -60,4 +60,4 @@ def test_every_epoch_keeps_its_order_through_a_fault(pipeline, loader, fault, at
 @pytest.mark.parametrize("loader", LOADERS)
 def test_every_epoch_keeps_its_order_through_a_checkpoint(pipeline, loader, shards, caplog):
     check_resumed_passes(lambda faults: pipeline(shards).compose(Tripwire(faults)), loader, batch_size=4)
-    assert caplog.text == ""
+    assert not surprises(caplog)

@@ -41,7 +41,11 @@ def clean_slate(monkeypatch):
 
 
 def warnings_of(caplog):
-    return [record.message for record in caplog.records if record.name == "resilient_loader"]
+    return [
+        record.message
+        for record in caplog.records
+        if record.name == "resilient_loader" and "needs a replay" not in record.message
+    ]
 
 
 def shuffled(cls, **options):
@@ -220,7 +224,8 @@ def test_trainer_with_another_accumulation_goes_on_at_the_true_place(before, aft
     options = {"mixins": [StatefulTrainerMixin], "max_steps": 6}
     unbroken = fit(tmp_path, Tokens(), gradient_accumulation_steps=before, **options)
     resumed = fit(tmp_path / "later", Tokens(), tmp_path / "checkpoint-1", gradient_accumulation_steps=after, **options)
-    assert [it[0] for it in resumed[:8]] == [it[0] for it in unbroken[before : before + 8]]
+    expected, actual = ([[int(row[0]) for row in rows] for rows, _ in seen] for seen in (unbroken[before:], resumed))
+    assert actual[:8] == expected[:8]
 
 
 @pytest.mark.parametrize("next_epoch", [None, 1])

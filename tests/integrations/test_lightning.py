@@ -166,6 +166,7 @@ OPTIONS = {
     "hedge": True,
     "stream_recovery": "approximate",
     "verify": False,
+    "sync_ranks": True,
     "on_event": print,
 }
 
@@ -221,10 +222,14 @@ TWO_RANKS = """
         report["resumed"].append((done, order(resumed), [drawn for _, drawn in resumed.seen]))
     report["skipping"] = order(run(Model(), loader({5: faults.corrupt})))
 
-    stream = run(Model(".", [("batch", 0, 2)]), StatefulDataLoader(faults.AugmentedStream(length=12), 3))
-    path, _ = stream.saved["batch", 0, 2]
+    class OfThisRank(faults.StatefulStream):
+        def __iter__(self):
+            return ((index + 100 * int(os.environ["RANK"]), *rest) for index, *rest in super().__iter__())
+
+    stream = run(Model(".", [("batch", 0, 2)]), StatefulDataLoader(OfThisRank(length=12), 3))
+    path, done = stream.saved["batch", 0, 2]
+    report["stream"] = order(stream)[done:], order(run(Model(), StatefulDataLoader(OfThisRank(length=12), 3), resume=path))
     pathlib.Path(f"report{os.environ['RANK']}.json").write_text(json.dumps(report))
-    run(Model(), StatefulDataLoader(faults.AugmentedStream(length=12), 3), resume=path)
 """
 
 
@@ -236,7 +241,7 @@ def two_ranks(tmp_path_factory):
     return job, [json.loads((folder / f"report{rank}.json").read_text()) for rank in range(2)]
 
 
-def test_rank_0s_state_gives_each_rank_its_own_remaining_samples(two_ranks):
+def test_a_checkpoint_gives_each_rank_its_own_remaining_samples(two_ranks):
     _, reports = two_ranks
     assert sorted(index for report in reports for batch in report["unbroken"][:4] for index in batch) == [*range(24)]
     for report in reports:
@@ -255,10 +260,10 @@ def test_options_work_in_the_loader_that_lightning_rebuilt(two_ranks):
         assert report["skipping"] == [[index for index in batch if index != 5] for batch in report["unbroken"]]
 
 
-def test_rank_0s_state_of_a_stream_stops_the_job(two_ranks):
-    job, _ = two_ranks
-    assert job.returncode != 0
-    assert "the state is rank 0's, and this is rank 1" in job.stderr
+def test_each_rank_goes_on_in_its_own_stream(two_ranks):
+    for rank, report in enumerate(two_ranks[1]):
+        unbroken, resumed = report["stream"]
+        assert resumed == unbroken and resumed[0][0] // 100 == rank
 
 
 def test_example_stops_and_resumes_to_the_same_weights(tmp_path, monkeypatch, capsys):
