@@ -10,14 +10,15 @@ from typing import TYPE_CHECKING, Any
 from torch.utils.data import IterableDataset
 
 from resilient_loader.checkpoint import format, integrity, main_process, notices, own_state, peers, ranks, resharding
+from resilient_loader.checkpoint.epoch_numbers import begins_a_later_epoch, numbers_of
 from resilient_loader.checkpoint.records import Checkpoint, Earlier, FirstBatch, LoaderSpec
-from resilient_loader.checkpoint.resume_policy import STREAM, begins_a_later_epoch, check_compatible, rank_of, spec_of
+from resilient_loader.checkpoint.resume_policy import STREAM, check_compatible, length_of, rank_of, spec_of
 from resilient_loader.checkpoint.rng_registry import GLOBAL, RngStates, epochs_in
 from resilient_loader.checkpoint.sampler_replay import SamplerReplay
 from resilient_loader.checkpoint.sampler_values import SamplerValues
 from resilient_loader.checkpoint.takeover import torchdata
 from resilient_loader.checkpoint.takeover.tracker import Takeover, take_over
-from resilient_loader.checkpoint.tracker import EpochTracker, epoch_of
+from resilient_loader.checkpoint.tracker import EpochTracker
 from resilient_loader.compat import torch_internals
 from resilient_loader.integrations import accelerate, distributed_checkpoint, lightning
 from resilient_loader.iterators.base import BaseIterator
@@ -30,7 +31,14 @@ from resilient_loader.reporting import log
 
 _Loader: Any = Any if TYPE_CHECKING else object  # It has `_iterator_context`, and all that torch's has.
 
-_NOT_PICKLED = ("_tracker", "_spec", "_attributes_at_load", "_prepared", "_sampler_values", "_subsets")
+_NOT_PICKLED = (
+    "_epoch_tracker",
+    "_loader_spec",
+    "_attributes_at_load",
+    "_prepared_copy",
+    "_sampler_values",
+    "_subset_checksums",
+)
 
 # The loaders that have loaded a state. The set is emptied once one of them has restored the global generators,
 # because a second restore would undo the draws made since the first.
@@ -41,20 +49,24 @@ class Resumable(_Loader):  # type: ignore[misc]
     """The methods that `StatefulDataLoader` adds, and that `install(stateful=True)` gives to torch's class."""
 
     snapshot_every_n_steps: int | None = 1
-    _tracker: EpochTracker | None = None  # It follows the latest iterator.
-    _spec: LoaderSpec | None = None  # Kept for an epoch if the dataset is a stream, whose `__len__` may read it all.
+    _epoch_tracker: EpochTracker | None = None  # It follows the latest iterator.
+    _loader_spec: LoaderSpec | None = (
+        None  # Kept for an epoch if the dataset is a stream, whose `__len__` may read it all.
+    )
     _loaded: Checkpoint | None = None  # The state that the next `iter()` will resume from.
     _takeover: Takeover | None = None  # The same for a state that no loader of ours has saved on this rank.
     _given_state: Mapping[str, Any] | None = None  # What either was read from.
-    _prepared: Any = None  # Accelerate's copy, which holds the state until this loader is iterated itself.
+    _prepared_copy: Any = None  # Accelerate's copy, which holds the state until this loader is iterated itself.
     _rngs_at_load: Mapping[str, Any] = {}  # The generators that a resume may restore, as the load found them.
+    _numbers_at_load: Mapping[str, int] = {}
+    _subsets_at_load: Mapping[str, Any] = {}  # Empty unless they are to be checked.
     _attributes_at_load: Snapshot | None = None
     _has_loaded_attributes = False  # The dataset has its generators and values from `_loaded` already.
     _sampler_values: SamplerValues | None = None
-    _subsets: Mapping[str, tuple[int, ...]] | None = None  # Their checksums, kept for an epoch.
+    _subset_checksums: Mapping[str, tuple[int, ...]] | None = None  # Their checksums, kept for an epoch.
     _batches_left: int | None = None  # In an epoch that has been dealt out anew.
     _doubt: str | None = None  # Why the loaded state may not be what the script means.
-    _has_saved = False
+    _has_saved, _compares_ranks = False, True
     _refuses_stale_iterators = False  # A library's own loader may never call `iter()` again.
 
     def __getstate__(self) -> dict[str, Any]:
@@ -69,11 +81,11 @@ class Resumable(_Loader):  # type: ignore[misc]
         """The position after the last batch that the latest iterator handed out.
 
         Args:
-            read_ahead: How many batches a prefetcher has asked for beyond the one that was trained on, at most eight.
+            read_ahead: 1 behind a prefetcher, which has asked for one batch more than has been trained on.
         """
-        check_number("read_ahead", read_ahead, least=0, whole=True)
-        if self._prepared is not None:
-            return dict(self._prepared.state_dict())
+        check_number("read_ahead", read_ahead, least=0, most=1, whole=True)
+        if self._prepared_copy is not None:
+            return dict(self._prepared_copy.state_dict())
         if self._takeover is not None:
             return dict(self._takeover.source)
         checkpoint = self._loaded or self._checkpoint(read_ahead)
@@ -98,8 +110,8 @@ class Resumable(_Loader):  # type: ignore[misc]
         if isinstance(state_dict, Mapping) and not state_dict:
             return
         integrity.check_shape(state_dict)
-        if self._prepared is not None:
-            self._prepared.load_state_dict(state_dict)
+        if self._prepared_copy is not None:
+            self._prepared_copy.load_state_dict(state_dict)
             return
         if torchdata.is_torchdatas(state_dict):
             self._set_takeover(peers.with_first_batch(torchdata.read(state_dict, self), self, self._sampler_replay()))
@@ -110,9 +122,9 @@ class Resumable(_Loader):  # type: ignore[misc]
         if checkpoint.between_epochs:  # Now, so that what the script sets next stays.
             self._load_sampler_values(checkpoint, sampler_replay)
         self._set_takeover(None)
-        self._batches_left = batches_left
-        if self._tracker is not None:
-            self._tracker.is_superseded = self._refuses_stale_iterators
+        self._batches_left, self._numbers_at_load = batches_left, numbers_of(self.dataset, sampler_replay)
+        if self._epoch_tracker is not None:
+            self._epoch_tracker.is_superseded = self._refuses_stale_iterators
         self._given_state = state_dict
         _may_restore_globals.add(self)
         self._loaded, now = checkpoint, sampler_replay.rngs.read()
@@ -132,16 +144,16 @@ class Resumable(_Loader):  # type: ignore[misc]
         if is_resharded := resharding.is_needed(saved, spec, replay):
             saved = format.decode(state_dict, 0)  # Of merged states, all ranks must go by the same one.
         check_compatible(saved, self, spec, replay)
-        if verifies:
+        if verifies and self._compares_ranks:
             ranks.compare_steps(saved)
-        if verifies and saved.rank == rank:
-            own_state.check_subsets(saved, self.dataset, replay)
+        checks_subsets = verifies and saved.rank == rank and saved.subsets and saved.position
+        self._subsets_at_load = own_state.subsets_of(self.dataset, replay) if checks_subsets else {}
         if is_resharded:
             checkpoint, batches_left, message = resharding.reshard(saved, self, spec, replay)
         else:
             checkpoint = peers.assign_rank(saved, self, replay, self._first_batch(replay), sent_to_all=shared)
         is_own = checkpoint.rank == rank
-        if verifies and not (is_own and saved.num_workers == self.num_workers):
+        if verifies and not (is_own and max(saved.num_workers, 1) == max(self.num_workers, 1)):
             why = (
                 "another num_workers"
                 if is_own
@@ -154,7 +166,7 @@ class Resumable(_Loader):  # type: ignore[misc]
             return checkpoint, None
         lightning.recount_epoch(self, batches_left)
         log(message)
-        return checkpoint, None if checkpoint.between_epochs else batches_left
+        return checkpoint._replace(subsets=saved.subsets), None if checkpoint.between_epochs else batches_left
 
     def _load_sampler_values(self, checkpoint: Checkpoint, replay: SamplerReplay) -> None:
         if checkpoint.rank == rank_of(replay):
@@ -180,16 +192,18 @@ class Resumable(_Loader):  # type: ignore[misc]
         """Follow the copy that Accelerate is building, and give it a state that was loaded before."""
         if self._given_state is not None:
             accelerate.defer_load(prepared, self._given_state)
-        self._prepared = prepared
+        self._prepared_copy = prepared
 
     def _begin_loop(self, start: Callable[[], Any]) -> Any:
         """`start` is torch's `__iter__`."""
-        self._spec = self._prepared = self._given_state = self._subsets = None
+        self._loader_spec = self._prepared_copy = self._given_state = self._subset_checksums = None
         return lightning.iterate(self, start)
 
     def _resuming_iterator(self) -> BaseIterator:
         replay, context = self._sampler_replay(), self._iterator_context()
-        earlier = self._tracker.earlier.after(self._tracker.history[-1]) if self._tracker else Earlier()
+        earlier = (
+            self._epoch_tracker.earlier.after(self._epoch_tracker.history[-1]) if self._epoch_tracker else Earlier()
+        )
         is_resume, is_mid_epoch = self._takeover is not None or self._loaded is not None, self._takeover is not None
         if self._takeover is not None:
             tracker, iterator = take_over(self._takeover, self, replay, context)
@@ -200,11 +214,13 @@ class Resumable(_Loader):  # type: ignore[misc]
                 earlier = resume.earlier if is_mid_epoch else resume.earlier.after(resume.position)
         tracker.earlier = earlier
         if is_resume:
-            length = self._batches_left if is_mid_epoch and self._batches_left is not None else _length(self, replay)
+            # A stream's `__len__` may read it all.
+            length = None if isinstance(self.dataset, IterableDataset) else length_of(replay.sampler)
+            length = self._batches_left if is_mid_epoch and self._batches_left is not None else length
             notices.announce_resume(
                 tracker, length, is_mid_epoch=is_mid_epoch, doubt=self._doubt if is_mid_epoch else None
             )
-        self._tracker, self._takeover, self._loaded, self._attributes_at_load = tracker, None, None, None
+        self._epoch_tracker, self._takeover, self._loaded, self._attributes_at_load = tracker, None, None, None
         return iterator
 
     def _iterator_from(
@@ -215,11 +231,13 @@ class Resumable(_Loader):  # type: ignore[misc]
         set_since_load = self._attributes_at_load.changes() if self._attributes_at_load else []
         context = self._iterator_context()
         if resume is not None and not resume.between_epochs:
-            if begins_a_later_epoch(resume, replay, epoch_of(self.dataset), dict(self._rngs_at_load)):
+            if begins_a_later_epoch(resume, self.dataset, replay, self._numbers_at_load, dict(self._rngs_at_load)):
                 resume = resume.as_finished()
             else:
                 set_since_load = []
             self._load_sampler_values(resume, replay)
+        if resume is not None and self._subsets_at_load:
+            own_state.check_subsets(resume, self._subsets_at_load, own_state.subsets_of(self.dataset, replay))
         if resume is not None and self._has_loaded_attributes:
             resume = main_process.as_loaded(self, context, resume)
         same_rank = resume is not None and resume.rank == rank_of(replay)
@@ -237,7 +255,9 @@ class Resumable(_Loader):  # type: ignore[misc]
         """The record of the first batch lasts for the whole job. It is begun if nothing has been read yet."""
         if self._loaded is not None and self._loaded.position is not None:
             return self._loaded.first_batch
-        return self._tracker.first_batch if self._tracker else peers.expect_first_batch(self, sampler_replay)
+        return (
+            self._epoch_tracker.first_batch if self._epoch_tracker else peers.expect_first_batch(self, sampler_replay)
+        )
 
     def _rngs_to_restore(self, resume: Checkpoint, now: RngStates) -> RngStates:
         """The generator states to restore. One that the script has seeded or used since the load is left alone."""
@@ -262,22 +282,22 @@ class Resumable(_Loader):  # type: ignore[misc]
         return rng_states
 
     def _checkpoint(self, read_ahead: int = 0) -> Checkpoint:
-        tracker = self._tracker
+        tracker = self._epoch_tracker
         replay = tracker.sampler_replay if tracker else self._sampler_replay()
-        if self._spec is None or self._spec.kind != STREAM:
-            self._spec = spec_of(self, replay)
-        head = rank_of(replay), int(self.num_workers), self._spec, replay.rngs.read(), replay.trace
+        if self._loader_spec is None or self._loader_spec.kind != STREAM:
+            self._loader_spec = spec_of(self, replay)
+        head = rank_of(replay), int(self.num_workers), self._loader_spec, replay.rngs.read(), replay.trace
         if tracker is None:
             return Checkpoint(*head, replay.save(), shard=replay.shard)
-        position = tracker.position_before(read_ahead) if read_ahead else lightning.position_to_save(self, tracker)
+        position = tracker.position_before_last_read() if read_ahead else lightning.position_to_save(self, tracker)
         if position is tracker.history[-1]:
             position = main_process.with_current_values(self, self._iterator_context(), position)
         if not position.finished:
             position = position._replace(sampler_position=replay.with_current_state(position.sampler_position))
         elif self.num_workers and not self.persistent_workers:
             position = position._replace(workers=())  # The next epoch starts new workers.
-        if self._subsets is None:
-            self._subsets = own_state.subsets_of(self.dataset, replay)
+        if self._subset_checksums is None:
+            self._subset_checksums = own_state.subsets_of(self.dataset, replay)
         return Checkpoint(
             *head,
             sampler=replay.save() if position.finished else None,
@@ -286,8 +306,8 @@ class Resumable(_Loader):  # type: ignore[misc]
             shard=replay.shard,
             first_batch=tracker.first_batch,
             earlier=tracker.earlier,
-            dataset_epoch=tracker.dataset_epoch,
-            subsets=self._subsets,
+            epoch_numbers=tracker.epoch_numbers,
+            subsets=self._subset_checksums,
             sampler_values=replay.values.save() if replay.values else (),
         )
 
@@ -295,10 +315,3 @@ class Resumable(_Loader):  # type: ignore[misc]
         replay = SamplerReplay(torch_internals.index_sampler(self), self.dataset, self.generator, self._sampler_values)
         self._sampler_values = replay.values
         return replay
-
-
-def _length(loader: Any, replay: SamplerReplay) -> int | None:
-    """A stream's `__len__` may read it all."""
-    with contextlib.suppress(TypeError, NotImplementedError):
-        return None if isinstance(loader.dataset, IterableDataset) else len(replay.sampler)
-    return None

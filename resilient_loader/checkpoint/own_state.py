@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -90,11 +90,12 @@ def subsets_of(dataset: Any, replay: SamplerReplay) -> dict[str, tuple[int, ...]
     return checksums
 
 
-def check_subsets(checkpoint: Checkpoint, dataset: Any, replay: SamplerReplay) -> None:
-    """Between epochs, their order does not matter."""
+def check_subsets(checkpoint: Checkpoint, at_load: Mapping[str, Any], now: Mapping[str, Any]) -> None:
+    """Between epochs, their order does not matter, and the script may draw new ones after the load."""
     compared = 1 if checkpoint.between_epochs else 2
-    for path, here in subsets_of(dataset, replay).items() if checkpoint.subsets and checkpoint.position else ():
-        if checkpoint.subsets.get(path, here)[:compared] != here[:compared]:
+    for path, here in now.items():
+        is_drawn_anew = checkpoint.between_epochs and here != at_load.get(path)
+        if not is_drawn_anew and checkpoint.subsets.get(path, here)[:compared] != here[:compared]:
             raise StateWouldBeLost(
                 f"{path} has other indices than in the saved job, so this job could train on its validation samples. "
                 "Give random_split a generator with a fixed seed. If the change is meant, pass verify=False"

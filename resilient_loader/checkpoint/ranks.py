@@ -12,7 +12,7 @@ from typing import Any
 
 import torch.distributed
 
-from resilient_loader.checkpoint.records import Checkpoint
+from resilient_loader.checkpoint.records import Checkpoint, EpochPosition
 from resilient_loader.checkpoint.rng_registry import epochs_in
 from resilient_loader.compat.torch_internals import default_store
 from resilient_loader.errors import StateWouldBeLost
@@ -30,8 +30,9 @@ def compare_steps(checkpoint: Checkpoint) -> None:
 
     Loaders that are cycled agree only in their totals, and one that a rank has peeked into only in the epoch's count.
     """
-    if (store := default_store()) is None or (position := checkpoint.position) is None:
+    if (store := default_store()) is None:
         return
+    position = checkpoint.position or EpochPosition(0, 0, ())
     spec, epochs = checkpoint.spec, sorted(epochs_in(checkpoint.rngs).values())
     _loads[data := f"{spec.kind}/{spec.dataset_length}"] += 1
     batches = None if position.finished else position.batches

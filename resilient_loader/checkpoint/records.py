@@ -70,7 +70,7 @@ class Checkpoint(NamedTuple):
     shard: Shard | None = None  # if the sampler names one
     first_batch: FirstBatch | None = None  # only on several ranks, without a shard
     earlier: Earlier = Earlier()
-    dataset_epoch: int | None = None  # what the dataset's `set_epoch` had been given as the epoch began
+    epoch_numbers: Mapping[str, int] = {}  # as the epoch began, those that a `set_epoch` may have set
     subsets: Mapping[str, tuple[int, ...]] = {}  # by path, checksums of the indices: as a set, and in their order
     sampler_values: tuple[Carried, ...] = ()  # what has changed in the sampler: as its pass began, and now
 

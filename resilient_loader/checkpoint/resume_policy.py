@@ -10,9 +10,8 @@ import torch.distributed
 from torch.utils.data import DataLoader, IterableDataset
 
 from resilient_loader.checkpoint.records import Checkpoint, LoaderSpec
-from resilient_loader.checkpoint.rng_registry import RngStates, epochs_in, global_states
+from resilient_loader.checkpoint.rng_registry import RngStates, global_states
 from resilient_loader.checkpoint.sampler_replay import SamplerReplay
-from resilient_loader.recovery.dataset_state import is_stateful
 from resilient_loader.reporting import current_rank
 
 STREAM = "iterable"
@@ -36,11 +35,11 @@ def spec_of(loader: DataLoader[Any], sampler_replay: SamplerReplay) -> LoaderSpe
     is_stream = isinstance(loader.dataset, IterableDataset)
     return LoaderSpec(
         kind=STREAM if is_stream else "map-style",
-        dataset_length=_length(loader.dataset),
+        dataset_length=length_of(loader.dataset),
         batch_size=loader.batch_size or sampler_replay.attribute("batch_size"),
         drop_last=bool(loader.drop_last),
         world_size=world_size_of(sampler_replay),
-        sampler_length=None if is_stream or sampler_replay.is_adjustable else _length(loader.sampler),
+        sampler_length=None if is_stream or sampler_replay.is_adjustable else length_of(loader.sampler),
     )
 
 
@@ -68,19 +67,6 @@ def check_compatible(checkpoint: Checkpoint, loader: DataLoader[Any], spec: Load
         )
 
 
-def begins_a_later_epoch(
-    checkpoint: Checkpoint, replay: SamplerReplay, dataset_epoch: int | None, at_load: RngStates
-) -> bool:
-    """Whether the script has called `set_epoch` with a number past that of the saved pass."""
-    trace, now = checkpoint.trace, epochs_in(replay.rngs.read())
-    of_pass = trace.at_iter | (trace.rng_entries[0].rng_states if trace.rng_entries else {})
-    saved = epochs_in(trace.remainder.rng_states if trace.remainder else of_pass)
-    if any(map(is_stateful, replay.layers)):  # The script may have loaded a sampler that counts its own epochs.
-        now = {name: it for name, it in now.items() if not it == at_load.get(name) == checkpoint.rngs.get(name)}
-    pairs = [(dataset_epoch, checkpoint.dataset_epoch), *((it, saved.get(name)) for name, it in now.items())]
-    return any(here is not None and there is not None and here > there for here, there in pairs)
-
-
 def _generator_states(checkpoint: Checkpoint) -> Iterator[RngStates]:
     yield from (checkpoint.rngs, checkpoint.rngs_before_prefetch or {}, checkpoint.trace.at_iter)
     yield from (entry.rng_states for entry in checkpoint.trace.rng_entries)
@@ -91,7 +77,7 @@ def _generator_states(checkpoint: Checkpoint) -> Iterator[RngStates]:
         yield from map(global_states, filter(None, rngs))
 
 
-def _length(sized: Any) -> int | None:
+def length_of(sized: Any) -> int | None:
     try:
         return len(sized)
     except (TypeError, NotImplementedError):

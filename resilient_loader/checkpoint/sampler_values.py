@@ -91,6 +91,7 @@ class SamplerValues:
             yield
         finally:
             before.restore()
+            self._holdings.begin(self._holdings.walk())  # An iterator may have been replaced by one that is back.
 
     def load(self, carried: Carried, moved: Moved, *, is_in_pass: bool) -> None:
         draws = Snapshot(self._holdings.view.only_generators)

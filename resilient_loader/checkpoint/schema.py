@@ -302,7 +302,7 @@ CHECKPOINT = _record(
         "shard": ("shard", _optional(_SHARD)),
         "first_batch": ("first_batch", _optional(_FIRST_BATCH)),
         "earlier": ("earlier", _record(Earlier, {"epochs": ("epochs", _COUNT), "batches": ("batches", _COUNT)})),
-        "dataset_epoch": ("dataset_epoch", _optional(_INTEGER)),
+        "epoch_numbers": ("epoch_numbers", _by_name(_INTEGER)),
         "subsets": ("subsets", _by_name(_each(_COUNT))),
         "sampler_values": ("sampler_values", _each(_CARRIED)),
     },

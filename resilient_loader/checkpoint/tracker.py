@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import threading
 from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -11,6 +12,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from resilient_loader import random_state
 from resilient_loader.checkpoint import own_state
+from resilient_loader.checkpoint.epoch_numbers import numbers_of
 from resilient_loader.checkpoint.records import Checkpoint, Earlier, EpochPosition, FirstBatch
 from resilient_loader.checkpoint.rng_registry import RngStates, epochs_in, global_states
 from resilient_loader.checkpoint.sampler_replay import SamplerPosition, SamplerReplay
@@ -19,7 +21,7 @@ from resilient_loader.random_state import GlobalRngState
 from resilient_loader.reporting import log
 from resilient_loader.transport.worker_state import WorkerState
 
-_HISTORY = 9  # a prefetcher may have taken eight batches more than have been trained on
+_HISTORY = 3  # a framework may have taken two batches more than it has trained on
 _SEED_STEP = 0x9E3779B97F4A7C15  # odd, and far from any small number: a worker's seed is the base plus its id
 
 
@@ -92,7 +94,8 @@ class EpochTracker:
         first_batch: FirstBatch | None = None,
     ) -> None:
         self.first_batch, self._dataset, self.earlier = first_batch, loader.dataset, Earlier()
-        self.dataset_epoch: int | None = None
+        self.epoch_numbers: dict[str, int] = {}
+        self.reader = threading.get_ident()  # the thread that has taken the latest batch
         self.on_empty_resume: Callable[[], object] | None = None  # for a stream, whose end is not known before
         self.is_superseded = False  # A state has been loaded since, which this iterator would pass over in silence.
         self._rngs_before_batch: GlobalRngState | None = None
@@ -139,10 +142,8 @@ class EpochTracker:
             self.sampler_replay.rngs.set(self._rngs_before_seed)
             resume_from = self._resume_between_epochs if resume.between_epochs else self._resume_mid_epoch
             position = resume_from(resume, resume.position, position)
-        self.earlier, self.dataset_epoch = (
-            self.earlier.after(self.history[-1] if self.history else None),
-            epoch_of(self._dataset),
-        )
+        self.earlier = self.earlier.after(self.history[-1] if self.history else None)
+        self.epoch_numbers = numbers_of(self._dataset, self.sampler_replay)
         self.history.clear()
         self.history.append(position)
         return EpochStart(
@@ -158,7 +159,10 @@ class EpochTracker:
         return fresh if self._same_workers else self._with_other_workers(fresh, saved, fresh.base_seed)
 
     def _with_other_workers(self, fresh: EpochPosition, saved: EpochPosition, seed: int) -> EpochPosition:
-        first = own_state.checked_start(saved.workers, seed) if self.verifies else WorkerState()
+        if self._same_rank and not self._is_stream and len(saved.workers) == len(fresh.workers) == 1:
+            first = saved.workers[0]._replace(rng=random_state.seeded(seed))  # From one process to another.
+        else:
+            first = own_state.checked_start(saved.workers, seed) if self.verifies else WorkerState()
         return fresh._replace(base_seed=seed, workers=(first, *fresh.workers[1:]))
 
     def _resume_mid_epoch(self, resume: Checkpoint, saved: EpochPosition, fresh: EpochPosition) -> EpochPosition:
@@ -220,7 +224,7 @@ class EpochTracker:
             return
         if self.is_superseded:
             raise RuntimeError("this iterator is from before load_state_dict(), and knows nothing of that state")
-        self.on_empty_resume, self._rngs_before_batch = None, rngs_before
+        self.on_empty_resume, self._rngs_before_batch, self.reader = None, rngs_before, threading.get_ident()
         if self.first_batch and self.first_batch.checksum is None and state.progress:
             self.first_batch = self.first_batch._replace(worker=worker, checksum=state.progress.signature)
         place = (last.sampler_position, ()) if self._is_stream else self._tracked_sampler.deliver(ordinal, last)
@@ -235,12 +239,12 @@ class EpochTracker:
         if warn:
             warn()
 
-    def position_before(self, reads: int) -> EpochPosition:
-        """Before the latest calls of `next()`, of which the last may have found the end."""
-        batches = reads - self.history[-1].finished
-        if batches >= len(self.history):
-            raise ValueError(f"read_ahead is {reads}, but only {len(self.history) - 1} batches can be taken back here")
-        return self.history[-1 - batches]._replace(finished=False)
+    def position_before_last_read(self) -> EpochPosition:
+        """That call of `next()` may have found the end."""
+        latest = self.history[-1]
+        if not latest.finished and len(self.history) < 2:
+            raise ValueError("read_ahead is 1, but no batch has been read")
+        return latest._replace(finished=False) if latest.finished else self.history[-2]
 
     def rngs_before_next(self, position: EpochPosition) -> RngStates | None:
         """Without workers, the global generators as the dataset found them for the batch after `position`."""
@@ -259,9 +263,3 @@ class EpochTracker:
             for name, rng_state in global_states(state).items()
             if rng_state is not None
         }
-
-
-def epoch_of(dataset: Any) -> int | None:
-    """The number that its `set_epoch` has been given, as far as it shows that."""
-    epoch = getattr(dataset, "epoch", None) if hasattr(type(dataset), "set_epoch") else None
-    return epoch if type(epoch) is int else None

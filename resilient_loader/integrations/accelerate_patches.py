@@ -142,7 +142,7 @@ def _iterate(original: Callable[..., Iterator[Any]], adapter: Any) -> Any:
         return original(adapter)
     # If the loaded state stands at the very step, the source goes on from there, and nothing is skipped.
     place = place_in(state.loaded) if state.loaded else Place(0, 0)
-    if place is not None and place.steps == steps:
+    if place is not None and steps in (place.steps, state.counted_steps if state.loaded else None):
         source.iteration = adapter.iteration
         return iter(source)
     state.bypass(source)

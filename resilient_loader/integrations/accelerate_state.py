@@ -43,6 +43,7 @@ class PreparedState:
     snapshot_every_n_steps: int | None = 1
     loaded: Mapping[str, Any] | None = None  # It is the state until the next step is handed out.
     is_deferred: bool = False  # The base gets `loaded` only as the iteration begins.
+    counted_steps: int | None = None  # by which Trainer will skip to it, if not by its own
     _is_bypassed: bool = False  # The loop runs over a copy from `skip_first_batches`.
     _was_left: bool = False  # by `break`
     _replayed: tuple[str, ...] = ()  # the generators that a resume sets back for its first read
@@ -76,6 +77,7 @@ class PreparedState:
     def load_state_dict(self, adapter: Any, state: Mapping[str, Any]) -> None:
         base = adapter.base_dataloader
         integrity.check_shape(state)
+        base._compares_ranks = False  # Not every rank loads its base, and the files are named by the job's size.
         if (place := place_in(state)) is not None:
             self._load_own(adapter, state, place)
             adapter.iteration, self._padding = place.epoch, state[_KEY][0]["padding"]

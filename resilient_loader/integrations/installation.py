@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import numbers
 import pickle
+import threading
 from collections.abc import Callable, Sequence, Set
 from dataclasses import dataclass, replace
 from types import FunctionType
@@ -135,6 +136,12 @@ def _set_stateful(is_on: bool) -> None:
 def _state_dict(loader: Any, *, read_ahead: int = 0) -> dict[str, Any]:
     if _has_own_iterator(type(loader)):
         raise TypeError(f"{type(loader).__name__} has an iterator of its own, whose place state_dict() cannot follow")
+    if (
+        (tracker := loader._epoch_tracker)
+        and tracker.reader != threading.get_ident()
+        and not tracker.history[-1].finished
+    ):
+        raise RuntimeError("another thread reads this loader, so nothing tells which batches have been trained on")
     return Resumable.state_dict(loader, read_ahead=read_ahead)
 
 

@@ -63,7 +63,11 @@ class StatefulTrainerMixin(_Trainer):  # type: ignore[misc]
         # Trainer works its place out from the steps, which misleads after another gradient_accumulation_steps.
         accelerate.defer_load(self._followed_loader, state)
         self._has_loader_state = True
-        return place
+        # Its count must be a whole number of accumulations, or it would step within each for the rest of the epoch.
+        steps = place.steps - place.steps % self.args.gradient_accumulation_steps
+        if (prepared := accelerate_patches.state_of(self._followed_loader)) is not None:
+            prepared.counted_steps = steps
+        return place._replace(steps=steps)
 
     def _save_rng_state(self, output_dir: str) -> None:
         super()._save_rng_state(output_dir)

@@ -53,6 +53,52 @@ def test_so_does_that_of_a_stream(workers):
     assert take(new, 1) == [[100, 101, 102, 103]]
 
 
+class SeedsItself(data.Sampler):
+    def __init__(self):
+        self.generator = torch.Generator()
+
+    def set_epoch(self, epoch):
+        self.generator.manual_seed(epoch)
+
+    def __iter__(self):
+        return iter(torch.randperm(24, generator=self.generator).tolist())
+
+
+class KeepsItsEpoch(Augmented):
+    current = 0
+
+    def set_epoch(self, epoch):
+        self.current = epoch
+
+    def __getitem__(self, index):
+        return 100 * self.current + index
+
+
+@pytest.mark.parametrize("epoch", [1, 2])
+@pytest.mark.parametrize("owner", ["sampler", "dataset"])
+def test_the_number_may_be_kept_in_any_way(owner, epoch):
+    def begin(loader, epoch):
+        (loader.sampler if owner == "sampler" else loader.dataset.dataset).set_epoch(epoch)
+        return iter(loader)
+
+    def make():
+        return StatefulDataLoader(
+            data.Subset(KeepsItsEpoch(), range(24)), 2, sampler=SeedsItself() if owner == "sampler" else None
+        )
+
+    take(rest := begin(loader := make(), 1), 4)
+    new = resumed(loader, make())
+    assert take(begin(new, epoch)) == take(rest if epoch == 1 else begin(loader, 2))
+
+
+@pytest.mark.parametrize(("before", "after"), [(0, 1), (1, 0)])
+def test_one_process_takes_over_the_state_of_another(before, after):
+    take(loader := StatefulDataLoader(CountsWithState(True), 4, num_workers=before), 2)
+    assert take(resumed(loader, StatefulDataLoader(CountsWithState(True), 4, num_workers=after)), 1) == [
+        [9, 10, 11, 12]
+    ]
+
+
 class Window(data.Sampler):
     start = 0
 
@@ -68,6 +114,14 @@ class ShufflesInPlace(data.Sampler):
     def __iter__(self):
         random.shuffle(self.order)
         return iter(self.order[:8])
+
+
+class CountsPasses(data.Sampler):
+    def __init__(self):
+        self.passes = itertools.count()
+
+    def __iter__(self):
+        return iter(random.Random(next(self.passes)).sample(range(99), 8))
 
 
 class GoesOn(data.Sampler):
@@ -93,7 +147,7 @@ def stopped_and_unbroken(make_sampler, epochs, batches, workers=0):
 
 
 @pytest.mark.parametrize(("epochs", "batches", "workers"), [(2, 0, 0), (2, 1, 0), (2, 1, 1), (1, 0, 1)])
-@pytest.mark.parametrize("sampler", [Window, ShufflesInPlace])
+@pytest.mark.parametrize("sampler", [Window, ShufflesInPlace, CountsPasses])
 def test_a_sampler_keeps_its_place(sampler, epochs, batches, workers):
     actual, expected = stopped_and_unbroken(sampler, epochs, batches, workers)
     assert actual == expected
@@ -170,7 +224,11 @@ def test_another_random_split_raises(steps):
     take(loader := make(1), steps)
     assert len(take(resumed(loader, make(1)))) == 4 - (steps or 0)
     with pytest.raises(ValueError, match="Give random_split a generator"):
-        resumed(loader, make(2))
+        iter(resumed(loader, make(2)))
+    (drawn_anew := resumed(loader, make(2))).dataset.datasets[0].indices = (
+        make(1 if steps else 3).dataset.datasets[0].indices
+    )
+    assert take(drawn_anew)
 
 
 class Endless(data.IterableDataset):

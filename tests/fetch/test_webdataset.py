@@ -5,6 +5,7 @@ import webdataset
 
 from tests.support.faults import Faults
 from tests.support.passes import LOADERS, RECOVERIES, check_passes, check_resumed_passes
+from tests.support.resuming import surprises
 
 
 @pytest.fixture

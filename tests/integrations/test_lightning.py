@@ -228,7 +228,8 @@ TWO_RANKS = """
 
     stream = run(Model(".", [("batch", 0, 2)]), StatefulDataLoader(OfThisRank(length=12), 3))
     path, done = stream.saved["batch", 0, 2]
-    report["stream"] = order(stream)[done:], order(run(Model(), StatefulDataLoader(OfThisRank(length=12), 3), resume=path))
+    resumed = run(Model(), StatefulDataLoader(OfThisRank(length=12), 3), resume=path)
+    report["stream"] = order(stream)[done:], order(resumed)
     pathlib.Path(f"report{os.environ['RANK']}.json").write_text(json.dumps(report))
 """
 
