@@ -13,6 +13,7 @@ from resilient_loader.integrations import accelerate, patching
 from resilient_loader.iterators.base import BaseIterator
 from resilient_loader.iterators.context import IteratorContext, history_of
 from resilient_loader.iterators.factory import check_concurrency, make_iterator
+from resilient_loader.iterators.prefetching import note_prefetch_factor
 from resilient_loader.options import (
     Concurrency,
     MemoryLimit,
@@ -106,6 +107,7 @@ class ResilientDataLoader(torch.utils.data.DataLoader[T_co]):
             pin_memory_device=pin_memory_device,
             in_order=in_order,
         )
+        note_prefetch_factor(self, prefetch_factor)
         self.reinit_fn = reinit_fn
         self.isolate = isolate
         self.keep_shared = keep_shared

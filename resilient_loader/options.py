@@ -20,7 +20,7 @@ MemoryLimit = float | Literal["auto"] | None
 Concurrency = int | Literal["auto"]
 
 AUTO_SECONDS = 60.0
-MAX_AUTO_CONCURRENCY = 64
+MAX_CONCURRENCY, MAX_AUTO_CONCURRENCY = 1024, 64
 
 
 class OptionSpec(NamedTuple):
@@ -79,9 +79,11 @@ def _check_timeout(name: str, value: Any) -> None:
 
 
 def _check_concurrency(name: str, value: Any) -> None:
-    wanted = 'an integer of at least 1, or "auto"'
+    wanted = f'an integer from 1 to {MAX_CONCURRENCY}, or "auto"'
     _require(isinstance(value, str) or _is_number(value, whole=True), TypeError, name, wanted, value)
-    _require(value == "auto" if isinstance(value, str) else value >= 1, ValueError, name, wanted, value)
+    _require(
+        value == "auto" if isinstance(value, str) else 1 <= value <= MAX_CONCURRENCY, ValueError, name, wanted, value
+    )
 
 
 def _check_stream_recovery(name: str, value: object) -> None:

@@ -118,7 +118,7 @@ class Reporter:
 
     def count_batch(self, samples: int, waited: float) -> None:
         with _lock:
-            for totals in (self._totals, _PROCESS_TOTALS):
+            for totals in self._totals, _PROCESS_TOTALS:
                 totals.samples += samples
                 totals.wait_seconds += waited
 

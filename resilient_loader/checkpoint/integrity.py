@@ -13,6 +13,7 @@ from typing import Any
 from xxhash import xxh3_64_hexdigest
 
 from resilient_loader.checkpoint.records import Checkpoint
+from resilient_loader.resources.edges import SCALARS
 
 # The dataset's and the sampler's own states are not sealed: storage may change their types, as JSON does a tuple's.
 _USERS_KEYS = frozenset({"saved", "saved_before", "sampler"})
@@ -85,7 +86,10 @@ def _seal_of(body: dict[str, Any]) -> str:
 
 def _own_part(data: Any) -> Any:
     if isinstance(data, dict):
-        return {key: value is None if key in _USERS_KEYS else _own_part(value) for key, value in data.items()}
-    if isinstance(data, list | tuple) and data and isinstance(data[0], dict):
+        return {
+            key: value is None if key in _USERS_KEYS else value if type(value) in SCALARS else _own_part(value)
+            for key, value in data.items()
+        }
+    if isinstance(data, (list, tuple)) and data and isinstance(data[0], dict):
         return list(map(_own_part, data))
     return data

@@ -15,6 +15,7 @@ These are stored too, and are as fixed as the keys:
 from __future__ import annotations
 
 import base64
+import functools
 import math
 import pickle
 import reprlib
@@ -89,7 +90,7 @@ def _is_pair(data: Any) -> bool:
 def _dump_rng(value: Any) -> Any:
     """A generator's state may have bytes and tuples anywhere, and JSON has neither."""
     if isinstance(value, bytes):
-        return {"base64": base64.b64encode(value).decode()}
+        return {"base64": _in_base64(value)}
     if isinstance(value, dict):
         return {key: _dump_rng(item) for key, item in value.items()}
     if isinstance(value, list):
@@ -97,6 +98,12 @@ def _dump_rng(value: Any) -> Any:
     if isinstance(value, tuple):
         return {"tuple": [item if type(item) is int else _dump_rng(item) for item in value]}
     return value
+
+
+@functools.lru_cache(maxsize=64)
+def _in_base64(state: bytes) -> str:
+    """Most generators stand still from one checkpoint to the next."""
+    return base64.b64encode(state).decode()
 
 
 def _load_rng(data: Any) -> Any:

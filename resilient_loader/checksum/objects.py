@@ -75,9 +75,11 @@ def attributes_in(obj: object) -> dict[str, Any]:
     cls: type = type(obj)
     descriptors, caches = _layout(cls)
     for name, descriptor in descriptors:
-        with contextlib.suppress(AttributeError):
+        try:
             value = descriptor.__get__(obj)
-            attributes.update(dict.items(value) if name == "__dict__" else {name: value})
+        except AttributeError:
+            continue
+        attributes.update(dict.items(value) if name == "__dict__" else {name: value})
     for name in caches:
         attributes.pop(name, None)
     return attributes

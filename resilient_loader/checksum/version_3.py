@@ -9,6 +9,7 @@ from __future__ import annotations
 import ctypes
 from collections import UserDict
 from collections.abc import Mapping
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -29,6 +30,7 @@ _PIECES, _PIECE_BYTES = 512, 64
 _EXACT_IN_JSON = 2**53 - 1
 _MEMORY = ctypes.c_char * (1 << 46)  # a view of any length is sliced from this
 _ARRAYS = (torch.Tensor, np.ndarray)
+_LEAVES = frozenset({*_ARRAYS, bool, bytes, float, int, str})
 
 
 class _OnItsWay:
@@ -76,7 +78,9 @@ def _add_fields(value: Any, path: str, depth: int, checksums: dict[str, Any], *,
         return
     path += FLOATS * _has_floats(value)
     if cls is list and value and type(value[0]) in _ARRAYS:
-        checksums[path] = checksum_of([_of_array(it) if type(it) in _ARRAYS else checksum_of(it) for it in value])
+        distinct = dict(zip(map(id, value), value, strict=True))  # Every sample may have the same one.
+        by_id = {key: _of_array(it) if type(it) in _ARRAYS else checksum_of(it) for key, it in distinct.items()}
+        checksums[path] = checksum_of(list(map(by_id.get, map(id, value))))
     else:
         checksums[path] = checksum_of(value)
 
@@ -86,21 +90,26 @@ def _has_floats(value: Any) -> bool:
         value = value[0] if type(value) in (list, tuple) and value else value
     if type(value) is torch.Tensor:
         return value.is_floating_point()
-    return type(value) is float or (issubclass(type(value), np.ndarray | np.generic) and value.dtype.kind == "f")
+    return type(value) is float or (issubclass(type(value), (np.ndarray, np.generic)) and value.dtype.kind == "f")
 
 
 def _split(value: Any, *, is_column: bool) -> tuple[Mapping[Any, Any] | None, bool]:
     """The fields of a value, if it has any, and whether they are columns."""
-    if issubclass(type(value), list | tuple) and value and len(set(map(type, value))) == 1:
-        samples = list(map(_parts_of, value))
-        if (first := samples[0]) and all(sample is not None and sample.keys() == first.keys() for sample in samples):
-            return {key: [sample[key] for sample in samples if sample] for key in first}, True
+    is_sequence = issubclass(type(value), (list, tuple))
+    if is_sequence and value and (first := _parts_of(value[0])) and len(set(map(type, value))) == 1:
+        samples: Any = value if type(value[0]) is dict else list(map(_parts_of, value))
+        if None not in samples and set(map(len, samples)) == {len(first)}:
+            try:
+                return {key: list(map(itemgetter(key), samples)) for key in first}, True
+            except KeyError:
+                pass
     return None if is_column else _parts_of(value), False
 
 
 def _parts_of(value: Any) -> Mapping[Any, Any] | None:
-    cls: Any = type(value)
-    if issubclass(cls, list | tuple):
+    if (cls := type(value)) in _LEAVES:
+        return None
+    if issubclass(cls, (list, tuple)):
         return dict(enumerate(value)) if len(value) <= _MAX_PARTS else None
     if issubclass(cls, dict):
         parts = value if cls is dict else dict(dict.items(value))

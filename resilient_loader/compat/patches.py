@@ -28,6 +28,7 @@ class Patches:
     def __init__(self, listed: Callable[[], Iterable[Patch]]) -> None:
         self._listed, self._users, self._lock = listed, 0, threading.RLock()
         self._applied: dict[tuple[Any, str], tuple[Any, Any]] = {}  # the original, and its wrapper
+        self._wrappers: dict[tuple[Any, str], tuple[Any, Any]] = {}  # the latest of each, which a next epoch needs
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=lambda: setattr(self, "_lock", threading.RLock()))
 
@@ -41,7 +42,10 @@ class Patches:
         with self._lock:
             for holder, name, hook in self._listed() if self._users else ():
                 if (holder, name) not in self._applied and (original := getattr(holder, name, None)):
-                    wrapper = _method(original, hook) if isinstance(holder, type) else _Function(original, hook)
+                    wrapped, wrapper = self._wrappers.get((holder, name), (None, None))
+                    if wrapped is not original:
+                        wrapper = _method(original, hook) if isinstance(holder, type) else _Function(original, hook)
+                        self._wrappers[holder, name] = original, wrapper
                     self._applied[holder, name] = vars(holder).get(name, _ABSENT), wrapper
                     setattr(holder, name, wrapper)
 

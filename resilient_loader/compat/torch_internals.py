@@ -27,6 +27,13 @@ collate_functions: dict[Any, Any] = _utils.collate.default_collate_fn_map
 collate_tensors: Callable[..., Any] = _utils.collate.collate_tensor_fn
 
 
+def collates_tensors_as_usual() -> bool:
+    """Whether nobody but this package has changed how `default_collate` treats tuples of tensors."""
+    rule = collate_functions.get(torch.Tensor)
+    is_ours = getattr(rule, "__module__", "").startswith("resilient_loader.")
+    return (rule is collate_tensors or is_ours) and not any(issubclass(tuple, cls) for cls in collate_functions)
+
+
 class TorchIterator(dataloader._BaseDataLoaderIter):
     """torch's base iterator under public names. It draws the seeds in torch's order and handles DataPipes.
 

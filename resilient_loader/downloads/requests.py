@@ -27,7 +27,12 @@ class RequestLog:
     @property
     def may_take_items(self) -> bool:
         """False while all connections have served nothing but GETs and HEADs of stored objects."""
-        return self._has_asked_for_more_than_objects or bool(self._other_ports)
+        return self._has_asked_for_more_than_objects or self.has_other_connections
+
+    @property
+    def has_other_connections(self) -> bool:
+        """Whether Python has connected to a port that has had no HTTP request."""
+        return bool(self._other_ports)
 
     def on_connect(self, port: int) -> None:
         if port not in self._http_ports:

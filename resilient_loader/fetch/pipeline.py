@@ -15,7 +15,8 @@ from resilient_loader.fetch.config import FetchConfig
 from resilient_loader.fetch.fetcher import Fetcher
 from resilient_loader.fetch.map_style.bulk import WholeBatches
 from resilient_loader.fetch.map_style.executors import Executor, SerialExecutor
-from resilient_loader.fetch.map_style.fetcher import BulkFetcher, MapFetcher
+from resilient_loader.fetch.map_style.fetcher import BulkFetcher, GatheringFetcher, MapFetcher
+from resilient_loader.fetch.map_style.gathering import may_gather
 from resilient_loader.fetch.map_style.recording import RecordingFetcher
 from resilient_loader.fetch.map_style.sample import SampleFetcher, has_bulk_read
 from resilient_loader.fetch.map_style.takeover import MapTakeover
@@ -155,7 +156,8 @@ def _map_fetcher(
     if config.scanner:
         random_state.restore(state.rng or random_state.GlobalRngState(None, None, None))
         return config.scanner.map_fetcher(*parts, in_bulk=in_bulk)
-    fetcher = (BulkFetcher if in_bulk else MapFetcher)(*parts)
+    gathers = config.batched and not is_threaded and may_gather(dataset, host.resources.user_objects["collate_fn"])
+    fetcher = (GatheringFetcher if gathers else BulkFetcher if in_bulk else MapFetcher)(*parts)
     if not (config.in_worker or config.for_checkpoints):
         return fetcher
     if state == WorkerState():

@@ -128,10 +128,11 @@ class BaseIterator(TorchIterator):
         if item is END or not self._needs_spares:
             return item, ()
         indices = list_indices(item, self.batched)
-        missing = LOST_IN_A_ROW - len(self._recent) - len(indices)  # only for an epoch's first, small batches
-        self._look_ahead(-(-missing // max(len(indices), 1)))
-        ahead = (index for later in self._read_ahead for index in list_indices(later, self.batched))
-        spares = (*reversed(self._recent), *itertools.islice(ahead, _SPARES - len(self._recent)))
+        spares = tuple(reversed(self._recent))
+        if len(spares) < _SPARES:  # only at an epoch's start
+            self._look_ahead(-(-(LOST_IN_A_ROW - len(spares) - len(indices)) // max(len(indices), 1)))
+            ahead = (index for later in self._read_ahead for index in list_indices(later, self.batched))
+            spares += tuple(itertools.islice(ahead, _SPARES - len(spares)))
         self._recent.extend(indices)
         return item, spares
 
@@ -145,6 +146,10 @@ class BaseIterator(TorchIterator):
         item = END if self._drained else next(self.indices, END)
         self.profile.sampling += time.perf_counter() - began
         self._drained = item is END and not self._has_workers  # only with workers does torch ask again
+        if type(item) is list:
+            return item.copy()
+        if type(item) is int:
+            return item
         if isinstance(item, list | np.ndarray):
             return copy.copy(item)
         if isinstance(item, torch.Tensor):
@@ -158,6 +163,9 @@ class BaseIterator(TorchIterator):
 
     def check_losses(self, worker: int | None, tried: int, losses: tuple[SampleFailure, ...]) -> None:
         """Report a batch's lost samples. Raises the error of one of them if the epoch has lost too many."""
+        if not losses:
+            self._budget.count(tried)
+            return
         failures = {loss.position: GaveUp(unpack_error(loss.error), exhausted=loss.exhausted) for loss in losses}
         if (error := self._budget.spend(tried, failures)) is not None:
             try:

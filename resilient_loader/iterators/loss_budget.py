@@ -29,6 +29,10 @@ class LossBudget:
         self._streak = LossStreak()
         self._tried = self._lost = 0
 
+    def count(self, tried: int) -> None:
+        """Count a batch that has lost nothing."""
+        self._tried += tried
+
     def spend(self, tried: int, losses: dict[int, GaveUp]) -> BaseException | None:
         """Count a batch, whose losses are given by position. Returns the error to raise in its place, if any."""
         first, self._tried, self._lost = self._tried, self._tried + tried, self._lost + len(losses)

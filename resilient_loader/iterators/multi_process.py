@@ -15,6 +15,7 @@ from resilient_loader.events import Event
 from resilient_loader.fetch.config import collect_user_objects
 from resilient_loader.iterators.base import END, BaseIterator, tell_user
 from resilient_loader.iterators.context import EpochStart, IteratorContext
+from resilient_loader.iterators.prefetching import PrefetchDepth
 from resilient_loader.iterators.rank_sync import RankSync
 from resilient_loader.options import Options
 from resilient_loader.reporting import Reporter
@@ -43,7 +44,7 @@ class MultiProcessIterator(BaseIterator):
             raise AssertionError("prefetch_factor must be greater than 0 with workers")
         self._worker_count, self._in_order, self._timeout_seconds = loader.num_workers, loader.in_order, loader.timeout
         self._persistent = loader.persistent_workers
-        self._prefetch_depth = loader.prefetch_factor
+        self._depth = PrefetchDepth(loader, self.options)
         self._concurrencies: dict[int, int] = {}  # under "auto", by worker
         start = self.settle_start(self.base_seed, [WorkerState()] * self._worker_count, epoch=0)
         user_objects = collect_user_objects(
@@ -59,6 +60,7 @@ class MultiProcessIterator(BaseIterator):
         )
         try:
             self._pool.start(start.states, self.pinner())
+            self._depth.may_grow &= not self._pool.shares_with_the_loop
             self.restart_sampler(loader)
             self._submit_first_tasks(start, first=0)
             self.begin_sync(loader, start)
@@ -84,7 +86,7 @@ class MultiProcessIterator(BaseIterator):
         self._start, self._states = start, list(start.states)
         self._scheduler: Scheduler[ReceivedResult] = Scheduler(
             self._worker_count,
-            max(self._prefetch_depth, self.batches_in_flight()),
+            max(self._depth.batches, self.batches_in_flight()),
             in_order=self._in_order,
             first=first,
             first_worker=start.first_worker,
@@ -162,6 +164,8 @@ class MultiProcessIterator(BaseIterator):
         while not self._scheduler.is_empty and self._close.still_active():
             received = self._scheduler.take()
             if received is None:
+                if self._depth.may_grow and self._scheduler.has_idle_worker and self._depth.grow():
+                    self._fill_up()
                 self._receive(deadline)
                 continue
             self._states[received.worker] = received.state
@@ -182,8 +186,11 @@ class MultiProcessIterator(BaseIterator):
     def _follow_concurrency(self, received: ReceivedResult) -> None:
         self._concurrencies[received.worker] = received.result.concurrency
         self.history.concurrency = max(self._concurrencies.values())
-        self._scheduler.set_depth(max(self._prefetch_depth, self.batches_in_flight()))
-        while self.history.concurrency > 1 and self._scheduler.has_room and self._submit():
+        self._fill_up()
+
+    def _fill_up(self) -> None:
+        self._scheduler.set_depth(max(self._depth.batches, self.batches_in_flight()))
+        while self._scheduler.has_room and self._submit():
             pass
 
     def _receive(self, deadline: float | None) -> None:
@@ -199,6 +206,8 @@ class MultiProcessIterator(BaseIterator):
             tell_user(self.options.on_event, [output])
         else:
             self._scheduler.add_result(output.result.number, output)
+            if self._depth.may_grow and output.result.batch:
+                self._depth.note(output.result.batch, output.result.seconds)
 
     def _finish(self) -> None:
         if self.tracker:

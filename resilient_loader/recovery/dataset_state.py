@@ -103,6 +103,7 @@ class SeenOfSamples:
     samples: int = 0
     sample_seconds: float = 0.0  # in the latest batch
     drawn: set[str] = field(default_factory=set)  # the global generators, as fields of `GlobalRngState`
+    has_refused_threads: bool = False
 
 
 class DatasetState:

@@ -169,10 +169,12 @@ class Holdings:
         if type(place) is Shared or type(place) is CacheSize:
             return
         pattern = pattern_of(path := view.path_of(change))
-        how, fills = self.changed.get(pattern, How.ONCE), _fills(change)
+        how, only_fills = self.changed.get(pattern, How.ONCE), fills(change)
         # The script may have emptied it since, as `set_epoch` does to ask for a new draw.
-        is_first = noted.get(pattern, pattern not in self.changed or (fills and change.old is None and path == pattern))
-        how |= (How.ONCE if is_first else How.REPEATEDLY) | (How.ONCE if fills else How.ALTERED)
+        is_first = noted.get(
+            pattern, pattern not in self.changed or (only_fills and change.old is None and path == pattern)
+        )
+        how |= (How.ONCE if is_first else How.REPEATEDLY) | (How.ONCE if only_fills else How.ALTERED)
         how |= How.USED_UP if type(place) is OtherIterator else How.ONCE
         if not how & How.UNCARRIED and (path in self._values or _frozen(place.value(change.key)) is not ABSENT):
             self._values.setdefault(path, _first_value(change))
@@ -366,7 +368,7 @@ def _first(value: Any) -> Any:
     return _UNSET if value is ABSENT else _frozen(value)
 
 
-def _fills(change: Change) -> bool:
+def fills(change: Change) -> bool:
     if type(change.place) is Extent:
         return change.new[1] is not None
     if type(change.place) is Items:

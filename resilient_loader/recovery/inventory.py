@@ -6,7 +6,6 @@ A known client is opaque, and so is all that it holds.
 from __future__ import annotations
 
 import array
-import builtins
 import contextlib
 import ctypes
 import io
@@ -14,9 +13,10 @@ import itertools
 import mmap
 import socket
 import threading
-import types
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
+from multiprocessing.managers import BaseProxy
+from multiprocessing.shared_memory import SharedMemory
 from multiprocessing.sharedctypes import SynchronizedBase
 from types import FunctionType
 from typing import Any, NamedTuple
@@ -39,7 +39,7 @@ from resilient_loader.resources.edges import (
     layout_of,
     package_of,
 )
-from resilient_loader.resources.named_code import is_followed, native_packages
+from resilient_loader.resources.named_code import OF_PYTHON, is_followed, is_native_class, native_packages
 from resilient_loader.resources.object_graph import Node, ObjectGraph
 
 _MOST_OBJECTS = 2000  # in long lists, such as shards, that get places of their own
@@ -51,7 +51,6 @@ _PLAIN_HOLDERS = frozenset(
 )
 _OF_A_CLIENT = (socket.socket, threading.Thread)
 _BUFFERS = (array.array, bytearray, memoryview)
-_OF_PYTHON = {it for module in (builtins, types) for it in vars(module).values() if isinstance(it, type)}
 _CTYPES = (ctypes._SimpleCData, ctypes.Array, ctypes.Structure)
 
 
@@ -100,6 +99,15 @@ class Places:
 
     def only(self, chosen: Iterable[Place]) -> Places:
         return Places(list(chosen), self.opaque)
+
+
+def holds_shared_memory(graph: ObjectGraph) -> bool:
+    """Whether another process may change what the objects hold."""
+    objects = [node.obj for node in graph.nodes]
+    has_tensor = any(type(obj) is torch.Tensor and obj.layout is torch.strided and obj.is_shared() for obj in objects)
+    return has_tensor or any(
+        issubclass(type(obj), (SynchronizedBase, SharedMemory, BaseProxy, *_CTYPES)) for obj in objects
+    )
 
 
 class _Finder:
@@ -192,7 +200,7 @@ class _Finder:
         if node.adapter is None and "__next__" in vars(cls):
             return [values.OtherIterator(node)]
         lies_in_a_queue = node.is_per_thread and node.parent and not issubclass(type(node.parent.obj), threading.local)
-        if cls in _BUFFERS or lies_in_a_queue or (cls.__module__ == "builtins" and cls not in _OF_PYTHON):
+        if cls in _BUFFERS or lies_in_a_queue or (cls.__module__ == "builtins" and cls not in OF_PYTHON):
             return self._add_opaque(node)  # The last is an extension's class that names no module.
         is_holder = package_of(cls.__module__) in _PLAIN_HOLDERS and (node.adapter is None or cls is threading.local)
         return None if is_holder else []
@@ -216,7 +224,7 @@ class _Finder:
             self._closed.add(node)
             return self._add_opaque(node)
         is_beside_native_code = is_followed(module := type(obj).__module__) and package_of(module) in native_packages()
-        is_native = _is_native(type(obj)) or (is_beside_native_code and not callable(obj))
+        is_native = is_native_class(type(obj)) or (is_beside_native_code and not callable(obj))
         if is_native and not is_dataset and layout.container is None:  # Likewise, with that code's.
             self._native.add(node)
             return [] if callable(obj) else self._add_opaque(node)
@@ -226,7 +234,7 @@ class _Finder:
             found.append(places.Slots(node, self.keeps))
         if layout.container is not None:
             return found + self._of_container(node, layout.container)
-        return found + (self._add_opaque(node) if _is_native(type(obj)) else [])
+        return found + (self._add_opaque(node) if is_native_class(type(obj)) else [])
 
     def _of_container(self, node: Node, base: Any) -> list[Place]:
         length = base.__len__(node.obj)
@@ -242,14 +250,3 @@ class _Finder:
         fits = items <= self._room
         self._room -= items if fits else 0
         return fits
-
-
-def _is_native(cls: type) -> bool:
-    """Whether an extension's code keeps a part of each instance to itself, as the size of the instances shows."""
-    extensions = (base for base in cls.__mro__ if is_followed(base.__module__) or base.__module__ == "builtins")
-    return any(_adds_native_fields(base) for base in extensions if base not in _OF_PYTHON)
-
-
-def _adds_native_fields(cls: type) -> bool:
-    pointers = len(vars(cls).get("__slots__", ())) + ("__dict__" in vars(cls)) + ("__weakref__" in vars(cls))
-    return cls.__basicsize__ - (cls.__base__ or object).__basicsize__ > pointers * ctypes.sizeof(ctypes.c_void_p)

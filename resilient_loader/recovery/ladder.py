@@ -82,7 +82,7 @@ LADDER: dict[Finding, Rule] = {
     Finding.OWN_QUESTION: Rule(_NEW_WORKER, _RECONNECT, *_LATE_ANSWER),
     Finding.DEAD_CLIENT: Rule(_NEW_WORKER, _GO_ON, "{}"),
     Finding.SHARED_HANDLE: Rule(
-        _NEW_WORKER, _RAISE, "its threads may have shared a handle that the dataset has just opened"
+        _NEW_WORKER, _RAISE, "its threads may have shared something that the dataset has just changed"
     ),
     # A retry in place could commit what the failed attempt has left in a transaction.
     Finding.UNNAMED_FILE: Rule(_NEW_WORKER, _GO_ON, "the failed attempt has written a file"),

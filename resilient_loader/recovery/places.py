@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import itertools
 import operator
+import sys
 from collections import OrderedDict, deque
 from collections.abc import Callable, Collection, Iterator
 from types import CellType, FunctionType
@@ -19,6 +20,7 @@ from resilient_loader.resources.object_graph import Node
 
 ABSENT: Any = object()
 
+_ALL_ABSENT = itertools.repeat(ABSENT)
 _PROBED_ITEMS = slice(8)  # of a large list, which show a shuffle
 _CELL_CONTENTS = vars(CellType)["cell_contents"]
 
@@ -96,8 +98,12 @@ class Contents(Place):
         if (obj := self.get()) is None:
             return reading
         now = list(map(id, live := self.live(obj)))
-        if now == addresses and (not unheld or all(reading[at].stands_for(live[at]) for at in unheld)):
-            return reading
+        if now == addresses:
+            for at in unheld:
+                if not reading[at].stands_for(live[at]):
+                    break
+            else:
+                return reading
         known = dict(zip(addresses, reading, strict=True))
         reading = [it if known.get(id(it), ABSENT) is it else self._hold(it, known.get(id(it))) for it in live]
         self._latest = now, reading, [at for at, it in enumerate(reading) if type(it) is Unheld]
@@ -158,8 +164,10 @@ class Named(Members):
         self._names = list(names)
 
     def members(self, obj: Any) -> dict[str, Any]:
-        values = map((obj if type(obj) is dict else vars(obj)).get, self._names, itertools.repeat(ABSENT))
-        return dict(zip(self._names, values, strict=True))
+        return dict(_pairs(self.live(obj)))
+
+    def live(self, obj: Any) -> list[Any]:
+        return [*self._names, *map((obj if type(obj) is dict else vars(obj)).get, self._names, _ALL_ABSENT)]
 
     def _set(self, obj: Any, key: Any, value: Any) -> None:
         if value is not ABSENT:
@@ -169,12 +177,24 @@ class Named(Members):
 class Slots(Members):
     """An object's slots, or the cells in which a function keeps its `nonlocal` variables."""
 
+    def __init__(self, node: Node, keeps: Keeps) -> None:
+        super().__init__(node, keeps)
+        self._cell_names = list(self.of(node.obj)) if type(node.obj) is FunctionType else []
+
+    def live(self, obj: Any) -> list[Any]:
+        if self._cell_names:
+            try:
+                return [*self._cell_names, *map(_CELL_CONTENTS.__get__, obj.__closure__)]
+            except ValueError:  # One is not set.
+                pass
+        return super().live(obj)
+
     @staticmethod
     def of(obj: Any) -> dict[str, tuple[Any, Any]]:
         """Each is a descriptor, and the object to give it."""
         if type(obj) is FunctionType:
             cells = zip(obj.__code__.co_freevars, obj.__closure__ or (), strict=True)
-            return {f"<{name}>": (_CELL_CONTENTS, cell) for name, cell in cells}
+            return {sys.intern(f"<{name}>"): (_CELL_CONTENTS, cell) for name, cell in cells}
         return {name: (it, obj) for name, it in layout_of(type(obj)).slots if "__slots__" in vars(it.__objclass__)}
 
     def members(self, obj: Any) -> dict[str, Any]:

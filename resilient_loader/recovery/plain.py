@@ -40,6 +40,8 @@ def freeze(value: Any, most: float = MAX_ITEMS) -> Any:
         is_container = cls is _SEQUENCES.get(cls.__name__) or cls is _MAPPINGS.get(cls.__name__)
         if not is_container or depth > _MAX_DEPTH or (most := most - len(part)) < 0:
             raise NotPlain
+        if cls.__name__ in _SEQUENCES and {int}.issuperset(map(type, items := list(part))):
+            return {cls.__name__: items}
         if cls.__name__ in _SEQUENCES:
             return {cls.__name__: [frozen(item, depth + 1, may_be_text=True) for item in list(part)]}
         pairs = [(frozen(key, depth + 1, may_be_text=True), item) for key, item in list(part.items())]

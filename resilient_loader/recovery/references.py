@@ -34,7 +34,9 @@ class Unheld:
         self.get: Callable[[], Any] = weakref.ref(obj) if can_be_weak(obj) else type(None)
 
     def stands_for(self, obj: object) -> bool:
-        return self.get() is obj if can_be_weak(obj) else (id(obj), _outline_of(obj)) == (self._address, self._outline)
+        if (held := self.get()) is not None or can_be_weak(obj):
+            return held is obj
+        return (id(obj), _outline_of(obj)) == (self._address, self._outline)
 
 
 def can_be_weak(obj: object) -> bool:

@@ -60,7 +60,7 @@ class Shared(Array):
 
 def bytes_of(array: Any, most: int | None = None) -> bytes:
     if type(array) is torch.Tensor:  # `numpy()` would mark the storage as one that can never be resized.
-        return ctypes.string_at(array.data_ptr(), min(array.nbytes, most or array.nbytes))
+        return ctypes.string_at(array.data_ptr(), array.nbytes if most is None else min(array.nbytes, most))
     return bytes(np.ndarray.tobytes(array) if most is None else np.frombuffer(array, np.uint8)[:most].tobytes())
 
 

@@ -6,8 +6,11 @@ difference.
 
 from __future__ import annotations
 
+import builtins
+import ctypes
 import functools
 import sys
+import types
 from collections.abc import Collection, Iterator
 from importlib.machinery import EXTENSION_SUFFIXES
 from types import CodeType, FunctionType, MemberDescriptorType, ModuleType
@@ -23,6 +26,7 @@ CLIENT_PACKAGES = frozenset(
 )
 _NOT_FOLLOWED = CLIENT_PACKAGES | sys.stdlib_module_names | {"numpy", "pandas", "pyarrow", "resilient_loader", "torch"}
 
+OF_PYTHON = {it for module in (builtins, types) for it in vars(module).values() if isinstance(it, type)}
 CONSTRUCTORS = frozenset({"__init__", "__new__", "__post_init__"})
 _METHODS = (FunctionType, classmethod, staticmethod, property, functools.cached_property, CACHED_FUNCTION)
 
@@ -94,3 +98,14 @@ def methods_of(cls: type) -> Iterator[tuple[str, Any]]:
 def may_be_called(method: str, names: Collection[str]) -> bool:
     """Python calls the special methods without their being named. An object's constructor has run long ago."""
     return method in names or (method.startswith("__") and method not in CONSTRUCTORS)
+
+
+def is_native_class(cls: type) -> bool:
+    """Whether an extension's code keeps a part of each instance to itself, as the size of the instances shows."""
+    extensions = (base for base in cls.__mro__ if is_followed(base.__module__) or base.__module__ == "builtins")
+    return any(_adds_native_fields(base) for base in extensions if base not in OF_PYTHON)
+
+
+def _adds_native_fields(cls: type) -> bool:
+    pointers = len(vars(cls).get("__slots__", ())) + ("__dict__" in vars(cls)) + ("__weakref__" in vars(cls))
+    return cls.__basicsize__ - (cls.__base__ or object).__basicsize__ > pointers * ctypes.sizeof(ctypes.c_void_p)

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import gzip
 import io
 import mmap
 import multiprocessing.managers
 import queue
+import socket
 import subprocess
 import tarfile
 import time
@@ -18,14 +20,19 @@ from typing import Any
 from resilient_loader.resources import per_worker
 from resilient_loader.resources.adapters.files import has_position
 from resilient_loader.resources.attachments import MAX_LENGTH, Attachments
+from resilient_loader.resources.edges import CODE, attributes_of, layout_of, package_of
 from resilient_loader.resources.file_offsets import Warn
 from resilient_loader.resources.isolation import connection_of
 from resilient_loader.resources.manager import call_adapter, waits_on_processes
+from resilient_loader.resources.named_code import CLIENT_PACKAGES, is_native_class
 from resilient_loader.resources.object_graph import Node, ObjectGraph
 from resilient_loader.resources.serial_calls import serialize_loaded_libraries
 
 _WALKING_SHARE = 0.02  # of the time, at most, goes into walks for which there is no cause
 _FEW_REFERENCES = 4096  # Looking at this many takes 0.2 ms.
+# Threads may share these packages' objects, unless an adapter says otherwise. Tokenizers take turns.
+_KNOWN_PACKAGES = CLIENT_PACKAGES | {"obstore", "s3torchconnector", "s3torchconnectorclient", "tokenizers"}
+_POINTERS = (ctypes.c_void_p, ctypes._Pointer)
 _FILES = (io.FileIO, io.BufferedReader, io.BufferedRandom, io.TextIOWrapper, gzip.GzipFile)
 
 
@@ -46,6 +53,7 @@ class ThreadSafety:
         self._buffers: list[Node] = []
         self._positions: dict[str, int] = {}
         self.unrepeatable: str | None = None  # what the dataset uses that no sample may use twice at once
+        self.unknown: str | None = None  # what its threads would share, although nothing shows that they can
 
     def check(self) -> None:
         """Enlarge every pool to the number of threads. Raises ValueError for a handle that threads cannot share."""
@@ -110,10 +118,12 @@ class ThreadSafety:
         self._widen(graph)
         refuse_thread_unsafe(graph, self._warn)
         self._note_unrepeatable(graph)
+        if node := _unknown(graph):
+            self.unknown = _describe(node)
 
     def _note_unrepeatable(self, graph: ObjectGraph) -> None:
         if node := _unrepeatable(graph):
-            self.unrepeatable = f"{node.path}, a {type(node.obj).__name__}"
+            self.unrepeatable = _describe(node)
 
     def _refuse_moving_buffers(self) -> None:
         """Refuse an in-memory file whose position has moved: threads may slice one, but not `seek` and `read` it."""
@@ -130,6 +140,44 @@ class ThreadSafety:
 def refuse_thread_unsafe(graph: ObjectGraph, warn: Warn) -> None:
     if node := _thread_unsafe(graph, warn):
         raise _refusal(node)
+
+
+def threads_can_share(dataset: object) -> bool:
+    """As far as its objects show."""
+    graph = ObjectGraph({"dataset": dataset})
+    return not (_thread_unsafe(graph, lambda *advice: None) or _unknown(graph))
+
+
+def is_or_wraps_a_client(obj: object) -> bool:
+    return any(map(_is_known, (obj, *attributes_of(obj).values())))
+
+
+def _is_known(obj: object) -> bool:
+    return any(package_of(base.__module__) in _KNOWN_PACKAGES for base in type(obj).__mro__)
+
+
+def _unknown(graph: ObjectGraph) -> Node | None:
+    """A native object, a queue or a bare connection. What a known client or another library holds is its own affair."""
+    inside: set[Node | None] = set()
+    for node in graph.nodes:
+        if node.parent in inside or _is_known(node.obj) or (node.is_global and node.package not in graph.own_packages):
+            inside.add(node)
+        elif node.is_shared and not node.adapter and _hides_its_state(node.obj):
+            return node
+    conversations = (node for node in graph.instances(socket.socket) if node.is_shared and node not in inside)
+    return next(conversations, None) or _unrepeatable(graph)
+
+
+def _hides_its_state(obj: object) -> bool:
+    cls = type(obj)
+    is_plain = (
+        issubclass(cls, CODE) or layout_of(cls).is_opaque or (cls.__module__ == "builtins" and "__next__" in vars(cls))
+    )
+    return issubclass(cls, _POINTERS) or (is_native_class(cls) and not is_plain)
+
+
+def _describe(node: Node) -> str:
+    return f"{node.path}, a {type(node.obj).__name__}"
 
 
 def _graph_of(client: object) -> ObjectGraph:
@@ -157,9 +205,9 @@ def _unrepeatable(graph: ObjectGraph) -> Node | None:
     return next((it for it in found if not it.in_handle and not isinstance(it.obj, (Lock, RLock))), None)
 
 
-def stays_at_one(refusal: ValueError) -> tuple[str, str]:
-    """The topic and the text of the warning that "auto" gives where a number would raise `refusal`."""
-    return "stays at one", f'concurrency="auto" stays at one sample at a time, because {refusal}'
+def stays_at_one(reason: object) -> tuple[str, str]:
+    """The topic and the text of the warning that "auto" gives in the place of threads."""
+    return "stays at one", f'concurrency="auto" stays at one sample at a time, because {reason}'
 
 
 def _refusal(node: Node) -> ValueError:

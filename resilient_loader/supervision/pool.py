@@ -13,6 +13,7 @@ from resilient_loader.compat.torch_internals import Pinner
 from resilient_loader.events import Event
 from resilient_loader.fetch.config import FetchConfig
 from resilient_loader.fetch.naming import outline
+from resilient_loader.recovery.inventory import holds_shared_memory
 from resilient_loader.reporting import Reporter
 from resilient_loader.resources.manager import waits_on_processes
 from resilient_loader.supervision.launcher_selector import LauncherSelector, LaunchHistory
@@ -48,11 +49,13 @@ class WorkerPool:
         self._trust = launch_history.trust
         self._arrived: deque[Output] = deque()
         self._supervisor: Supervisor | None = None
+        self.shares_with_the_loop = False  # The dataset holds a queue or memory that other processes may use.
 
     def start(self, states: Sequence[WorkerState], pinner: Pinner | None) -> None:
         graph = self._launchers.object_graph()
         launcher = self._launchers.first_launcher(graph)
         facts = PoolFacts(self._launchers.forks, waits_on_processes(graph.handles), self._config.may_lose_items)
+        self.shares_with_the_loop = facts.shares_locks or holds_shared_memory(graph)
         facts.outline, facts.trust = self._outline, self._trust
         self._supervisor = Supervisor(
             self._config, launcher, self._reporter, states, pinner, facts=facts, after_stop=self._close_launchers

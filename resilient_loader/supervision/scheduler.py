@@ -20,7 +20,7 @@ class Scheduler(Generic[T]):
         self._rotation = deque(range(workers))
         self._rotation.rotate(-first_worker)
         self._capacity = workers * depth
-        self._load = [0] * workers
+        self._load, self._finished = [0] * workers, [0] * workers
         self._outstanding: dict[int, int] = {}  # the worker of each task that has not been taken, oldest first
         self._results: dict[int, T] = {}
 
@@ -31,6 +31,11 @@ class Scheduler(Generic[T]):
     @property
     def is_empty(self) -> bool:
         return not self._outstanding
+
+    @property
+    def has_idle_worker(self) -> bool:
+        """Whether one has finished all of its tasks, whose results wait behind another's."""
+        return any(self._load[worker] == self._finished[worker] > 0 for worker in self._rotation)
 
     def set_depth(self, depth: int) -> None:
         self._capacity = len(self._load) * depth
@@ -52,13 +57,16 @@ class Scheduler(Generic[T]):
     def add_result(self, number: int, result: T) -> None:
         if number in self._outstanding:
             self._results[number] = result
+            self._finished[self._outstanding[number]] += 1
 
     def take(self) -> T | None:
         """The result that is due, if it has come."""
         number = next(iter(self._outstanding if self._in_order else self._results), None)
         if number is None or number not in self._results:
             return None
-        self._load[self._outstanding.pop(number)] -= 1
+        worker = self._outstanding.pop(number)
+        self._load[worker] -= 1
+        self._finished[worker] -= 1
         return self._results.pop(number)
 
     def remove_worker(self, worker: int) -> None:

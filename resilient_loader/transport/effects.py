@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import enum
-import json
 import threading
 import time
 from typing import NamedTuple
@@ -98,7 +97,9 @@ class EffectTable:
 
     def reserve(self, name: str, detail: str = "") -> int | None:
         """An entry that is turned off, or None if the table is full."""
-        text = json.dumps([name, detail], ensure_ascii=False).encode(errors="surrogatepass")
+        if not self._free:
+            return None
+        text = f"{detail}\0{name}".encode(errors="surrogatepass")
         with self._lock:
             entry = self._free.pop() if self._free and len(text) <= _TEXT_SPACE else None
         if entry is not None:
@@ -124,7 +125,7 @@ class EffectTable:
         kind, task, position, size = self._cells[entry * _CELLS : (entry + 1) * _CELLS]
         text = bytes(self._texts[entry * _TEXT_SPACE : entry * _TEXT_SPACE + size])
         try:
-            name, detail = json.loads(text.decode(errors="surrogatepass"))
+            detail, name = text.decode(errors="surrogatepass").split("\0", 1)
         except ValueError:  # a live worker is reusing the entry
             name = detail = ""
         return Effect(EffectKind(kind or EffectKind.SHARED_ANSWER), task, position, name, detail)

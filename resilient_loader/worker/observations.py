@@ -8,7 +8,7 @@ from typing import Any
 import psutil
 
 from resilient_loader.fetch.config import FetchConfig
-from resilient_loader.fetch.profiling.sharing import threads_can_share
+from resilient_loader.resources.thread_safety import threads_can_share
 from resilient_loader.transport.timings import Timings
 
 _IO_BEFORE_WALK = 0.2  # seconds

@@ -20,20 +20,20 @@ class Crowd:
     """Each sample is the number of samples that were in flight when it began."""
 
     def __init__(self, length, throttles_above=1000):
-        self.length, self.throttles_above, self.inside = length, throttles_above, set()
+        self.length, self.throttles_above, self.inside = length, throttles_above, threading.Semaphore(0)
 
     def __len__(self):
         return self.length
 
     def __getitem__(self, index):
-        self.inside.add(index)
+        self.inside.release()
         try:
-            if (count := len(self.inside)) > self.throttles_above:
+            if (count := self.inside._value) > self.throttles_above:
                 raise urllib.error.HTTPError("http://127.0.0.1/", 429, "Too Many Requests", {}, None)
             time.sleep(0.03)
             return count
         finally:
-            self.inside.remove(index)
+            self.inside.acquire()
 
 
 def remote(seconds=0.01, wrap=ordered, faults=NO_FAULTS):
@@ -135,8 +135,8 @@ def test_a_handle_that_is_opened_on_first_use_keeps_it_at_one(workers, caplog):
 
 
 @pytest.mark.parametrize(
-    ("value", "error"), [("Auto", ValueError), (0, ValueError), (True, TypeError), (2.0, TypeError)]
+    ("value", "error"), [("Auto", ValueError), (0, ValueError), (1025, ValueError), (True, TypeError), (2.0, TypeError)]
 )
 def test_other_values_are_refused(value, error):
-    with pytest.raises(error, match='at least 1, or "auto"'):
+    with pytest.raises(error, match='from 1 to 1024, or "auto"'):
         DataLoader(range(4), concurrency=value)

@@ -19,7 +19,7 @@ from torch.utils import data
 
 from resilient_loader import DataLoader, ordered, per_worker
 from resilient_loader.fetch import config
-from resilient_loader.fetch.map_style import hedging, steps
+from resilient_loader.fetch.map_style import hedging
 from resilient_loader.fetch.map_style.hedge_policy import HedgePolicy
 from resilient_loader.fetch.map_style.race import RacingRun
 from resilient_loader.fetch.retrying.hook_lock import HookLock
@@ -51,11 +51,6 @@ class Straggler:
 
     def release(self):
         (self._folder / "released").touch()
-
-
-@pytest.fixture(autouse=True)
-def _no_earlier_writes(monkeypatch):
-    monkeypatch.setattr(steps, "_helper_wrote_at", -math.inf)
 
 
 @pytest.fixture
@@ -291,7 +286,7 @@ def test_no_item_of_a_list_is_lost_to_a_second_try(tmp_path, caplog):
     dataset = Indexed(COUNT, lambda index: (dataset.items.pop(0), straggler.lag(index))[0])
     dataset.items = list(range(COUNT + 20))
     assert sorted(read(dataset)[0]) == list(range(COUNT))
-    assert "dataset.items as a queue" in caplog.text
+    assert "hedge has no effect" in caplog.text and "dataset.items" in caplog.text
 
 
 def test_a_loser_does_not_edit_the_row_that_the_dataset_keeps_and_has_returned(tmp_path, caplog):

@@ -62,7 +62,11 @@ def test_a_shared_connection_is_refused():
         epoch(OnTheConnection(), 8)
 
 
+def test_auto_stays_at_one(caplog):
+    assert epoch(OnTheConnection(), "auto") == list(range(64))
+    assert "stays at one" in caplog.text
+
+
 @pytest.mark.parametrize("cls", [OnCursors, UnderALock, OnlyForTheIndex])
-def test_a_connection_that_is_used_with_care_gets_threads(cls, caplog):
-    assert epoch(cls(), "auto") == list(range(64))
-    assert "stays at one" not in caplog.text
+def test_a_connection_that_is_used_with_care_may_have_a_number(cls):
+    assert epoch(cls(), 8) == list(range(64))

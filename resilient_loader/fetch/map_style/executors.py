@@ -17,6 +17,7 @@ from resilient_loader.recovery.snapshot import Snapshot
 from resilient_loader.transport.status import POSITION
 
 _WATCHED_SAMPLES, _FIRST_SAMPLES = 64, 4
+_BATCHES_PER_LOOK = 8  # at which generators are drawn from. One that is missed only makes a retry fetch more again.
 _WORTH_A_SNAPSHOT = 500e-6  # seconds: beside a quicker sample, one would show
 _WORTH_A_MARK = 30e-6  # likewise, for the microsecond of noting the global generators
 
@@ -65,7 +66,8 @@ class SerialExecutor:
 
     def __init__(self, samples: SampleFetcher, dataset_state: DatasetState, status_row: memoryview) -> None:
         self._samples, self._status_row, self._effects = samples, status_row, samples.retrier.effects
-        self.holdings, self._seen = dataset_state.holdings, dataset_state.seen
+        self.holdings, self.seen = dataset_state.holdings, dataset_state.seen
+        self._batches = 0
         self._verifies = samples.retrier.options.verify
 
     def submit(self, request: BatchRequest) -> None:
@@ -73,12 +75,12 @@ class SerialExecutor:
 
     def begin(self, request: BatchRequest) -> Snapshot:
         self._before = self.snapshot()
-        self._effects.files.mark(self._status_row)
+        self._effects.files.mark_batch(self._status_row)
         self._began = time.perf_counter()
         return self._before
 
     def run(self, request: BatchRequest, before: Snapshot) -> Iterable[Any]:
-        seen = self._seen
+        seen = self.seen
         is_slow = seen.sample_seconds > max(_WORTH_A_SNAPSHOT, 10 * self.holdings.cost)
         if request.failed or is_slow or seen.samples < _WATCHED_SAMPLES or self._effects.has_inherited_writes:
             return self._run_from(request, 0)
@@ -93,13 +95,14 @@ class SerialExecutor:
     def snapshot(self) -> Snapshot:
         if not self._verifies:
             return self.holdings.draws()
-        return self.holdings.snapshot(random_state.save(), seconds=self._seen.sample_seconds)
+        return self.holdings.snapshot(random_state.save(), seconds=self.seen.sample_seconds)
 
     def end(self, request: BatchRequest) -> None:
-        seen, count = self._seen, len(request.indices)
+        seen, count = self.seen, len(request.indices)
         seen.sample_seconds = (time.perf_counter() - self._began) / (count or 1)
         seen.samples += count
-        if self._before.rng is not None:
+        self._batches += 1
+        if self._before.rng is not None and self._batches % _BATCHES_PER_LOOK == 1:
             seen.drawn |= random_state.moved_since(self._before.rng)
         del self._before
 
@@ -108,14 +111,14 @@ class SerialExecutor:
 
     def _run_from(self, request: BatchRequest, start: int) -> Iterable[Any]:
         for position in range(start, len(request.indices)):
-            is_due = self._seen.samples + position < _FIRST_SAMPLES or self.holdings.is_note_due
+            is_due = self.seen.samples + position < _FIRST_SAMPLES or self.holdings.is_note_due
             if position and is_due and self._verifies:
                 self.holdings.note_within_batch()
             yield self._samples.fetch(request, position, self.new_run())
 
     def _run_quickly(self, request: BatchRequest, before: Snapshot) -> Iterable[Any]:
         """The first attempt is made inline, because each call here shows beside near-free samples."""
-        source, status_row, samples, seen = self._samples.source, self._status_row, list[Any](), self._seen
+        source, status_row, samples, seen = self._samples.source, self._status_row, list[Any](), self.seen
         marker = (
             random_state.EVERY_GENERATOR if seen.sample_seconds > _WORTH_A_MARK else random_state.marker_for(seen.drawn)
         )

@@ -13,6 +13,7 @@ from resilient_loader.fetch.config import FetchConfig
 from resilient_loader.fetch.losses import Lost, limit_losses
 from resilient_loader.fetch.map_style.bulk import WholeBatches
 from resilient_loader.fetch.map_style.executors import Executor
+from resilient_loader.fetch.map_style.gathering import gather
 from resilient_loader.fetch.map_style.sample import SampleFetcher, labelled
 from resilient_loader.fetch.retrying.retrier import Retrier
 from resilient_loader.recovery.dataset_state import DatasetState
@@ -109,17 +110,25 @@ class MapFetcher:
                 raise Fatal(request.failure_at(position).error)
         samples, count, losses = self._read(request, before)
         self._status_row[POSITION] = COLLATE
-        with self._retrier.hooks_kept_out(self._status_row):
-            batch = self._collate_fn(samples if self._config.batched else samples[0])
-            if self.takes_checksums and not self._executor.has_stray_draws:
-                self.checksums = checksums_of(batch, self.checksum_version)
-            batch = self._serialize(batch)
+        if self._retrier.has_threads:
+            with self._retrier.hooks_kept_out(self._status_row):
+                batch = self._collate(samples)
+        else:
+            batch = self._collate(samples)
         return FetchedBatch(batch, len(request.indices), count, losses, self._executor.concurrency)
+
+    def _collate(self, samples: Any) -> Any:
+        batch = self._collate_fn(samples if self._config.batched else samples[0])
+        if self.takes_checksums and not self._executor.has_stray_draws:
+            self.checksums = checksums_of(batch, self.checksum_version)
+        return self._serialize(batch)
 
     def _read(self, request: BatchRequest, before: Snapshot) -> tuple[Any, int, tuple[SampleFailure, ...]]:
         """What the collate function is given, the number of samples in that, and the losses."""
         outcomes = self._executor.run(request, before)
-        if self._samples.on_error == "raise" or type(outcomes) is list:
+        if type(outcomes) is list:
+            return outcomes, len(outcomes), ()
+        if self._samples.on_error == "raise":
             return list(outcomes), len(request.indices), ()
         return self._apply_losses(request, outcomes, self._samples)
 
@@ -138,6 +147,18 @@ class MapFetcher:
         if last_lost is not None and not samples:  # a rank with fewer batches than the others would deadlock them
             samples.append(source.replacement(request, 0, last_lost, self._executor.new_run()))
         return samples, len(samples), tuple(losses)
+
+
+class GatheringFetcher(MapFetcher):
+    """For a dataset that `may_gather` accepts. It runs none of the user's code, so it needs no snapshot."""
+
+    def fetch(self, request: BatchRequest) -> FetchedBatch:
+        self._status_row[POSITION] = WHOLE_BATCH
+        is_plain = not (request.failed or request.one_at_a_time)
+        if (batch := gather(self._dataset_state.dataset, request.indices) if is_plain else None) is None:
+            return super().fetch(request)
+        self.checksums = checksums_of(batch, self.checksum_version) if self.takes_checksums else None
+        return FetchedBatch(self._serialize(batch), len(request.indices), len(request.indices))
 
 
 class BulkFetcher(MapFetcher):

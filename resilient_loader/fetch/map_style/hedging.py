@@ -5,25 +5,20 @@ from __future__ import annotations
 import contextlib
 import threading
 import time
-from collections import deque
 from collections.abc import Callable
-from operator import length_hint
 from typing import NamedTuple
 
 from resilient_loader.compat import tcp
 from resilient_loader.fetch.batch import WorkLabel
-from resilient_loader.fetch.map_style import steps
 from resilient_loader.fetch.map_style.hedge_policy import HedgePolicy
 from resilient_loader.fetch.map_style.race import Race, RacingRun
+from resilient_loader.fetch.map_style.sharing import SharingWatch
 from resilient_loader.fetch.map_style.thread_pool import FetchThreadPool, Work
 from resilient_loader.fetch.retrying.retrier import Retrier
-from resilient_loader.resources.object_graph import ObjectGraph
 from resilient_loader.transport.effects import Stamp
 from resilient_loader.transport.messages import Advice, SampleFailure
 
-_SUPPLIES = {list, deque, set, dict, type(iter([0])), type(iter((0,))), type(iter(range(0)))}
 _SILENCE_SECONDS = 5.0  # after which a loser's request is ended
-_WRITING_SECONDS = 5.0  # after a helper thread's last write, for which samples are taken to download to files that way
 
 
 class Candidate(NamedTuple):
@@ -38,22 +33,19 @@ class Candidate(NamedTuple):
 class Hedger:
     """The fetch threads `follow` their samples, and the thread that waits for them calls `hedge_slow_samples`."""
 
-    def __init__(self, pool: FetchThreadPool, retrier: Retrier, graph: ObjectGraph) -> None:
-        self._pool, self._retrier, self._policy = pool, retrier, HedgePolicy()
-        members = (node for node in graph.nodes if not (node.is_global or node.deferred or node.in_handle))
-        self._supplies = [(node, length_hint(node.obj)) for node in members if type(node.obj) in _SUPPLIES]
+    def __init__(self, pool: FetchThreadPool, retrier: Retrier, watch: SharingWatch) -> None:
+        self._pool, self._retrier, self._watch, self._policy = pool, retrier, watch, HedgePolicy()
         self._lock = threading.RLock()
         self._candidates: dict[Race, Candidate] = {}  # oldest first
         self.runs: set[RacingRun] = set()  # all that have a thread
         self._looked_at_losers = time.monotonic()
-        self._kept_dicts = 0  # among the samples
 
     @property
     def slow_after(self) -> float:
         return self._policy.slow_after
 
     def new_race(self) -> Race:
-        return Race(self._on_settled)
+        return Race(self._on_settled, self._watch.written)
 
     def follow(self, race: Race, candidate: Candidate) -> None:
         self._candidates[race] = candidate
@@ -61,8 +53,6 @@ class Hedger:
     def finish(self, run: RacingRun) -> bool:
         """After a try's last step: whether its outcome is the sample's."""
         self.runs.discard(run)
-        with self._lock:
-            self._kept_dicts += run.gave_kept_dict
         return run.settle()
 
     def add_throttling(self, began: float, now: float) -> None:
@@ -76,10 +66,15 @@ class Hedger:
         for race, candidate in self._candidates.copy().items():
             if not self._policy.allows(began := candidate.run.began or now, now):
                 continue  # It may be waiting for a hook, and the hook for a later sample.
-            if not self._pool.has_spare or steps.helper_wrote_since(race.began - _WRITING_SECONDS):
+            if not self._pool.has_spare:
                 return
             race.is_contested = True  # From here on, an effect that `_is_safe` does not see settles the race.
-            if self._candidates.pop(race, None) and self._is_safe(candidate) and race.winner is None:
+            if (
+                self._candidates.pop(race, None)
+                and not race.has_seen_writes
+                and self._is_safe(candidate)
+                and race.winner is None
+            ):
                 self._start(candidate, now - began)
 
     def losers(self) -> list[RacingRun]:
@@ -108,7 +103,7 @@ class Hedger:
         """A second try is a retry that nothing is renewed for, and that nothing is checked after."""
         effects = self._retrier.effects
         if obstacle := self._obstacle():
-            self._retrier.report(Advice("hedge", f"hedge has no effect: the dataset {obstacle}"))
+            self._retrier.report(Advice("hedge", f"hedge has no effect: {obstacle}"))
             return False
         if effects.requests.is_polling or effects.requests.had_side_effect(candidate.stamp):
             return False
@@ -117,16 +112,12 @@ class Hedger:
 
     def _obstacle(self) -> str | None:
         """Why no sample of this dataset may run twice."""
-        if source := self._retrier.thread_safety.unrepeatable or self._used_as_queue():
-            return f"uses {source}, so a second try could take or spoil an answer"
-        if 2 * self._kept_dicts > self._policy.samples:
-            return "returns dicts that it keeps, which two tries would both edit. Let each call fill a dict of its own"
+        if hazard := self._watch.compare():
+            return f"the dataset cannot run two tries at once, because {hazard.reason}"
+        source = self._retrier.thread_safety.unrepeatable
+        if source or self._retrier.effects.requests.has_other_connections:
+            return f"the dataset uses {source or 'a bare connection'}, where a second try could spoil an answer"
         return None
-
-    def _used_as_queue(self) -> str | None:
-        """A container or an iterator of the dataset's from which most samples have taken an item."""
-        taken = ((node, size - length_hint(node.obj)) for node, size in self._supplies)
-        return next((f"{node.path} as a queue" for node, count in taken if 2 * count > self._policy.samples), None)
 
     def _on_settled(self, race: Race, winner: RacingRun) -> None:
         self._candidates.pop(race, None)

@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from resilient_loader.compat import linux
 from resilient_loader.compat.cpython import stack_of
 from resilient_loader.fetch.config import FetchConfig
-from resilient_loader.fetch.map_style import steps
+from resilient_loader.fetch.map_style.sharing import Damage, Hazard, SharingWatch
 from resilient_loader.fetch.map_style.thread_pool import FetchThreadPool
 from resilient_loader.fetch.map_style.tuning import ConcurrencyTuner
 from resilient_loader.fetch.retrying.retrier import Retrier
+from resilient_loader.recovery.dataset_state import SeenOfSamples
+from resilient_loader.recovery.effects.steps import Step
 from resilient_loader.recovery.effects.tracker import NeedsNewWorker
 from resilient_loader.recovery.ladder import Finding
 from resilient_loader.resources.thread_safety import stays_at_one
@@ -33,24 +36,41 @@ class Pacer:
     that the dataset builds on first use, which every thread would otherwise build too.
 
     Under "auto", there are no threads while `is_serial`: the samples run as without `concurrency`, and are timed.
+    Before there are threads, `watch` probes a few samples, and so it does under `hedge`.
     """
 
-    def __init__(self, config: FetchConfig, pool: FetchThreadPool, retrier: Retrier, wake: Callable[[], None]) -> None:
-        self._pool, self._retrier, self._wake = pool, retrier, wake
+    def __init__(
+        self,
+        config: FetchConfig,
+        pool: FetchThreadPool,
+        retrier: Retrier,
+        seen: SeenOfSamples,
+        wake: Callable[[], None],
+    ) -> None:
+        self._pool, self._retrier, self._seen, self._wake = pool, retrier, seen, wake
         self._most, self._lock = config.options.max_concurrency, threading.RLock()
         is_auto = config.options.concurrency == "auto"
         self._tuner = ConcurrencyTuner(config.found_concurrency, self._most, time.monotonic()) if is_auto else None
         self._limit = 0
         self._alone_since: float | None = None
-        self._may_join = self._is_refused = False
+        self._may_join = False
         self._looked = 0.0, 0.0  # at the first sample: the time, and the time computed
         self._serial_start: tuple[float, float | None] = 0.0, None
-        self._was_slow = False
+        self._was_slow = self._has_warned = False
         self._is_first_alone = True
-        self.is_serial = not self._threads_can_share() or self.level == 1
+        can_share, self.watch = self._threads_can_share(), SharingWatch(retrier, in_worker=config.in_worker)
+        self.is_serial = not can_share or self.level == 1 or self.watch.probes_left > 0
         if not self.is_serial:
             pool.grow_to(self.level)  # A thread starts far sooner while no other is at work.
             self._set_limit(1)
+
+    @property
+    def _is_refused(self) -> bool:
+        return self._tuner is not None and self._seen.has_refused_threads
+
+    @property
+    def is_probing(self) -> bool:
+        return self.watch.probes_left > 0 and self.level > 1
 
     @property
     def level(self) -> int:
@@ -73,8 +93,8 @@ class Pacer:
             self._set_limit(self.level)
         return None
 
-    def check_handles(self, status_row: memoryview, *, has_opened: bool) -> None:
-        """Before a batch from the threads, or its error, is delivered."""
+    def can_trust(self, status_row: memoryview, *, has_opened: bool) -> bool:
+        """Before a batch from the threads, or its error, is delivered. If False, it must be fetched again, alone."""
         safety = self._retrier.thread_safety
         try:
             if not self._is_refused:
@@ -86,21 +106,44 @@ class Pacer:
                 try:
                     safety.check()
                 except ValueError as refusal:
-                    raise self._way_out(refusal, is_in_time=is_in_time) from None
+                    raise self._way_out(refusal, refusal, is_in_time=is_in_time) from None
         self._is_first_alone = False
+        if not (hazard := self.watch.compare()):
+            return True
+        if self._tuner and (hazard.damage is Damage.DATASET or (hazard.damage is Damage.COUNTS and self._can_leave())):
+            message = f'concurrency="auto" has given the dataset threads, but now {hazard.reason}. Use concurrency=1'
+            raise self._way_out(ValueError(message), hazard.reason, is_in_time=True)
+        self._heed(hazard)
+        self.is_serial = self._is_refused
+        return not self._is_refused
 
-    def _way_out(self, refusal: ValueError, *, is_in_time: bool) -> BaseException:
-        """The threads may have damaged the handle, so only a new worker can go on, and only if no misread is out."""
-        effects = self._retrier.effects
-        is_contained = is_in_time and not effects.requests.has_side_effects
-        if not (self._tuner and is_contained and self._retrier.can_replace()):
+    def _heed(self, hazard: Hazard) -> None:
+        if self._tuner:
+            self._stay_at_one(hazard.reason)
+        elif not self._has_warned:
+            self._has_warned = True
+            message = f"under concurrency={self._most}, the dataset's samples may get mixed up, because {hazard.reason}"
+            self._retrier.report(Advice("unsafe threads", f'{message}. "auto" would stay at one sample at a time'))
+
+    def _stay_at_one(self, reason: object) -> None:
+        self._seen.has_refused_threads = True
+        self._retrier.report(Advice(*stays_at_one(reason)))
+
+    def _can_leave(self) -> bool:
+        """Not once samples may have stored what they misread."""
+        return self._retrier.can_replace() and not self._retrier.effects.requests.has_side_effects
+
+    def _way_out(self, refusal: ValueError, reason: object, *, is_in_time: bool) -> BaseException:
+        """The threads may have damaged the dataset, so only a new worker can go on, and only if no misread is out."""
+        if not (self._tuner and is_in_time and self._can_leave()):
+            self._seen.has_refused_threads = True
             return Fatal(refusal)
-        self._retrier.report(Advice(*stays_at_one(refusal)))
-        return NeedsNewWorker(refusal, Finding.SHARED_HANDLE, "", effects.stamp())
+        self._stay_at_one(reason)
+        return NeedsNewWorker(refusal, Finding.SHARED_HANDLE, "", self._retrier.effects.stamp())
 
-    def on_step(self, event: str) -> None:
+    def on_step(self, step: Step) -> None:
         """botocore may ask a server for credentials while it builds a client."""
-        if self._may_join or not (event in steps.CONNECTS or event == steps.REQUEST):
+        if self._may_join or step not in (Step.CONNECT, Step.REQUEST):
             return
         if all(frame.f_code.co_name != "create_client" for frame in stack_of(sys._getframe())):
             self._let_others_join()
@@ -132,10 +175,25 @@ class Pacer:
         self._was_slow = seconds > _SLOW and not self._is_refused
         if self._tuner and computed is not None:
             self._tuner.add_serial_time(seconds, _computing_seconds() - computed, time.monotonic())
-            if self.level > 1 and self._threads_can_share():
-                self.is_serial = self._is_first_alone = False
-                self._may_join = True
-                self._set_limit(self.level)
+
+    @contextlib.contextmanager
+    def alone(self) -> Iterator[None]:
+        """Around one call into the dataset while `is_serial`. After it, there may be threads."""
+        if not self.is_probing:
+            self.begin_serial()
+            yield
+            self.end_serial()
+            return
+        with self.watch.probe():
+            yield
+        if not self._threads_can_share():
+            return
+        if hazard := self.watch.compare():
+            self._heed(hazard)
+        if self.level > 1 and not self.watch.probes_left:
+            self.is_serial = self._is_first_alone = False
+            self._may_join = True
+            self._set_limit(self.level)
 
     def _threads_can_share(self) -> bool:
         """Widen the pools. Under "auto", a refusal is no error as long as only one sample has run at a time."""
@@ -143,11 +201,10 @@ class Pacer:
             self._retrier.thread_safety.check_changes(has_opened=True)
         except ValueError as refusal:
             if self._tuner:
-                self._is_refused = True
-                self._retrier.report(Advice(*stays_at_one(refusal)))
+                self._stay_at_one(refusal)
             elif not self._limit:
                 raise
-            return False  # For a given number, `check_handles` raises.
+            return False  # For a given number, `can_trust` raises.
         return True
 
     def _set_limit(self, limit: int) -> None:

@@ -11,21 +11,17 @@ cannot be stopped there, so the try that ends last wins, as if there had been no
 from __future__ import annotations
 
 import os
-import socket
-import sys
 import threading
 import time
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-from resilient_loader.compat.cpython import package_of, stack_of
-from resilient_loader.fetch.map_style import steps
 from resilient_loader.fetch.map_style.rng_turns import OnRead, RngTurns, SampleCancelled, ThreadedRun
 from resilient_loader.fetch.retrying.retrier import Retrier
+from resilient_loader.recovery.effects.steps import Step
 from resilient_loader.retry.transient import is_throttling
 from resilient_loader.transport.status import IDLE, POSITION, watchdog_paused
 
-_HTTP_CLIENTS = {"http", "urllib3", "httpcore", "httpcore2", "aiohttp", "aiohappyeyeballs"}
 _FILE_TIME_SLACK = 0.05  # seconds by which a file's time may lag behind the clock
 _FREE_REFUSALS, _PAUSE = 8, 0.5  # after so many, a loser waits so many seconds for each
 
@@ -35,15 +31,22 @@ class LostRace(SampleCancelled):
 
 
 class Race:
-    """The tries at one sample. `on_settled` is called once, with the race and the winner."""
+    """The tries at one sample. `on_settled` is called once, with the race and the winner.
 
-    def __init__(self, on_settled: Callable[[Race, RacingRun], None]) -> None:
+    `written` gives a value that changes whenever the process writes a file.
+    """
+
+    def __init__(self, on_settled: Callable[[Race, RacingRun], None], written: Callable[[], object]) -> None:
+        self._written, self._written_before = written, written()
         self._on_settled, self._lock = on_settled, threading.RLock()
         self._runs: list[RacingRun] = []
         self.winner: RacingRun | None = None
         self.is_contested = False
         self.began = time.monotonic()
-        self.created: dict[str, RacingRun] = {}  # the empty files and folders that a try has made
+
+    @property
+    def has_seen_writes(self) -> bool:
+        return self._written() != self._written_before
 
     def enter(self, run: RacingRun) -> None:
         with self._lock:
@@ -82,7 +85,7 @@ class RacingRun(ThreadedRun):
         super().__init__(status_row, ticket, turns, retrier, on_read)
         self.thread, self.has_lost, self.has_failed = threading.get_ident(), False, False
         self._retrier, self._race, self._is_second = retrier, race, race.is_contested
-        self._refusals, self.gave_kept_dict = 0, False
+        self._refusals = 0
         race.enter(self)
 
     def read(self, source: Any, index: Any) -> Any:
@@ -103,8 +106,6 @@ class RacingRun(ThreadedRun):
             raise
         finally:
             self._hook_lock.release_shared()
-        new: dict[Any, Any] = {}  # A dict that nothing else holds has as many references as this one.
-        self.gave_kept_dict = isinstance(sample, dict) and sys.getrefcount(sample) > sys.getrefcount(new)
         self._win()
         return sample
 
@@ -122,39 +123,22 @@ class RacingRun(ThreadedRun):
         self.status_row[POSITION] = IDLE
         self._hook_lock.release_shared(self.thread)
 
-    def on_step(self, event: str, args: tuple[Any, ...]) -> None:
-        if event == "socket.connect":
-            self._note_connection(args[0])
+    def on_step(self, step: Step, detail: Any) -> None:
         if self._race.winner is self:
             return
-        path = "" if event == steps.REQUEST else _path_in(args)
-        creator = self._race.created.get(path) or self._race.created.get(os.path.dirname(path))
-        if event in steps.REMOVALS and creator is self:
-            return
         if self.has_lost:
-            if event not in steps.READS or _writes(event, args):  # It may read, as an import does, on its way out.
+            if step is not Step.READ:  # It may read, as an import does, on its way out.
                 self._refuse()
-        elif _creates_empty(event, args):
-            if not os.path.lexists(path):
-                self._race.created[path] = self
-                if self._race.is_contested:
-                    self._win()
-        elif creator not in (None, self):  # It would take its rival's unfinished file for whole.
-            self._race.give_way(self)
-        elif _writes(event, args):
+        elif step is Step.WRITE or (step is Step.REQUEST and detail not in ("GET", "HEAD")):
             self._win()
-        elif event == "open" and self._may_give_way and _changed_since(path, self._race.began):
+        elif step is Step.READ and self._race.is_contested and _changed_since(detail, self._race.began):
             self._race.give_way(self)
-
-    @property
-    def _may_give_way(self) -> bool:
-        return self._race.is_contested and self not in self._race.created.values()
 
     def _win(self) -> None:
         """Or raise `LostRace`."""
         if self.has_lost:
             self._refuse()
-        if self._may_give_way and steps.helper_wrote_since(self._race.began):
+        if self._race.is_contested and self._race.has_seen_writes:
             self._race.give_way(self)
         self._race.claim(self)
 
@@ -165,35 +149,13 @@ class RacingRun(ThreadedRun):
             time.sleep(_PAUSE)
         raise LostRace
 
-    def _note_connection(self, connection: socket.socket) -> None:
-        packages = map(package_of, stack_of(sys._getframe()))
-        if connection.type == socket.SOCK_STREAM and _HTTP_CLIENTS.isdisjoint(packages):
-            self._retrier.thread_safety.unrepeatable = "a connection that is not an HTTP client's"
-            if self._race.is_contested:
-                self._race.claim(self)
-
     def _take_turn(self) -> None:
         self._win()
         super()._take_turn()
 
 
-def _path_in(args: tuple[Any, ...]) -> str:
-    return os.path.abspath(os.fsdecode(args[0])) if isinstance(args[0], str | bytes | os.PathLike) else ""
-
-
-def _changed_since(path: str, moment: float) -> bool:
+def _changed_since(path: Any, moment: float) -> bool:
     try:
         return time.time() - os.stat(path).st_ctime <= time.monotonic() - moment + _FILE_TIME_SLACK
     except (OSError, ValueError):
         return False
-
-
-def _creates_empty(event: str, args: tuple[Any, ...]) -> bool:
-    """Whether it makes a folder or a marker, and changes nothing if that exists."""
-    return event == "os.mkdir" or (event == "open" and args[1] is None and bool(args[2] & os.O_EXCL))
-
-
-def _writes(event: str, args: tuple[Any, ...]) -> bool:
-    if event == steps.REQUEST:
-        return args[0] not in ("GET", "HEAD")
-    return steps.opens_for_writing(event, args) or event in steps.CHANGES or event in steps.REMOVALS

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 from resilient_loader.fetch.batch import BatchRequest
 from resilient_loader.fetch.config import FetchConfig
-from resilient_loader.fetch.map_style import steps
+from resilient_loader.fetch.losses import limit_losses
 from resilient_loader.fetch.map_style.bulk import SERIAL_REQUESTS, fetch_whole
 from resilient_loader.fetch.map_style.executors import SerialExecutor
 from resilient_loader.fetch.map_style.hedging import Candidate, Hedger
@@ -25,6 +25,8 @@ from resilient_loader.fetch.map_style.rng_turns import RngTurns, ThreadedRun
 from resilient_loader.fetch.map_style.sample import SampleFetcher, SampleRun
 from resilient_loader.fetch.map_style.thread_pool import FetchThreadPool
 from resilient_loader.fetch.retrying.retrier import Retrier
+from resilient_loader.recovery.effects import steps
+from resilient_loader.recovery.effects.steps import Step
 from resilient_loader.recovery.in_place import Origin
 from resilient_loader.recovery.snapshot import Snapshot
 from resilient_loader.resources import per_worker
@@ -45,6 +47,7 @@ _MANY_REQUESTS = 12  # in one call of `__getitems__`
 
 
 class _StartedBatch(NamedTuple):
+    request: BatchRequest
     tickets: range  # its samples' places in the order of all samples
     futures: list[Future[Any]]
 
@@ -102,11 +105,12 @@ class ThreadExecutor:
         self._wakeups: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._wake = partial(_wake, self._wakeups)
         self._pool = FetchThreadPool(status.status_rows[1:], self._set_up_thread)
-        self._hedger = Hedger(self._pool, retrier, serial.holdings.walk()) if config.options.hedge else None
-        self._pacer = Pacer(config, self._pool, retrier, self._wake)
+        self._pacer = Pacer(config, self._pool, retrier, serial.seen, self._wake)
+        self._hedger = Hedger(self._pool, retrier, self._pacer.watch) if config.options.hedge else None
+        retrier.around_hooks = self._pacer.watch.excused
         retrier.on_throttling = [listener.add_throttling for listener in (self._pacer, self._hedger) if listener]
-        retrier.mender.on_request.append(partial(steps.tell, steps.REQUEST))
-        retrier.mender.on_response.append(partial(steps.tell, steps.RESPONSE))
+        retrier.mender.on_request.append(partial(steps.tell, Step.REQUEST))
+        retrier.mender.on_response.append(partial(steps.tell, Step.RESPONSE))
 
     @property
     def concurrency(self) -> int:
@@ -136,25 +140,27 @@ class ThreadExecutor:
         if not self._in_worker or EARLIER_TASK in (request.number, previous):
             self._turns.accept_draws()  # The training loop or a takeover has set the generators since the last batch.
         self._retrier.effects.files.mark(self._status_row)
-        before = self._turns.expected
-        self._turns.open_until(self._current.tickets.stop)
-        return before
+        return self._open_turns(self._current)
 
     def run(self, request: BatchRequest, before: Snapshot) -> Iterable[Any]:
         is_first_run, self._gathered = not self._gathered, True
         if is_first_run and self._current is not None:
-            return self._gather(self._current.futures)
-        if is_first_run and self._is_timed and self._is_first_batch:
+            return self._gather(self._current, partial(self._run_alone, request, 0))
+        if is_first_run and self._is_timed and (self._is_first_batch or self._pacer.is_probing):
             return self._run_until_threads_help(request)
         if self._current is None:
             return self._serial.run(request, before)
-        return (self._samples.fetch(request, position, self.new_run()) for position in range(len(request.indices)))
+        return self._run_alone(request, 0)
 
     def run_in_bulk(self, read: Callable[[], Any]) -> Any:
         is_first_run, self._gathered = not self._gathered, True
+        if is_first_run and self._is_timed and self._pacer.is_probing:
+            self._is_timed = False
+            with self._pacer.alone():
+                return read()
         if not is_first_run or self._current is None:
             return read()
-        (samples,) = self._gather(self._current.futures)
+        (samples,) = self._gather(self._current, lambda: iter([read()]))
         return samples
 
     def new_run(self) -> SampleRun:
@@ -171,9 +177,7 @@ class ThreadExecutor:
                 self._pacer.end_serial()
         else:  # after an error, some of its samples are still to come
             self._current = None
-            self._turns.cancel(batch.tickets)
-            for future in batch.futures:
-                future.cancel()
+            self._cancel(batch)
         self._is_first_batch = False
         self._opened_in -= {number for number in self._opened_in.copy() if number <= request.number}
         if not self._pacer.is_serial:
@@ -182,7 +186,8 @@ class ThreadExecutor:
 
     def close(self) -> None:
         self._retrier.closed = True
-        self._retrier.on_throttling = ()
+        self._retrier.on_throttling, self._retrier.around_hooks = (), contextlib.nullcontext
+        self._pacer.watch.close()
         self._turns.cancel_all()
         if self._hedger:
             self._hedger.end_lost_requests(silence=0)
@@ -209,7 +214,7 @@ class ThreadExecutor:
         positions = [WHOLE_BATCH] if self._in_bulk else range(first, len(request.indices))
         tickets = range(self._next_ticket, self._next_ticket + len(positions))
         self._next_ticket = tickets.stop
-        self._started[request.number] = batch = _StartedBatch(tickets, [Future() for _ in tickets])
+        self._started[request.number] = batch = _StartedBatch(request, tickets, [Future() for _ in tickets])
         self._most_started = max(self._most_started, len(self._started))
         for i, position in enumerate(positions):
             self._pool.submit(partial(self._run_job, _Job(request, position, tickets[i:], batch.futures[i]), None))
@@ -224,29 +229,56 @@ class ThreadExecutor:
                     self._start(request, first=position)
                 self._current = batch = self._started.pop(request.number)
                 self._start_those_behind(request)
-                self._turns.open_until(batch.tickets.stop)
-                yield from self._gather(batch.futures)
+                self._open_turns(batch)
+                yield from self._gather(batch, partial(self._run_alone, request, position))
                 return
-            self._pacer.begin_serial()
-            outcome = self._samples.fetch(request, position, self.new_run())
-            self._pacer.end_serial()
+            with self._pacer.alone():
+                outcome = self._samples.fetch(request, position, self.new_run())
             yield outcome
 
-    def _gather(self, futures: list[Future[Any]]) -> Iterator[Any]:
+    def _run_alone(self, request: BatchRequest, first: int) -> Iterator[Any]:
+        return (self._samples.fetch(request, at, self.new_run()) for at in range(first, len(request.indices)))
+
+    def _gather(self, batch: _StartedBatch, run_alone: Callable[[], Iterator[Any]]) -> Iterator[Any]:
         self._status_row[POSITION] = IDLE  # the watchdog judges the threads that this one waits for
         self._look_after_threads(0)
         try:
-            yield from map(self._result_of, futures)
+            outcomes = list(limit_losses(self._await(future).result() for future in batch.futures))
         except Exception:
-            self._check_handles()  # A race on one may be the cause.
-            raise
-        self._turns.check_draws()
-        self._check_handles()
+            if self._can_trust():  # A race may be the cause.
+                raise
+        else:
+            self._turns.check_draws()
+            if self._can_trust():
+                return iter(outcomes)
+        self._take_back(batch)
+        return run_alone()
 
-    def _check_handles(self) -> None:
-        self._pacer.check_handles(self._status_row, has_opened=bool(self._opened_in))
+    def _can_trust(self) -> bool:
+        return self._pacer.can_trust(self._status_row, has_opened=bool(self._opened_in))
 
-    def _result_of(self, future: Future[Any]) -> Any:
+    def _take_back(self, current: _StartedBatch) -> None:
+        """Drop all that the threads have begun, and wait until they have left the dataset."""
+        with self._submitting:
+            later, self._started = list(self._started.values()), {}
+            self._held_back.extendleft(batch.request for batch in reversed(later))
+        for batch in current, *later:
+            self._cancel(batch)
+        for future in [future for batch in (current, *later) for future in batch.futures]:
+            self._await(future)
+        self._draws_before.restore()
+
+    def _cancel(self, batch: _StartedBatch) -> None:
+        self._turns.cancel(batch.tickets)
+        for future in batch.futures:
+            future.cancel()
+
+    def _open_turns(self, batch: _StartedBatch) -> Snapshot:
+        self._draws_before = self._turns.expected
+        self._turns.open_until(batch.tickets.stop)
+        return self._draws_before
+
+    def _await(self, future: Future[Any]) -> Future[Any]:
         """It waits in C. Ctrl-C inside the wait of `Future.result` can come out as an error about a lock."""
         if not future.done():
             future.add_done_callback(self._wake)
@@ -254,7 +286,7 @@ class ThreadExecutor:
             while not future.done():
                 with contextlib.suppress(queue.Empty):
                     self._wakeups.get(timeout=self._look_after_threads(time.monotonic() - began))
-        return future.result()
+        return future
 
     def _look_after_threads(self, waited: float) -> float | None:
         """Returns the seconds until the next look. They grow, so that the looks pass for no sign of life in a hang."""
@@ -300,15 +332,17 @@ class ThreadExecutor:
             self._hedger.follow(race, Candidate(run, stamp, label, partial(self._run_job, job, race)))
         return run
 
-    def _on_step(self, run: ThreadedRun, event: str, args: tuple[Any, ...]) -> None:
-        if event == steps.RESPONSE and args[0] in THROTTLING_STATUSES:
+    def _on_step(self, run: ThreadedRun, step: Step, detail: Any) -> None:
+        if step is Step.RESPONSE and detail in THROTTLING_STATUSES:
             self._retrier.note_throttling(run.began)
         if isinstance(run, RacingRun):
-            run.on_step(event, args)
-        if event == "open" or event in steps.CONNECTS:
+            run.on_step(step, detail)
+        if step is Step.SEED and not run.has_turn:
+            self._pacer.watch.note_seeding()
+        if step in (Step.READ, Step.WRITE, Step.CONNECT):
             self._opened_in.add(run.status_row[TASK])
-        self._pacer.on_step(event)
-        if self._in_bulk and event == steps.REQUEST and (run.has_turn or 2 * self._most_started < self._pacer.level):
+        self._pacer.on_step(step)
+        if self._in_bulk and step is Step.REQUEST and (run.has_turn or 2 * self._most_started < self._pacer.level):
             run.requests += 1
             if run.requests == _MANY_REQUESTS:
                 self._retrier.report(SERIAL_REQUESTS)

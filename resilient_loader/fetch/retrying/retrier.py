@@ -76,6 +76,7 @@ class Retrier:
         self.thread_safety = ThreadSafety(resources.user_objects, config.num_threads - 1, resources.warn)
         self.has_threads = False  # whether other threads may be in the dataset
         self.on_throttling: Sequence[Callable[[float, float], None]] = ()  # get the request's start, and the time now
+        self.around_hooks: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
         self.closed = False
         self._renewing = threading.Lock()
         self._renewed_at = self._pools_renewed_at = -_POOL_RENEWAL_INTERVAL
@@ -212,7 +213,7 @@ class Retrier:
 
     def _run_hooks_exclusively(self, hooks: list[Hook], status_row: memoryview) -> None:
         if hooks:
-            with self.hook_lock.exclusive(status_row):
+            with self.hook_lock.exclusive(status_row), self.around_hooks():
                 # A hook may build a client that threads cannot share, or whose pool is too narrow for them.
                 self.run_hooks([*hooks, self.thread_safety.check] if self.has_threads else hooks)
 

@@ -235,7 +235,7 @@ class StreamFetcher:
         raise NeedsNewWorker(self._error, Finding.STREAM_ENDED, "", self._retrier.effects.stamp())
 
     def _noting_errors(self, work: Callable[[], T]) -> T:
-        self._retrier.effects.files.mark(self._source.status_row)
+        self._retrier.effects.files.mark_batch(self._source.status_row)
         try:
             return work()
         except Exception as error:

@@ -10,9 +10,9 @@ from torch.utils.data import IterableDataset
 
 from resilient_loader.compat import cpu
 from resilient_loader.fetch.map_style.sample import has_bulk_read
-from resilient_loader.fetch.profiling.sharing import threads_can_share
 from resilient_loader.iterators.diagnosis.profile import LoopProfile
 from resilient_loader.reporting import Reporter
+from resilient_loader.resources.thread_safety import threads_can_share
 
 Bottleneck = Literal["training", "io", "compute", "collate", "transfer", "backoff", "replay"]
 

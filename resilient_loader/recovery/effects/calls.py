@@ -21,10 +21,11 @@ from typing import Any, Protocol
 
 from resilient_loader.compat.patches import Patch, Patches
 from resilient_loader.downloads.requests import RequestLog
-from resilient_loader.recovery.effects import second_try
+from resilient_loader.recovery.effects import second_try, steps
 from resilient_loader.recovery.effects.channels import ChannelUse
 from resilient_loader.recovery.effects.files import IN_PLACE, FileLog
 from resilient_loader.recovery.effects.second_try import Look
+from resilient_loader.recovery.effects.steps import Step
 from resilient_loader.transport.effects import Stamp
 
 Call = Callable[..., Any]
@@ -60,8 +61,12 @@ def _open(original: Call, /, *args: Any, **kwargs: Any) -> Any:
     mode = args[1] if len(args) > 1 else kwargs.get("mode", "r")
     if current.tracker is None or type(mode) is not str:
         return original(*args, **kwargs)
-    flags = 0 if mode in ("r", "rb") else functools.reduce(operator.or_, (_MODES.get(letter, 0) for letter in mode), 0)
-    return _opened(original, args, kwargs, args[0] if args else kwargs.get("file"), flags)
+    return _opened(original, args, kwargs, args[0] if args else kwargs.get("file"), _flags_of(mode))
+
+
+@functools.lru_cache(maxsize=64)
+def _flags_of(mode: str) -> int:
+    return functools.reduce(operator.or_, (_MODES.get(letter, 0) for letter in mode), 0)
 
 
 def _os_open(original: Call, /, *args: Any, **kwargs: Any) -> Any:
@@ -75,10 +80,12 @@ def _opened(original: Call, args: tuple[Any, ...], kwargs: dict[str, Any], targe
     if tracker is None or not isinstance(target, str | bytes | os.PathLike):
         return original(*args, **kwargs)
     if not flags & _WRITES and not flags & os.O_CREAT:
+        steps.tell(Step.READ, target)
         second_try.on_path(target, Look.READ)
         opened = original(*args, **kwargs)
         tracker.on_read(target)
         return opened
+    steps.tell(Step.WRITE)
     if not flags & os.O_EXCL:
         keeps = Look.APPEND if flags & os.O_APPEND else Look.READ
         second_try.on_path(target, Look.REWRITE if flags & os.O_TRUNC else keeps)
@@ -97,6 +104,7 @@ def _opened(original: Call, args: tuple[Any, ...], kwargs: dict[str, Any], targe
 def _rename(original: Call, /, *args: Any, **kwargs: Any) -> Any:
     if (tracker := current.tracker) is None or len(args) != 2:
         return original(*args, **kwargs)
+    steps.tell(Step.WRITE)
     second_try.on_path(args[0], Look.RENAME)
     original(*args, **kwargs)
     tracker.on_write()
@@ -105,6 +113,8 @@ def _rename(original: Call, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _mkdir(original: Call, /, *args: Any, **kwargs: Any) -> None:
+    if current.tracker is not None and args and not _exists(args[0]):
+        steps.tell(Step.WRITE)
     original(*args, **kwargs)
     if (tracker := current.tracker) is not None and args:
         tracker.on_write()
@@ -112,6 +122,7 @@ def _mkdir(original: Call, /, *args: Any, **kwargs: Any) -> None:
 
 
 def _remove(original: Call, /, *args: Any, **kwargs: Any) -> None:
+    steps.tell(Step.WRITE)
     original(*args, **kwargs)
     if (tracker := current.tracker) is not None:
         tracker.on_write()
@@ -119,6 +130,7 @@ def _remove(original: Call, /, *args: Any, **kwargs: Any) -> None:
 
 def _run_program(original: Call, /, *args: Any, **kwargs: Any) -> Any:
     if (tracker := current.tracker) is not None:
+        steps.tell(Step.WRITE)
         second_try.on_effect(is_repeatable=False)
         tracker.files.on_program(tracker.row())
         tracker.requests.on_other_than_an_object()
@@ -126,6 +138,7 @@ def _run_program(original: Call, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _connect(original: Call, /, *args: Any, **kwargs: Any) -> Any:
+    steps.tell(Step.CONNECT)
     second_try.on_connect()
     if (tracker := current.tracker) is not None:
         tracker.on_connect()
@@ -134,8 +147,17 @@ def _connect(original: Call, /, *args: Any, **kwargs: Any) -> Any:
     return original(*args, **kwargs)
 
 
+def _exists(target: Any) -> bool:
+    """Past the patches of a second try, which would take this for the dataset's own look."""
+    return bool(getattr(os.access, "__wrapped__", os.access)(target, os.F_OK))
+
+
 def _absolute(target: Any) -> str:
-    return os.path.abspath(os.fsdecode(target))
+    path = os.fsdecode(target)
+    return _normal(path) if path.startswith(os.sep) else os.path.abspath(path)
+
+
+_normal = functools.lru_cache(maxsize=64)(os.path.abspath)
 
 
 # `io.open` stays as it is, because pickle looks the original up there.

@@ -12,6 +12,7 @@ import os
 import stat
 import sys
 import threading
+import time
 import weakref
 from dataclasses import dataclass
 from typing import Any
@@ -23,6 +24,7 @@ from resilient_loader.transport.status import DIRTIED, IDLE, MARKED_AT, ON_NETWO
 METADATA_BYTES = 64 << 10  # that making a file, or adding a line to a log, may dirty
 IN_PLACE = "-1"  # in the place of the size of a file that is opened for an update
 
+_QUIET_SECONDS = 0.002
 _MAX_FILES = 32  # of one thread, the latest
 
 
@@ -37,15 +39,23 @@ class FileLog:
 
     def __init__(self, table: EffectTable, *, is_stream: bool, is_alone: bool) -> None:
         self._table, self._is_stream, self.is_alone = table, is_stream, is_alone
-        self._entries: dict[int, list[_Entry]] = {}  # by row
+        self._entries: dict[int, dict[str, _Entry]] = {}  # by row and by path, the latest last
         self._lock = threading.RLock()
         self.has_run_programs = False
-        self._named_bytes = 0
+        self._named_bytes, self._quiet_until = 0, 0.0
 
     def mark(self, status_row: memoryview) -> None:
         """A sample begins."""
         status_row[ON_NETWORK] = IDLE
         status_row[MARKED_AT], status_row[WRITTEN], status_row[DIRTIED] = writes.own_counters(is_alone=self.is_alone)
+
+    def mark_batch(self, status_row: memoryview) -> None:
+        """While nothing is being written, batches in quick succession share a mark, as the samples of one do."""
+        status_row[ON_NETWORK] = IDLE
+        if (now := time.perf_counter()) >= self._quiet_until:
+            before = status_row[WRITTEN]
+            self.mark(status_row)
+            self._quiet_until = now + _QUIET_SECONDS * (status_row[WRITTEN] == before)
 
     def on_write(self, status_row: memoryview, path: str, size: str, file: Any = None) -> None:
         """`size` is the file's as it was opened. `file` is its object, if it has one."""
@@ -74,13 +84,13 @@ class FileLog:
     def on_read(self, status_row: memoryview, target: Any) -> None:
         """A sample that reads back a file which it has closed has finished with it, as if it had renamed it."""
         entries, stamp = self._entries.get(id(status_row)), (status_row[TASK], status_row[POSITION])
-        if entries and (last := entries[-1].effect).stamp == stamp:
+        if entries and (last := next(reversed(entries.values())).effect).stamp == stamp:
             path = os.path.abspath(os.fsdecode(target))
             if last == Effect(EffectKind.CLOSED_FILE, *stamp, path, "0"):
                 self._add(status_row, EffectKind.RENAMED_FILE, path)
 
     def effects_of(self, status_row: memoryview) -> list[Effect]:
-        return [entry.effect for entry in list(self._entries.get(id(status_row), ()))]
+        return [entry.effect for entry in list(self._entries.get(id(status_row), {}).values())]
 
     def so_far(self, status_row: memoryview) -> Writes:
         """What this thread's sample has written."""
@@ -97,22 +107,23 @@ class FileLog:
 
     def _add(self, status_row: memoryview, kind: EffectKind, path: str, size: str = "0") -> _Entry:
         stamp: Stamp = status_row[TASK], status_row[POSITION]
-        self._drop(status_row, lambda old: old.name == path)
         entry = _Entry(Effect(kind, *stamp, path, size), self._table.reserve(path, size))
         self._table.set(entry.slot, kind, *stamp)
         with self._lock:
-            (entries := self._entries.setdefault(id(status_row), [])).append(entry)
+            entries = self._entries.setdefault(id(status_row), {})
+            if earlier := entries.pop(path, None):
+                self._release(earlier)
+            entries[path] = entry
             if len(entries) > _MAX_FILES:
-                entries.remove(oldest := min(entries, key=lambda it: it.effect.kind is EffectKind.OPEN_FILE))
-                self._release(oldest)
+                oldest = min(entries.values(), key=lambda it: it.effect.kind is EffectKind.OPEN_FILE)
+                self._release(entries.pop(oldest.effect.name))
         return entry
 
     def _drop(self, status_row: memoryview, is_dropped: Any) -> None:
         with self._lock:
-            entries = self._entries.get(id(status_row), [])
-            for entry in [entry for entry in entries if is_dropped(entry.effect)]:
-                entries.remove(entry)
-                self._release(entry)
+            entries = self._entries.get(id(status_row), {})
+            for path in [path for path, entry in entries.items() if is_dropped(entry.effect)]:
+                self._release(entries.pop(path))
 
     def _release(self, entry: _Entry) -> None:
         slot, entry.slot = entry.slot, None
@@ -142,7 +153,7 @@ class FileLog:
         if effect.stamp == (status_row[TASK], status_row[POSITION]):
             status_row[WRITTEN] += added
             status_row[DIRTIED] += added
-        entry.effect = effect._replace(kind=kind)
+        entry.effect = Effect(kind, *effect[1:])
         self._table.set(entry.slot, kind, *effect.stamp)
 
 

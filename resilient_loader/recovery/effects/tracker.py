@@ -69,6 +69,7 @@ class EffectTracker:
         self._resources, self._header, self.row, self.stamp = resources, status.header, status.row, status.stamp
         self._in_worker, self._is_stream, self._may_lose_items = num_workers > 0, is_stream, may_lose_items
         self.connects = 0  # how often Python code has begun to connect to a server
+        self.writes = 0  # how often it has written, renamed or removed a file
         self.has_used_network = self.holds_shared_memory = False
         self.requests, requests.on_change = (
             requests,
@@ -217,7 +218,7 @@ class EffectTracker:
             self._abandoned_and_read.append(path)
 
     def on_write(self) -> None:
-        self._header[HAS_WRITTEN] = 1
+        self._header[HAS_WRITTEN], self.writes = 1, self.writes + 1
         self.requests.on_side_effect(self.stamp())
 
     def on_connect(self) -> None:
