@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import hashlib
+import importlib.util
 import io
 import os
 import random
@@ -25,6 +26,7 @@ Convert = Callable[[np.ndarray], Any]
 Opening = Literal["once", "per worker", "per sample"]
 
 CLASSES = 6
+HAS_TORCHVISION = importlib.util.find_spec("torchvision") is not None
 
 
 def payload(index: int) -> bytes:
@@ -107,7 +109,7 @@ def write_image_folder(root: str) -> list[tuple[str, int]]:
 
 
 class ImageFolder(Samples):
-    """The steps of torchvision's RandomResizedCrop, RandomHorizontalFlip, ColorJitter, ToTensor and Normalize.
+    """A random resized crop, a flip, colour jitter and normalisation: by torchvision if it is there, else by Pillow.
 
     The draws follow from the index, so that every loader must give the same bytes.
     """
@@ -122,13 +124,31 @@ class ImageFolder(Samples):
             image = file.convert("RGB")
         width, height = (round(side * rng.uniform(0.4, 1)) for side in image.size)
         left, top = rng.randint(0, image.width - width), rng.randint(0, image.height - height)
-        image = image.crop((left, top, left + width, top + height)).resize((224, 224), Image.Resampling.BILINEAR)
-        if rng.random() < 0.5:
-            image = image.transpose(Image.Transpose.FLIP_LEFT_RIGHT)
-        for enhance in (ImageEnhance.Brightness, ImageEnhance.Contrast, ImageEnhance.Color):
-            image = enhance(image).enhance(rng.uniform(0.8, 1.2))
-        pixels = np.asarray(image).transpose(2, 0, 1).astype(np.float32, order="C") / 255
-        return self.convert((pixels - 0.45) / 0.225), label, index
+        flips, factors = rng.random() < 0.5, [rng.uniform(0.8, 1.2) for _ in range(3)]
+        augment = _by_torchvision if HAS_TORCHVISION else _by_pillow
+        return self.convert(augment(image, (top, left, height, width), flips, factors)), label, index
+
+
+def _by_torchvision(image: Image.Image, box: tuple[int, ...], flips: bool, factors: list[float]) -> Any:
+    from torchvision.transforms.v2 import functional
+
+    image = functional.resized_crop(image, *box, size=[224, 224])
+    image = functional.horizontal_flip(image) if flips else image
+    adjustments = functional.adjust_brightness, functional.adjust_contrast, functional.adjust_saturation
+    for adjust, factor in zip(adjustments, factors, strict=True):
+        image = adjust(image, factor)
+    return functional.normalize(functional.pil_to_tensor(image) / 255, [0.45] * 3, [0.225] * 3).contiguous().numpy()
+
+
+def _by_pillow(image: Image.Image, box: tuple[int, ...], flips: bool, factors: list[float]) -> Any:
+    top, left, height, width = box
+    image = image.crop((left, top, left + width, top + height)).resize((224, 224), Image.Resampling.BILINEAR)
+    image = image.transpose(Image.Transpose.FLIP_LEFT_RIGHT) if flips else image
+    for enhance, factor in zip(
+        (ImageEnhance.Brightness, ImageEnhance.Contrast, ImageEnhance.Color), factors, strict=True
+    ):
+        image = enhance(image).enhance(factor)
+    return (np.asarray(image).transpose(2, 0, 1).astype(np.float32, order="C") / 255 - 0.45) / 0.225
 
 
 class Strings(Samples):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import os
 import time
 from collections import deque
@@ -74,7 +75,8 @@ def jpeg(setup: Setup) -> Section:
 
 
 def training(setup: Setup) -> Section:
-    description = "A folder of JPEGs, with a random resized crop, a flip and colour jitter, that a small CNN trains on"
+    library = importlib.import_module("torchvision" if datasets.HAS_TORCHVISION else "PIL").__name__
+    description = f"A folder of JPEGs, cropped, flipped and jittered by {library}, that a small CNN trains on"
     dataset = partial(datasets.ImageFolder, files=datasets.write_image_folder(setup.folder))
     contenders = [ours(2), stock(2), stock(0), spdl_by_batch(2), grain_by_batch(threads=2)]
     return _throughput(setup, Race(description, dataset, 1024, 32, 2, contenders, trains=True), target=1)
@@ -139,7 +141,7 @@ def cheap_samples(setup: Setup) -> Section:
         rows.append([job.name, job.description, *milliseconds, f"{ratio:.2f}"])
         goals.append(Goal(f"throughput against torch's, {job.name}", ratio, "x", at_least=job.target))
     head = ["Job", "Data", "resilient_loader, ms an epoch", "torch, ms an epoch", "Ratio"]
-    return Section("Samples that cost next to nothing, beside which the safeguards show.", table(head, rows), goals)
+    return Section("Small jobs, without workers unless some are named.", table(head, rows), goals)
 
 
 def idle(setup: Setup) -> Section:

@@ -9,7 +9,7 @@ from tests.support.faults import run_script
 JOB = """
     import logging, sys, threading, torch
     import tests.support.windows
-    from resilient_loader import DataLoader, options
+    from resilient_loader import DataLoader
     from tests.support.faults import Augmented, Faults, reset, run
 
     def the_stuck_call():
@@ -22,9 +22,9 @@ JOB = """
 
     if __name__ == "__main__":
         logging.basicConfig()
-        options.AUTO_SECONDS = 2
         dataset = Leaking(Faults(sys.argv[1], {2: reset, 5: the_stuck_call}), 12)
-        loader = DataLoader(dataset, 4, num_workers=1, multiprocessing_context="spawn", max_worker_memory=550e6)
+        options = {"max_worker_memory": 550e6, "watchdog_timeout": 4}
+        loader = DataLoader(dataset, 4, num_workers=1, multiprocessing_context="spawn", **options)
         assert run(loader) == run(torch.utils.data.DataLoader(Augmented(length=12), 4, num_workers=1))
 """
 

@@ -39,7 +39,10 @@ _V2 = _Version("max", "current", "events", ("active_file", "inactive_file", "sla
 
 def budgets() -> Iterator[Budget]:
     """The machine's, and those of this process's cgroup and of each one above it."""
-    machine = psutil.virtual_memory()
+    try:
+        machine = psutil.virtual_memory()
+    except OSError:  # No descriptor is left.
+        return
     yield Budget(machine.total, machine.available)
     for folder, version in _cgroups():
         with contextlib.suppress(OSError, ValueError):  # It has no limit.

@@ -29,7 +29,7 @@ from resilient_loader.transport.exceptions import pack_error, unpack_error
 from resilient_loader.transport.messages import Advice
 from resilient_loader.transport.worker_state import WorkerState
 
-_CHEAP = 0.005  # seconds of computing for one `state_dict` that are not worth sparing
+_CHEAP = 0.005  # seconds for one `state_dict` that are not worth sparing
 _SAVING_SHARE = 0.1  # of a worker's time, at most, goes into one that costs more
 
 
@@ -123,7 +123,7 @@ class DatasetState:
         self.state_after_load: bytes | None = None  # the state one sample after the latest load
         self.error: bytes | None = None  # the one that the latest `save` met
         self._usable = self._may_hold_a_state = True
-        self._not_before = 0.0
+        self._not_before = self._latest_seconds = 0.0
         self._advice: Advice | None = None
         self._assigned: dict[tuple[int, str], Change] = {}
 
@@ -156,9 +156,10 @@ class DatasetState:
         if not self._usable or not any(map(is_stateful, owners)):
             return None
         try:
-            began = time.thread_time()
+            began = time.perf_counter()
             saved = dump_state([owner.state_dict() if is_stateful(owner) else None for owner in owners])  # type: ignore[union-attr]
-            cost = time.thread_time() - began
+            seconds = time.perf_counter() - began
+            cost, self._latest_seconds = min(seconds, self._latest_seconds), seconds
             self._not_before = time.monotonic() + cost / _SAVING_SHARE if cost > _CHEAP else 0.0
             self.error = None
             return saved

@@ -32,8 +32,10 @@ from resilient_loader.resources.object_graph import ObjectGraph
 from resilient_loader.transport.worker_state import Carried
 
 _NEAR = 256  # places, which are in every snapshot
+_FEW = 64  # places. If reading them has taken long, the machine was busy.
 _FREE_WALKS = 4  # after a new object has been attached; later ones must be paid for by the time that has passed
 _SHARE = 0.03  # of the time, at most, goes into walks, and as much into snapshots that could be spared
+_CHEAP_NOTE = 200e-6  # seconds
 _INDEX = re.compile(r"\[.*?\]")
 _NUMBERS = (bool, int, float)
 _SHARED = (BaseProxy, Connection, Queue, SimpleQueue)
@@ -72,7 +74,7 @@ class Holdings:
     def __init__(self, walk: Callable[[], ObjectGraph]) -> None:
         self.walk = walk
         self.changed: dict[str, How] = {}  # by pattern
-        self.cost = 0.0  # the seconds that the latest `note` took
+        self.cost = self._latest_cost = 0.0  # the seconds that a `note` takes
         self._values: dict[str, Any] = {}  # the paths of the carried values, each with its first value if that is plain
         self._generators: dict[str, Any] = {}  # likewise
         self._settings: dict[str, None] = {}
@@ -124,6 +126,11 @@ class Holdings:
         return checksum_of([place.read() for place in shared]) if shared else 0
 
     @property
+    def may_skip_note(self) -> bool:
+        """Whether one after this batch would show beside it."""
+        return self.cost > _CHEAP_NOTE and len(self.view.places) > _FEW and not self.is_note_due
+
+    @property
     def is_note_due(self) -> bool:
         return time.perf_counter() >= self._next_note
 
@@ -143,7 +150,7 @@ class Holdings:
 
     def note(self, *, by_fetching: bool) -> dict[str, bool]:
         """Take in the changes since the last note. Returns their patterns, each with whether it is a first use."""
-        view, began = self.view, time.thread_time()
+        view, began = self.view, time.perf_counter()
         now = Snapshot(view.places)
         changes, view.baseline = view.baseline.changes(now), now
         noted, self._noted = self._noted, {}
@@ -153,8 +160,10 @@ class Holdings:
             elif type(change.new) in _NUMBERS and change.key is not None:
                 self._settings[view.path_of(change)] = None
             view.is_stale = view.is_stale or _attaches(change)
-        self.cost = time.thread_time() - began
-        self._next_note = time.perf_counter() + self.cost / _SHARE
+        ended = time.perf_counter()
+        # The lesser of two, since the thread may have lost its core. Asking for its own time would invite that.
+        self.cost, self._latest_cost = min(ended - began, self._latest_cost), ended - began
+        self._next_note = ended + self.cost / (_SHARE if noted else _SHARE / 3)
         if view.is_stale:
             self._walk_again(if_due=True)
         elif noted and len(view.places) > _NEAR:

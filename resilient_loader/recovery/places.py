@@ -97,7 +97,10 @@ class Contents(Place):
         addresses, reading, unheld = self._latest
         if (obj := self.get()) is None:
             return reading
-        now = list(map(id, live := self.live(obj)))
+        live = self.live(obj)
+        if not unheld and len(live) == len(reading) and all(map(operator.is_, live, reading)):
+            return reading
+        now = list(map(id, live))
         if now == addresses:
             for at in unheld:
                 if not reading[at].stands_for(live[at]):

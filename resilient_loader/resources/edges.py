@@ -82,7 +82,8 @@ def _dict_of_this_thread(local: threading.local) -> Any:
 
 
 def attributes_of(obj: object) -> dict[str, Any]:
-    get_dict = layout_of(type(obj)).get_dict
+    cls = type(obj)
+    get_dict = (_layout(cls) if type(cls) is type else layout_of(cls)).get_dict
     try:
         attributes: Any = get_dict(obj) if get_dict else None
     except (AttributeError, TypeError):

@@ -32,6 +32,9 @@ _METHODS = (FunctionType, classmethod, staticmethod, property, functools.cached_
 
 Namespace = dict[str, Any]
 
+_modules_read: set[str] = set()
+_native: set[str] = set()
+
 
 def is_followed(module: object) -> bool:
     """Whether to follow the code of the module with this name. Cython's metaclasses have a descriptor for a name."""
@@ -45,8 +48,12 @@ def native_packages() -> frozenset[str]:
 
 @functools.lru_cache(maxsize=1)
 def _native_among(count: int) -> frozenset[str]:
-    loaded = [(name, attributes_of(module).get("__file__")) for name, module in list(sys.modules.items())]
-    return frozenset(package_of(name) for name, file in loaded if str(file).endswith(tuple(EXTENSION_SUFFIXES)))
+    """Each module is read once. In a fork, reading them all would copy their pages."""
+    for name in sys.modules.copy().keys() - _modules_read:
+        if str(attributes_of(sys.modules.get(name)).get("__file__")).endswith(tuple(EXTENSION_SUFFIXES)):
+            _native.add(package_of(name))
+        _modules_read.add(name)
+    return frozenset(_native)
 
 
 @functools.lru_cache(maxsize=8192)

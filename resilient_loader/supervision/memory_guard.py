@@ -35,7 +35,7 @@ class MemoryGuard:
             self._follow(self._attempt)
         if self._attempt is not None or self._has_stopped:
             return
-        reserve = max(map(_missed_reserve, memory.budgets()))
+        reserve = max(map(_missed_reserve, memory.budgets()), default=0)
         workers = [(slot, worker) for slot in slots if (worker := slot.connected_worker)] if reserve else []
         attempts = [
             _Attempt(slot, worker, worker.grown_bytes()) for slot, worker in workers if not slot.is_trying_another

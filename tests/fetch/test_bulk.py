@@ -30,7 +30,7 @@ def test_getitems_gets_whole_batches(dataset):
 def test_whole_batches_that_keep_the_requests_from_running_together_get_a_warning(
     concurrency, in_turn, warns, store, caplog
 ):
-    http, transform = urllib3.PoolManager(), ordered(len) if in_turn else len
-    dataset = Reversing(lambda index: transform(http.request("GET", f"{store.url()}/data/{index}").data))
+    url, http, transform = store.url(), urllib3.PoolManager(), ordered(len) if in_turn else len
+    dataset = Reversing(lambda index: transform(http.request("GET", f"{url}/data/{index}").data))
     assert len(list(DataLoader(dataset, 16, concurrency=concurrency))) == 4
     assert ["one after another" in record.message for record in caplog.records] == [True] * warns

@@ -1,5 +1,6 @@
 """`hedge` fetches a slow sample a second time, and the batches are those of a run without it."""
 
+import contextlib
 import ctypes
 import gc
 import itertools
@@ -50,7 +51,8 @@ class Straggler:
             time.sleep(0.01)
 
     def release(self):
-        (self._folder / "released").touch()
+        with contextlib.suppress(FileExistsError):
+            os.mkfifo(self._folder / "released")
 
 
 @pytest.fixture
@@ -350,14 +352,13 @@ def test_nothing_is_hedged_while_the_server_throttles(retried_by, store, tmp_pat
 def test_more_requests_may_hang_than_there_are_spare_threads_and_none_is_left(store, monkeypatch):
     monkeypatch.setattr(config, "_HEDGE_THREADS", 1)
     monkeypatch.setattr(hedging, "_SILENCE_SECONDS", 0.1)
-    http, tried = urllib3.PoolManager(), set()
-    with FaultProxy(int(store.url().rpartition(":")[2]), stall=1, at="start") as proxy:
+    url, http, untried = store.url(), urllib3.PoolManager(), {index: threading.Lock() for index in (150, 200, 250)}
+    with FaultProxy(int(url.rpartition(":")[2]), stall=1, at="start") as proxy:
         silent = f"http://127.0.0.1:{proxy.port}"
 
         def fetch(index):
-            hangs = index in (150, 200, 250) and index not in tried
-            tried.add(index)
-            return http.request("GET", f"{silent if hangs else store.url()}/data/{index}").data
+            hangs = index in untried and untried[index].acquire(blocking=False)
+            return http.request("GET", f"{silent if hangs else url}/data/{index}").data
 
         samples, hedged = read(Indexed(256, fetch), watchdog_timeout=None)
         assert samples == list(map(payload, range(256))) and {150, 200, 250} <= set(hedged)

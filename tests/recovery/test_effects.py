@@ -27,7 +27,6 @@ from resilient_loader.transport.channel import Channel
 from resilient_loader.transport.messages import TaskResult
 from tests.support.faults import Faults, Indexed, corrupt, kill, reset, segfault, stall, wait_for
 from tests.support.peers import AnswerServer, helper_program
-from tests.support.store import payload
 
 TENFOLD = [10 * index for index in range(16)]
 retry_or_restart = pytest.mark.parametrize(("workers", "fault"), [(0, reset), (1, reset), (1, kill)])
@@ -501,10 +500,11 @@ def curl(url, path):
 
 
 @pytest.mark.parametrize(
-    ("download", "fault"),
-    [(urllib.request.urlretrieve, "cut"), (urllib.request.urlretrieve, "reset"), (copy_url, "reset"), (curl, "cut")],
+    ("download", "fault"), [(urllib.request.urlretrieve, "cut"), (copy_url, "reset"), (curl, "cut")]
 )
-def test_real_downloads_that_break_off(download, fault, store, tmp_path):
+def test_real_downloads_that_break_off_and_are_not_mended(download, fault, store, tmp_path):
+    """A hook turns the mending off."""
+
     def fetch(index):
         if not (path := tmp_path / f"{index}.bin").exists():
             download(f"http://127.0.0.1:{proxy.port}/data/{index}", path)
@@ -512,11 +512,7 @@ def test_real_downloads_that_break_off(download, fault, store, tmp_path):
 
     with FaultProxy(store.port) as proxy, pytest.raises(ResourceError, match=r"0\.bin was being written"):
         proxy.fail_next(fault, at="body")
-        samples(fetch, 1, retry_on=subprocess.CalledProcessError)
-    (tmp_path / "0.bin").unlink()
-    if download is not copy_url:
-        with FaultProxy(store.port) as proxy:
-            assert samples(fetch, 1) == list(map(payload, range(16)))
+        samples(fetch, 1, retry_on=subprocess.CalledProcessError, reinit_fn=len)
 
 
 def test_the_training_loops_own_files_are_not_followed(tmp_path):

@@ -14,7 +14,7 @@ from resilient_loader.errors import ResourceError, WorkerError
 from tests.recovery import datasets
 from tests.recovery.datasets import LENGTH, Base, Counts, HasEveryGenerator, Jitter, ShufflesOnFirstUse
 from tests.support.faults import NO_FAULTS, Faults, Indexed, corrupt, kill, plain, reset, seed_all
-from tests.support.resuming import through_json
+from tests.support.resuming import surprises, through_json
 
 pytestmark = pytest.mark.usefixtures("no_advice_on_draws")
 
@@ -55,7 +55,7 @@ def test_checkpoints_leave_two_epochs_their_bits(kind, workers, stops, caplog):
         batches += map(plain, itertools.islice(loader, steps))
         state = through_json(loader.state_dict())
     assert batches == expected
-    assert not caplog.messages
+    assert not surprises(caplog)
 
 
 class NoisyCollate:

@@ -11,6 +11,7 @@ from resilient_loader import DataLoader, per_worker
 from resilient_loader.errors import ReplayError
 from tests.support.faults import NO_FAULTS, Faults, kill, reset
 from tests.support.passes import LOADERS, RECOVERIES, check_passes, check_resumed_passes
+from tests.support.resuming import surprises
 
 
 class Base(data.IterableDataset):
@@ -126,7 +127,7 @@ def test_every_epoch_keeps_its_bits_through_a_fault(kind, loader, fault, at, tmp
 @pytest.mark.parametrize("loader", LOADERS)
 def test_every_epoch_keeps_its_bits_through_a_checkpoint(kind, loader, caplog):
     check_resumed_passes(kind, loader, batch_size=4)
-    assert caplog.text == ""
+    assert not surprises(caplog)
 
 
 @pytest.mark.parametrize("kind", [ShowsItsEpochLate, DeepGenerator])
@@ -147,7 +148,7 @@ def test_stream_whose_own_generator_causes_the_errors_finishes():
             return (reset() if self.dice.random() < 0.03 else index for index in range(40))
 
     stream = Chaotic()
-    stream.dice = random.Random(1)
+    stream.dice = random.Random(5)
     loader = DataLoader(stream, None, backoff=0)
     assert list(loader) == list(range(40)) and loader.stats.retries
 

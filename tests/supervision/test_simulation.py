@@ -213,7 +213,7 @@ class Watched(RuleBasedStateMachine):
             awaited=lambda row: Awaited.UNKNOWN,
         )
         self.watchdog = Watchdog(3.0, observer, patient=patient)
-        self.idle_limit = (4 if earlier else 2) * 3.0 if patient else self.limit
+        self.idle_limit = 3.0 if patient else self.limit
         self.thread_states, self.still = [ThreadState(0, IDLE, 0)] * threads, [0.0] * threads
         self.activity, self.has_work = Activity(0, 0), True
         self.inactive = self.active = 0.0
@@ -264,7 +264,8 @@ class Watched(RuleBasedStateMachine):
             assert alarm.thread_state.position != IDLE or not in_user_code
         if alarm and alarm.stalled:
             assert self.active < slack or (in_user_code and not self.patient), "a busy worker was called stalled"
-            self.told = True
+            assert not (self.patient and in_user_code), "a call that may be healthy was called stalled"
+        self.told |= bool(alarm and (alarm.stalled or (self.patient and in_user_code)))
         overdue = min(*self.still, self.inactive) > (self.idle_limit if in_user_code else self.limit) + slack
         overdue |= not self.patient and max(in_user_code, default=0) > self.limit + slack and min(self.still) > slack
         assert self.told or not overdue, "a stall went unnoticed"

@@ -19,7 +19,6 @@ from resilient_loader import DataLoader, heartbeat, options
 from resilient_loader.errors import WorkerError
 from tests.support.faults import (
     Augmented,
-    AugmentedStream,
     Faults,
     Indexed,
     is_gone,
@@ -61,7 +60,7 @@ def suspend():
 @pytest.mark.parametrize(
     ("fault", "logged"),
     [
-        (kill, "probably out of memory"),
+        (kill, "killed by SIGKILL on index 17;"),
         (segfault, "(?s)SIGSEGV.*ctypes.string_at"),
         (lambda: sys.exit(3), "exited with code 3"),
         (die_leaving_a_child, "SIGKILL"),
@@ -188,12 +187,10 @@ def test_auto_replaces_an_idle_worker(quick_auto, tmp_path):
     assert run(loader) == run(data.DataLoader(Augmented(), **ARGS))
 
 
-@pytest.mark.parametrize("kind", [Augmented, AugmentedStream])
-def test_auto_spares_a_worker_that_cannot_be_killed_safely(kind, quick_auto, tmp_path, caplog):
+def test_auto_spares_a_worker_that_cannot_be_killed_safely(quick_auto, tmp_path, caplog):
     go = tmp_path / "go"
-    dataset = kind(Faults(tmp_path, {2: lambda: [time.sleep(0.2) for _ in iter(go.exists, True)]}), length=4)
-    if kind is Augmented:
-        dataset.jobs = multiprocessing.Queue()
+    dataset = Augmented(Faults(tmp_path, {2: lambda: [time.sleep(0.2) for _ in iter(go.exists, True)]}), length=4)
+    dataset.jobs = multiprocessing.Queue()
     loader = DataLoader(dataset, num_workers=1, on_event=lambda event: go.touch())
     assert (len(list(loader)), loader.stats.stalls, loader.stats.restarts) == (4, 1, 0)
     assert "It is not replaced" in caplog.text

@@ -70,7 +70,8 @@ def _python_stack(process):
     caught = re.search(r"SigCgt:\s*(\w+)", Path(f"/proc/{process.pid}/status").read_text())[1]
     if not int(caught, 16) >> (linux.STACK_SIGNAL - 1) & 1:
         return "no stack: it has no handler for the signal that asks for one"
-    pages = [fd for fd in Path(f"/proc/{process.pid}/fd").iterdir() if "memfd:resilient_loader" in str(fd.readlink())]
+    descriptors = Path(f"/proc/{process.pid}/fd").iterdir()
+    pages = [fd for fd in descriptors if "memfd:resilient_loader" in os.path.realpath(fd)]  # One may have just closed.
     process.send_signal(linux.STACK_SIGNAL)
     process.resume()
     deadline = time.monotonic() + 2

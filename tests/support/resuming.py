@@ -109,4 +109,5 @@ class CountingSampler(Sampler):
 
 def surprises(caplog):
     """All that was logged, apart from what every such checkpoint or resume says."""
-    return [line for line in caplog.messages if "needs a replay" not in line and "past its last" not in line]
+    usual = "needs a replay", "past its last"
+    return [line for line in caplog.messages if not any(text in line for text in usual)]

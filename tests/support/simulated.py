@@ -104,6 +104,9 @@ class SimulatedWorker:
     def note_final_counters(self):
         pass
 
+    def has_met_oom_killer(self):
+        return False
+
     def has_fetched(self):
         return True
 

@@ -15,6 +15,7 @@ from resilient_loader.fetch.map_style.race import Race, RacingRun
 from resilient_loader.fetch.map_style.sharing import SharingWatch
 from resilient_loader.fetch.map_style.thread_pool import FetchThreadPool, Work
 from resilient_loader.fetch.retrying.retrier import Retrier
+from resilient_loader.recovery.effects.calls import PATCHES
 from resilient_loader.transport.effects import Stamp
 from resilient_loader.transport.messages import Advice, SampleFailure
 
@@ -37,7 +38,7 @@ class Hedger:
         self._pool, self._retrier, self._watch, self._policy = pool, retrier, watch, HedgePolicy()
         self._lock = threading.RLock()
         self._candidates: dict[Race, Candidate] = {}  # oldest first
-        self.runs: set[RacingRun] = set()  # all that have a thread
+        self._runs: set[RacingRun] = set()  # all that have a thread
         self._looked_at_losers = time.monotonic()
 
     @property
@@ -50,9 +51,15 @@ class Hedger:
     def follow(self, race: Race, candidate: Candidate) -> None:
         self._candidates[race] = candidate
 
+    def begin(self, run: RacingRun) -> None:
+        """A loser may outlive the iterator, and must still be kept from writing."""
+        PATCHES.apply()
+        self._runs.add(run)
+
     def finish(self, run: RacingRun) -> bool:
         """After a try's last step: whether its outcome is the sample's."""
-        self.runs.discard(run)
+        self._runs.discard(run)
+        PATCHES.remove()
         return run.settle()
 
     def add_throttling(self, began: float, now: float) -> None:
@@ -78,7 +85,7 @@ class Hedger:
                 self._start(candidate, now - began)
 
     def losers(self) -> list[RacingRun]:
-        return [run for run in self.runs.copy() if run.has_lost]
+        return [run for run in self._runs.copy() if run.has_lost]
 
     def end_lost_requests(self, silence: float) -> None:
         """Wake the losers that have had nothing from their server for so long, so that their threads end."""

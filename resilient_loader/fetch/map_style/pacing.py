@@ -110,12 +110,16 @@ class Pacer:
         self._is_first_alone = False
         if not (hazard := self.watch.compare()):
             return True
-        if self._tuner and (hazard.damage is Damage.DATASET or (hazard.damage is Damage.COUNTS and self._can_leave())):
-            message = f'concurrency="auto" has given the dataset threads, but now {hazard.reason}. Use concurrency=1'
-            raise self._way_out(ValueError(message), hazard.reason, is_in_time=True)
         self._heed(hazard)
         self.is_serial = self._is_refused
         return not self._is_refused
+
+    def check_damage(self) -> None:
+        """After `can_trust` has said no, and the threads have left the dataset."""
+        hazard = self.watch.compare()
+        if hazard and (hazard.damage is Damage.DATASET or (hazard.damage is Damage.COUNTS and self._can_leave())):
+            message = f'concurrency="auto" has given the dataset threads, but now {hazard.reason}. Use concurrency=1'
+            raise self._way_out(ValueError(message), hazard.reason, is_in_time=True)
 
     def _heed(self, hazard: Hazard) -> None:
         if self._tuner:

@@ -20,7 +20,6 @@ from resilient_loader.recovery.holdings import How
 from resilient_loader.transport.batches import pack
 from resilient_loader.transport.worker_state import Point, Record, WorkerState
 
-_CHEAP_NOTE = 200e-6  # seconds
 _MAX_BEHIND = 256  # batches; their indices are sent with every result
 _MAX_FIRST_USES = 8
 
@@ -43,7 +42,7 @@ class RecordingFetcher:
         self.inner, self._dataset_state, self._config = fetcher, dataset_state, config
         self._holdings, self._take_over = dataset_state.holdings, take_over
         self._held_back: list[BatchRequest] = []  # Threads must not begin these before the takeover.
-        self._submitting, self._is_first = threading.Lock(), True
+        self._submitting, self._is_first, self._has_fetched = threading.Lock(), True, False
         self.latest = state if take_over or not config.in_worker else state._replace(rng=random_state.save())
         fetcher.takes_checksums, fetcher.is_recorded = config.options.verify, True
 
@@ -122,7 +121,8 @@ class RecordingFetcher:
         return Record(Point(random_state.save(), saved, self._holdings.save()), ((item, None),))
 
     def _may_fall_behind(self, record: Record) -> bool:
-        is_slow = self._holdings.cost > _CHEAP_NOTE and not self._holdings.is_note_due
+        # An epoch's first batch builds what the script has reset.
+        is_slow, self._has_fetched = self._has_fetched and self._holdings.may_skip_note, True
         if self._config.for_checkpoints:  # Those have the dataset's own state as it is, and only plain indices.
             is_slow = is_slow and not self._dataset_state.has_own and _is_simple(record.batches[-1][0], {int})
         else:

@@ -266,6 +266,7 @@ class ThreadExecutor:
             self._cancel(batch)
         for future in [future for batch in (current, *later) for future in batch.futures]:
             self._await(future)
+        self._pacer.check_damage()
         self._draws_before.restore()
 
     def _cancel(self, batch: _StartedBatch) -> None:
@@ -326,7 +327,7 @@ class ThreadExecutor:
             return ThreadedRun(status_row, ticket, self._turns, self._retrier, on_read)
         is_first, race = race is None, race or self._hedger.new_race()
         run = RacingRun(status_row, ticket, self._turns, self._retrier, on_read, race)
-        self._hedger.runs.add(run)
+        self._hedger.begin(run)
         if is_first:
             stamp, label = (job.request.number, job.position), partial(job.request.label, job.position)
             self._hedger.follow(race, Candidate(run, stamp, label, partial(self._run_job, job, race)))

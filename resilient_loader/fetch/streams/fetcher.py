@@ -385,6 +385,7 @@ class StreamFetcher:
             progress = progress._replace(first_checksums=reader.checksums, signature=signature)
         self._progress = progress._replace(batches=reader.batches, checksums=reader.checksums, ended=outcome is None)
         is_due = outcome is not None and not reader.batches % self._config.snapshot_every and self._dataset_state.is_due
+        is_due &= not (self._holdings.may_skip_note and self._snapshots.latest and not self._config.may_lose_items)
         self._is_noted = True
         if is_due and not self._restarts_anew and (snapshot := reader.snapshot(now)):
             self._snapshots.add(snapshot)
