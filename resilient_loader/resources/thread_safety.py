@@ -32,6 +32,7 @@ _WALKING_SHARE = 0.02  # of the time, at most, goes into walks for which there i
 _FEW_REFERENCES = 4096  # Looking at this many takes 0.2 ms.
 # Threads may share these packages' objects, unless an adapter says otherwise. Tokenizers take turns.
 _KNOWN_PACKAGES = CLIENT_PACKAGES | {"obstore", "s3torchconnector", "s3torchconnectorclient", "tokenizers"}
+_OR_ONE = ", or use concurrency=1"
 _POINTERS = (ctypes.c_void_p, ctypes._Pointer)
 _FILES = (io.FileIO, io.BufferedReader, io.BufferedRandom, io.TextIOWrapper, gzip.GzipFile)
 
@@ -207,11 +208,12 @@ def _unrepeatable(graph: ObjectGraph) -> Node | None:
 
 def stays_at_one(reason: object) -> tuple[str, str]:
     """The topic and the text of the warning that "auto" gives in the place of threads."""
+    reason = str(reason).removesuffix(_OR_ONE)
     return "stays at one", f'concurrency="auto" stays at one sample at a time, because {reason}'
 
 
 def _refusal(node: Node) -> ValueError:
     return ValueError(
         f"concurrency needs a dataset that threads can share, but {node.path} is a {type(node.obj).__name__}, "
-        "which they cannot. Wrap it in resilient_loader.per_worker(lambda: ..., per_thread=True), or use concurrency=1"
+        f"which they cannot. Wrap it in resilient_loader.per_worker(lambda: ..., per_thread=True){_OR_ONE}"
     )

@@ -1,6 +1,7 @@
 """`concurrency="auto"` gives threads only to a dataset whose samples are independent, and a number gets a warning."""
 
 import ctypes
+import functools
 import os
 import random
 import threading
@@ -8,9 +9,11 @@ import time
 
 import numpy as np
 import pytest
+import requests
 import torch
 import urllib3
 import xxhash
+from numpy.random import seed as seed_numpy
 from torch.utils import data
 
 from resilient_loader import DataLoader, ordered
@@ -68,8 +71,8 @@ class EditsARecord(Remote):
 
 
 class ReseedsItsOwn(Remote):
-    def __init__(self, folder):
-        super().__init__(folder)
+    def __init__(self, *args):
+        super().__init__(*args)
         self.generator = random.Random()
 
     def read(self, index):
@@ -116,6 +119,50 @@ class WritesFromC(Remote):
         return int(path.read_bytes() or -1)
 
 
+class ImportsTheSeeding(Remote):
+    def read(self, index):
+        seed_numpy(index)
+        download()
+        return np.random.randint(1000)
+
+
+class PutsItsScratchBack(Remote):
+    current = None
+
+    def read(self, index):
+        self.current = [index]
+        try:
+            return download() or self.current[0]
+        finally:
+            self.current = None
+
+
+class KeepsAClientsObject(Remote):
+    def read(self, index):
+        self.request = requests.Request("GET", params={"index": index})
+        return download() or self.request.params["index"]
+
+
+class SetsAHeader(Remote):
+    def __init__(self, folder):
+        super().__init__(folder)
+        self.session = requests.Session()
+
+    def read(self, index):
+        self.session.headers["Range"] = str(index)
+        return download() or int(self.session.headers["Range"])
+
+
+class FillsALargeBuffer(Remote):
+    def __init__(self, *args):
+        super().__init__(*args)
+        self.buffer = np.zeros(1 << 20, np.int64)
+
+    def read(self, index):
+        self.buffer[1 << 19 :] = index
+        return download() or int(self.buffer[-1])
+
+
 class HoldsANativeDecoder(Remote):
     def __init__(self, folder):
         super().__init__(folder)
@@ -138,6 +185,10 @@ class HoldsANativeDecoder(Remote):
         (Seeds, "seed a global"),
         (SeedsTorchsGenerator, "seed a global"),
         (RewindsForTheMask, "seed a global"),
+        (ImportsTheSeeding, "seed a global"),
+        (PutsItsScratchBack, "change dataset.current"),
+        (KeepsAClientsObject, "change dataset.request"),
+        (SetsAHeader, "change dataset.session"),
         (UsesAScratchFile, "write to files"),
         (WritesFromC, "write to files"),
         (HoldsANativeDecoder, "holds dataset.decoder"),
@@ -151,7 +202,7 @@ def test_auto_stays_at_one_and_says_why(cls, reason, tmp_path, caplog):
 
 
 @with_and_without_workers
-@pytest.mark.parametrize("cls", [Assigns, Seeds, UsesAScratchFile])
+@pytest.mark.parametrize("cls", [Assigns, Seeds, UsesAScratchFile, ReseedsItsOwn, FillsALargeBuffer])
 def test_a_hazard_that_begins_among_threads_spoils_no_batch(cls, workers, tmp_path, caplog):
     loader = DataLoader(cls(tmp_path, LATE), 8, num_workers=workers, concurrency="auto")
     expected = [*range(LATE), *map(cls(tmp_path).read, range(LATE, COUNT))]
@@ -177,13 +228,18 @@ def test_a_setting_that_the_loop_changes_reaches_the_next_batch():
     assert levels == [0] * 72 + [1] * 24
 
 
+@functools.cache
+def name_of(index):
+    return [str(index)]
+
+
 class BuildsItsClient(Remote):
     pid = http = None
 
     def read(self, index):
         if self.pid != os.getpid():
             self.pid, self.http = os.getpid(), urllib3.PoolManager()
-        self.http.request("GET", f"{self.folder}/data/{index}")
+        self.http.request("GET", f"{self.folder}/data/{name_of(index)[0]}")
         download()
         return self.augment(index), threading.current_thread() is not threading.main_thread()
 

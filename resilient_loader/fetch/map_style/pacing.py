@@ -11,7 +11,8 @@ from collections.abc import Callable, Iterator
 from resilient_loader.compat import linux
 from resilient_loader.compat.cpython import stack_of
 from resilient_loader.fetch.config import FetchConfig
-from resilient_loader.fetch.map_style.sharing import Damage, Hazard, SharingWatch
+from resilient_loader.fetch.map_style.dataset_changes import Damage, Hazard
+from resilient_loader.fetch.map_style.sharing import SharingWatch
 from resilient_loader.fetch.map_style.thread_pool import FetchThreadPool
 from resilient_loader.fetch.map_style.tuning import ConcurrencyTuner
 from resilient_loader.fetch.retrying.retrier import Retrier
@@ -110,8 +111,10 @@ class Pacer:
         self._is_first_alone = False
         if not (hazard := self.watch.compare()):
             return True
-        self._heed(hazard)
-        self.is_serial = self._is_refused
+        if self._tuner:
+            self._seen.has_refused_threads = self.is_serial = True
+        else:
+            self._heed(hazard)
         return not self._is_refused
 
     def check_damage(self) -> None:
@@ -120,6 +123,8 @@ class Pacer:
         if hazard and (hazard.damage is Damage.DATASET or (hazard.damage is Damage.COUNTS and self._can_leave())):
             message = f'concurrency="auto" has given the dataset threads, but now {hazard.reason}. Use concurrency=1'
             raise self._way_out(ValueError(message), hazard.reason, is_in_time=True)
+        if hazard:
+            self._heed(hazard)
 
     def _heed(self, hazard: Hazard) -> None:
         if self._tuner:

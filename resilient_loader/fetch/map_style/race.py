@@ -17,6 +17,7 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 from resilient_loader.fetch.map_style.rng_turns import OnRead, RngTurns, SampleCancelled, ThreadedRun
+from resilient_loader.fetch.map_style.sharing import Written
 from resilient_loader.fetch.retrying.retrier import Retrier
 from resilient_loader.recovery.effects.steps import Step
 from resilient_loader.retry.transient import is_throttling
@@ -31,12 +32,9 @@ class LostRace(SampleCancelled):
 
 
 class Race:
-    """The tries at one sample. `on_settled` is called once, with the race and the winner.
+    """The tries at one sample. `on_settled` is called once, with the race and the winner."""
 
-    `written` gives a value that changes whenever the process writes a file.
-    """
-
-    def __init__(self, on_settled: Callable[[Race, RacingRun], None], written: Callable[[], object]) -> None:
+    def __init__(self, on_settled: Callable[[Race, RacingRun], None], written: Callable[[], Written]) -> None:
         self._written, self._written_before = written, written()
         self._on_settled, self._lock = on_settled, threading.RLock()
         self._runs: list[RacingRun] = []
@@ -46,7 +44,7 @@ class Race:
 
     @property
     def has_seen_writes(self) -> bool:
-        return self._written() != self._written_before
+        return self._written().exceeds(self._written_before)
 
     def enter(self, run: RacingRun) -> None:
         with self._lock:

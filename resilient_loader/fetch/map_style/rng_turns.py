@@ -40,6 +40,7 @@ class RngTurns:
         self.has_stray_draws = False
         self.expected = holdings.draws()  # the generators as the latest turn left them
         self._report = report
+        self.on_own_draws: Callable[[str], None] = lambda path: None  # for the dataset's own, drawn from out of turn
         self._lock = threading.Lock()
         self._next = self._open_until = 0
         self._done: set[int] = set()
@@ -89,9 +90,14 @@ class RngTurns:
         now = self._holdings.draws()
         if not now.has_same_draws(self.expected):
             self.has_stray_draws = True
+            self.check_own_draws()
             self._report(_STRAY_DRAWS)
         self.expected = now
         return now
+
+    def check_own_draws(self) -> None:
+        for change in self.expected.changes():
+            self.on_own_draws(change.path)
 
     def _wake(self) -> None:
         cancelled = self._waiting if self._all_cancelled else self._cancelled

@@ -8,7 +8,8 @@ compared again at each batch. Building a known client is no change, and inside `
 from __future__ import annotations
 
 import contextlib
-import enum
+import functools
+import os
 import random
 import sys
 import threading
@@ -21,23 +22,18 @@ import torch
 from resilient_loader.compat import writes
 from resilient_loader.compat.patches import Patch, Patches
 from resilient_loader.fetch import ordering
+from resilient_loader.fetch.map_style.dataset_changes import DatasetChanges, Hazard
 from resilient_loader.fetch.retrying.retrier import Retrier
 from resilient_loader.recovery.effects import steps
 from resilient_loader.recovery.effects.files import METADATA_BYTES
 from resilient_loader.recovery.effects.steps import Step
-from resilient_loader.recovery.holdings import fills
-from resilient_loader.recovery.inventory import Places
 from resilient_loader.recovery.out_of_reach import OutOfReach
-from resilient_loader.recovery.places import Change, Extent, Items, Members
 from resilient_loader.recovery.snapshot import Snapshot
-from resilient_loader.recovery.values import CacheSize, RandomGenerator, Shared
-from resilient_loader.resources.edges import SCALARS, package_of
 from resilient_loader.resources.object_graph import ObjectGraph
-from resilient_loader.resources.thread_safety import is_or_wraps_a_client
 
 _PROBED_SAMPLES = 3
 _FEW_BYTES = 4096  # which a native client may write to its own sockets
-_NO_CHANGES = (RandomGenerator, CacheSize, Shared)
+_LOOK_SECONDS = 0.002
 _SEEDING = {
     random: ("seed", "setstate"),
     np.random: ("seed", "set_state"),
@@ -47,29 +43,33 @@ _SEEDING = {
 _SEEDING_FUNCTIONS = [getattr(module, name) for module, names in _SEEDING.items() for name in names]
 
 
-def _seeds(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    steps.tell(Step.SEED)
+_SEEDS = Hazard("its samples seed a global random generator, or set its state, outside resilient_loader.ordered()")
+_MOVES = Hazard("its samples change the working directory")
+_WRITES = Hazard("its samples write to files")
+
+
+def _tell(hazard: Hazard, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    steps.tell(Step.SET_GLOBAL, hazard)
     return original(*args, **kwargs)
 
 
-_PATCHES = Patches(lambda: (Patch(module, name, _seeds) for module, names in _SEEDING.items() for name in names))
+_PATCHES = Patches(
+    lambda: (
+        *(Patch(module, name, functools.partial(_tell, _SEEDS)) for module in _SEEDING for name in _SEEDING[module]),
+        Patch(os, "chdir", functools.partial(_tell, _MOVES)),
+    )
+)
 
 
-class Damage(enum.IntEnum):
-    """What threads that have met a hazard may have spoilt."""
+class Written(NamedTuple):
+    """What the process has written so far."""
 
-    SAMPLES = enum.auto()  # only those in flight
-    COUNTS = enum.auto()  # numbers, and what has been added to containers
-    DATASET = enum.auto()
+    files: int  # that Python has opened for that, renamed or removed
+    sent: int  # bytes, to any descriptor
+    dirtied: int  # bytes of a disk, which a new, empty file takes too
 
-
-class Hazard(NamedTuple):
-    reason: str
-    damage: Damage = Damage.SAMPLES
-
-
-_SEEDS = Hazard("its samples seed a global random generator, or set its state, outside resilient_loader.ordered()")
-_WRITES = Hazard("its samples write to files")
+    def exceeds(self, earlier: Written, by: int = 0) -> bool:
+        return self.files > earlier.files or (self.sent > earlier.sent and self.dirtied > earlier.dirtied + by)
 
 
 class SharingWatch:
@@ -83,14 +83,11 @@ class SharingWatch:
         self._is_strict = retrier.options.concurrency == "auto"
         self.probes_left = _PROBED_SAMPLES if self._is_strict or retrier.options.hedge else 0
         self._lock, self._is_open = threading.RLock(), True
-        self._is_first = self._is_unchanged = True
+        self._has_changed = False
         self._rest: OutOfReach | None = None
-        graph = self._walk()
-        places, self._own_packages = Places.of(graph), graph.own_packages
-        self._generators = places.only(it for it in places.all if type(it) is RandomGenerator)
-        self._baseline = Snapshot(places.only(it for it in places.all if type(it) not in _NO_CHANGES))
+        self._changes = DatasetChanges(retrier.resources.user_objects["dataset"])
         self._written, self._modules = self.written(), len(sys.modules)
-        imports_seeding = any(node.obj is function for node in graph.nodes for function in _SEEDING_FUNCTIONS)
+        imports_seeding = any(node.obj is function for node in self._walk().nodes for function in _SEEDING_FUNCTIONS)
         self.hazard = _SEEDS if imports_seeding else None
         _PATCHES.apply()
 
@@ -99,36 +96,41 @@ class SharingWatch:
             self._is_open, self._rest = False, None
             _PATCHES.remove()
 
-    def note_seeding(self) -> None:
-        self.hazard = self.hazard or _SEEDS
+    def note(self, hazard: Hazard | None) -> None:
+        self.hazard = self.hazard or hazard
 
-    def written(self) -> tuple[int, int]:
-        """The files that Python has written, and the bytes of a disk that any code has."""
-        return self._effects.writes, writes.own_counters(is_alone=True).dirtied
+    def note_draws(self, path: str) -> None:
+        """From one of the dataset's own generators, outside `ordered`. A number has another warning for that."""
+        if self._is_strict:
+            self.note(Hazard(f"its samples draw from {path}"))
+
+    def written(self) -> Written:
+        counters = writes.own_counters(is_alone=True)
+        return Written(self._effects.writes, counters.written, counters.dirtied)
 
     @contextlib.contextmanager
     def probe(self) -> Iterator[None]:
         """Around a sample that runs by itself. The first may import modules, which writes their bytecode."""
-        counters, modules = writes.own_counters(is_alone=True), len(sys.modules)
-        with self._watching_generators():
+        before, modules = self.written(), len(sys.modules)
+        with self._watching_generators(), self._looking_meanwhile():
             yield
-        now = writes.own_counters(is_alone=True)
-        sent = 0 if self._effects.has_used_network else now.written - counters.written
-        if len(sys.modules) == modules and (now.dirtied > counters.dirtied or sent > _FEW_BYTES):
-            self.hazard = self.hazard or _WRITES
+        now = self.written()
+        sent = 0 if self._effects.has_used_network else now.sent - before.sent
+        if len(sys.modules) == modules and (now.exceeds(before) or sent > _FEW_BYTES):
+            self.note(_WRITES)
         self.compare()
         self.probes_left = 0 if self.hazard else self.probes_left - 1
         if self._rest is None and self.probes_left:
-            self._rest = OutOfReach(self._walk(), self._baseline)
+            self._rest = OutOfReach(self._walk(), self._changes.snapshot)
         elif self._rest and not self.probes_left:
             edited, self._rest = self._rest.changed_in_bulk(), None
-            self.hazard = self.hazard or next((Hazard(f"its samples change {path}") for path in edited), None)
+            self.note(Hazard(f"its samples change {edited[0]}") if edited else None)
 
     def compare(self) -> Hazard | None:
         """With the last comparison. Other threads may be fetching."""
         with self._lock:
             if self.hazard is None or self._is_strict:
-                found = [self.hazard, self._changes(), self._new_writes(), self._unknown_object()]
+                found = [self.hazard, self._new_changes(), self._new_writes(), self._unknown_object()]
                 self.hazard = max(filter(None, found), key=lambda it: it.damage, default=None)
         return self.hazard
 
@@ -140,24 +142,27 @@ class SharingWatch:
             try:
                 yield
             finally:
-                self._baseline, self._written = Snapshot(self._baseline.places), self.written()
+                self._changes.accept()
+                self._written = self.written()
 
     def _walk(self) -> ObjectGraph:
         return ObjectGraph({"dataset": self._retrier.resources.user_objects["dataset"]})
 
     @contextlib.contextmanager
     def _watching_generators(self) -> Iterator[None]:
-        before, seed, has_turn = Snapshot(self._generators), torch.initial_seed(), False
+        before, seed, has_turn = Snapshot(self._changes.generators), torch.initial_seed(), False
 
         def take_turn() -> None:
             nonlocal has_turn
             if not has_turn:
-                has_turn, drawn = True, (Hazard(f"its samples draw from {it.path}") for it in before.changes())
-                self.hazard = self.hazard or (_SEEDS if torch.initial_seed() != seed else next(drawn, None))
+                has_turn = True
+                self.note(_SEEDS if torch.initial_seed() != seed else None)
+                for change in before.changes():
+                    self.note_draws(change.path)
 
-        def on_step(step: Step, detail: object) -> None:
-            if step is Step.SEED and not has_turn:
-                self.note_seeding()
+        def on_step(step: Step, detail: Any) -> None:
+            if step is Step.SET_GLOBAL and not has_turn:
+                self.note(detail)
 
         outer = steps.listen(on_step), getattr(ordering.current, "take_turn", None)
         ordering.current.take_turn = take_turn
@@ -168,49 +173,38 @@ class SharingWatch:
             ordering.current.take_turn = outer[1]
         take_turn()
 
-    def _changes(self) -> Hazard | None:
-        now = Snapshot(self._baseline.places)
-        changes, self._baseline = self._baseline.changes(now), now
-        if self._is_first:  # Libraries set themselves up.
-            changes = [it for it in changes if not it.place.is_global or package_of(it.path) in self._own_packages]
-        self._is_first, others = False, [it for it in changes if not _builds_a_client(it)]
-        if len(others) < len(changes):  # with a note of the process that has built it, perhaps
-            others = [it for it in others if not _is_a_number(it)]
-        if not others:
-            return None
-        was_unchanged, self._is_unchanged = self._is_unchanged, False
-        if was_unchanged and not self._is_strict:
-            return None
-        worst = max(others, key=_damage_of)
-        return Hazard(f"its samples change {worst.path}", _damage_of(worst))
+    @contextlib.contextmanager
+    def _looking_meanwhile(self) -> Iterator[None]:
+        """A sample may put back what it has changed, so another thread looks while it waits."""
+        is_over = threading.Event()
+
+        def look() -> None:
+            while not (is_over.wait(_LOOK_SECONDS) or self.hazard):
+                with self._lock:
+                    self.note(self._new_changes())
+
+        looker = threading.Thread(target=look, name="resilient_loader.probe", daemon=True)
+        if self.probes_left < _PROBED_SAMPLES:
+            looker.start()
+        try:
+            yield
+        finally:
+            is_over.set()
+            if looker.ident:
+                looker.join()
+
+    def _new_changes(self) -> Hazard | None:
+        hazard = self._changes.look()
+        had_changed, self._has_changed = self._has_changed, self._has_changed or hazard is not None
+        return hazard if had_changed or self._is_strict else None
 
     def _new_writes(self) -> Hazard | None:
         """In the main process, the kernel's count has the training loop's writes too."""
-        (files, dirtied), self._written = self._written, self.written()
+        earlier, self._written = self._written, self.written()
         has_imported, self._modules = len(sys.modules) != self._modules, len(sys.modules)
-        is_seen_by_kernel = self._in_worker and not has_imported and self._written[1] - dirtied > METADATA_BYTES
-        return _WRITES if self._written[0] > files or is_seen_by_kernel else None
+        allowance = METADATA_BYTES if self._in_worker and not has_imported else sys.maxsize
+        return _WRITES if self._written.exceeds(earlier, by=allowance) else None
 
     def _unknown_object(self) -> Hazard | None:
         held = self._retrier.thread_safety.unknown
         return Hazard(f"it holds {held}, which threads may not be able to share") if held else None
-
-
-def _builds_a_client(change: Change) -> bool:
-    if isinstance(change.place, Members):
-        return is_or_wraps_a_client(change.live)
-    if type(change.place) is not Items or not fills(change):
-        return False
-    old = set(map(id, change.old))
-    added = [live for held, live in zip(change.new, change.live, strict=False) if id(held) not in old]
-    objects = [it for it in added if type(it) not in SCALARS and type(it) is not tuple]
-    return bool(objects) and all(map(is_or_wraps_a_client, objects))
-
-
-def _is_a_number(change: Change) -> bool:
-    return type(change.new) in (bool, int, float)
-
-
-def _damage_of(change: Change) -> Damage:
-    has_grown = type(change.place) in (Items, Extent) and fills(change)
-    return Damage.COUNTS if has_grown or _is_a_number(change) else Damage.DATASET

@@ -107,6 +107,7 @@ class ThreadExecutor:
         self._pool = FetchThreadPool(status.status_rows[1:], self._set_up_thread)
         self._pacer = Pacer(config, self._pool, retrier, serial.seen, self._wake)
         self._hedger = Hedger(self._pool, retrier, self._pacer.watch) if config.options.hedge else None
+        self._turns.on_own_draws = self._pacer.watch.note_draws
         retrier.around_hooks = self._pacer.watch.excused
         retrier.on_throttling = [listener.add_throttling for listener in (self._pacer, self._hedger) if listener]
         retrier.mender.on_request.append(partial(steps.tell, Step.REQUEST))
@@ -138,6 +139,8 @@ class ThreadExecutor:
                 self._pacer.begin_serial()
             return before
         if not self._in_worker or EARLIER_TASK in (request.number, previous):
+            if EARLIER_TASK not in (request.number, previous):
+                self._turns.check_own_draws()
             self._turns.accept_draws()  # The training loop or a takeover has set the generators since the last batch.
         self._retrier.effects.files.mark(self._status_row)
         return self._open_turns(self._current)
@@ -338,8 +341,8 @@ class ThreadExecutor:
             self._retrier.note_throttling(run.began)
         if isinstance(run, RacingRun):
             run.on_step(step, detail)
-        if step is Step.SEED and not run.has_turn:
-            self._pacer.watch.note_seeding()
+        if step is Step.SET_GLOBAL and not run.has_turn:
+            self._pacer.watch.note(detail)
         if step in (Step.READ, Step.WRITE, Step.CONNECT):
             self._opened_in.add(run.status_row[TASK])
         self._pacer.on_step(step)

@@ -15,7 +15,7 @@ class Step(enum.Enum):
     CONNECT = enum.auto()
     REQUEST = enum.auto()  # with the method
     RESPONSE = enum.auto()  # with the status
-    SEED = enum.auto()  # a global generator, or set its state
+    SET_GLOBAL = enum.auto()  # a global generator's state, or the working directory
 
 
 Listener = Callable[[Step, Any], None]
