@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import pkgutil
 import sys
 from typing import Any
 
@@ -20,6 +21,14 @@ def _parse_value(text: str) -> object:
         with contextlib.suppress(ValueError):
             return number(text)
     return None if text.lower() == "none" else text.lower()
+
+
+def _exception_class(name: str) -> object:
+    """`install` says whether it is one."""
+    try:
+        return pkgutil.resolve_name(name if "." in name or ":" in name else f"builtins.{name}")
+    except (AttributeError, ImportError, ValueError) as error:
+        raise argparse.ArgumentTypeError(f"{name!r} cannot be imported: {error}") from None
 
 
 def _add_flag(parser: argparse.ArgumentParser, name: str, spec: OptionSpec) -> None:
@@ -45,6 +54,13 @@ def _parser() -> argparse.ArgumentParser:
     )
     for name, spec in OPTIONS.items():
         _add_flag(parser, name, spec)
+    parser.add_argument(
+        "--retry-on",
+        action="append",
+        type=_exception_class,
+        metavar="CLASS",
+        help="An exception to retry too, as in OSError or rasterio.errors.RasterioIOError. It may be repeated.",
+    )
     parser.add_argument("--stateful", action="store_true", help="Give every loader state_dict() and load_state_dict().")
     parser.add_argument(
         "--check",

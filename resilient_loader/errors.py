@@ -1,6 +1,6 @@
 """The errors that the loader raises by itself. All are RuntimeErrors, as torch's own are."""
 
-from resilient_loader.scrubbing import scrub
+from resilient_loader.scrubbing import printable, scrub
 
 
 class WorkerError(RuntimeError):
@@ -21,6 +21,7 @@ class ReplayError(RuntimeError):
 
 def annotate(error: BaseException, note: str) -> None:
     """Like `error.add_note(note)`, but it works on Python 3.10 and on frozen classes, and adds no note twice."""
+    note = printable(note)
     notes = vars(error).setdefault("__notes__", [])
     if note not in notes:
         notes.append(note)
@@ -44,4 +45,4 @@ def name_index(index: object) -> str:
 def _shorten(text: str, length: int) -> str:
     if len(text) > length:
         text = scrub(text)  # A password that has been cut off from its "@" could not be recognised later.
-    return text if len(text) <= length else text[:length] + "..."
+    return printable(text if len(text) <= length else text[:length] + "...")

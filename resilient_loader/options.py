@@ -178,6 +178,7 @@ class Options:
         0.01,
         partial(check_number, least=0, most=1),
         "Raise all the same once an epoch has lost over 10 samples, and more than this share beyond reasonable doubt.",
+        metavar="SHARE",
     )
     stream_recovery: StreamRecovery = _option(
         "exact",

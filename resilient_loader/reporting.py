@@ -39,8 +39,9 @@ def current_rank() -> int | None:
 
 
 def log(message: str, level: int = logging.WARNING) -> None:
-    rank = current_rank()
-    logger.log(level, "%s%s", "" if rank is None else f"[rank {rank}] ", scrub(message))
+    """Without a logging set-up, Python prints the bare message, so that has to say whose it is."""
+    rank, name = current_rank(), "" if logger.hasHandlers() else "resilient_loader: "
+    logger.log(level, "%s%s%s", name, "" if rank is None else f"[rank {rank}] ", scrub(message))
 
 
 def _level_of(kind: str) -> int:

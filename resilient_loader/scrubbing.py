@@ -1,4 +1,4 @@
-"""Take the secrets out of URLs in a text, in linear time. A presigned URL's query is as secret as a password."""
+"""Make a text fit for a log, in linear time. A presigned URL's query is as secret as a password."""
 
 import re
 
@@ -9,10 +9,20 @@ _CUT_OFF_PASSWORD = re.compile(r"[\w.%+-]*:(?!\d{1,5}\b|[:,.;'\")]*$)")
 _PARAMETER = re.compile(r"[?&][\w%.\[\]-]+=")
 # A quote in a query ends it only where it could close a string.
 _CLOSING_QUOTE = re.compile(r"""['"](?=[,:;)\]}>]|\.?$)""")
+# requests, httpx and http.client quote a header that they refuse, as they do a token with its file's newline.
+_HEADER_VALUE = re.compile(r"""(header value:? )b?(['"])(?:\\.|(?!\2).)*\2?""")
+_TOKEN = re.compile(r"\b(Bearer) [\w.~+/=-]{8,}")
+_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069]")
+
+
+def printable(text: str) -> str:
+    """A terminal would obey these characters. Tabs and newlines stay."""
+    return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
 def scrub(text: str) -> str:
-    """Strip credentials and query strings from URLs."""
+    """Take out URLs' credentials, queries and fragments, and headers' values, and escape control characters."""
+    text = printable(_TOKEN.sub(r"\1 ...", _HEADER_VALUE.sub(r"\1'...'", text)))
     return "\n".join(map(_scrub_line, text.split("\n"))) if any(mark in text for mark in "?@/") else text
 
 
@@ -23,7 +33,7 @@ def _scrub_line(line: str) -> str:
         nonlocal after_query
         first, *urls = match[0].split("://")
         word = "://".join([first, *map(_without_credentials, urls)])
-        if "?" not in word and not (after_query and "&" in word):
+        if "?" not in word and not (urls and "#" in word) and not (after_query and "&" in word):
             return word
         pieces = []
         for piece in _split_before_closing_quotes(word):
@@ -56,5 +66,7 @@ def _query_start(piece: str, after_query: bool) -> int:
     """Where the query begins, or the length of `piece`. A space may have cut it off from its path or its start."""
     starts = [found.start() for found in _PARAMETER.finditer(piece) if after_query or found[0][0] == "?"]
     if "/" in piece and (mark := piece.find("?", piece.index("/"), -1)) >= 0:
+        starts.append(mark)
+    if "://" in piece and (mark := piece.find("#", piece.index("://"), -1)) >= 0:
         starts.append(mark)
     return min(starts, default=len(piece))

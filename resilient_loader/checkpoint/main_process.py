@@ -9,7 +9,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from resilient_loader.checkpoint.records import Checkpoint, EpochPosition
 from resilient_loader.fetch.config import collect_user_objects
 from resilient_loader.iterators.context import IteratorContext
-from resilient_loader.iterators.single_process import take_over_at_once
+from resilient_loader.iterators.single_process import restore_at_once
 from resilient_loader.recovery.holdings import Holdings
 from resilient_loader.resources.object_graph import ObjectGraph
 from resilient_loader.transport.worker_state import Carried
@@ -33,7 +33,7 @@ def load_at_once(loader: DataLoader[Any], context: IteratorContext, checkpoint: 
         return False
     state, holdings = position.workers[0], _holdings_of(loader, context)
     if state.last and (state.carried.changed or state.is_behind) and not isinstance(loader.dataset, IterableDataset):
-        take_over_at_once(loader, context, state)
+        restore_at_once(loader, context, state)
     else:
         holdings.load(state.carried)
         holdings.adopt(state.carried)

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch.utils._device import DeviceContext
-from torch.utils.data import DataLoader, IterDataPipe, MapDataPipe, _utils, dataloader, graph_settings
+from torch.utils.data import DataLoader, IterDataPipe, MapDataPipe, Subset, _utils, dataloader, graph_settings
 
 _PIPES = (IterDataPipe, MapDataPipe)
 TCP_STORE: Any = getattr(torch.distributed, "TCPStore", ())
@@ -32,6 +32,22 @@ def collates_tensors_as_usual() -> bool:
     rule = collate_functions.get(torch.Tensor)
     is_ours = getattr(rule, "__module__", "").startswith("resilient_loader.")
     return (rule is collate_tensors or is_ours) and not any(issubclass(tuple, cls) for cls in collate_functions)
+
+
+_ARGUMENTS = {
+    *("self", "dataset", "batch_size", "shuffle", "sampler", "batch_sampler", "num_workers", "collate_fn"),
+    *("pin_memory", "drop_last", "timeout", "worker_init_fn", "multiprocessing_context", "generator"),
+    *("prefetch_factor", "persistent_workers", "pin_memory_device", "in_order"),
+}
+
+
+def newer_arguments(loader: DataLoader[Any]) -> list[str]:
+    """Those that this version of torch has added to its loader, unless this loader is seen to have their defaults."""
+    members, parameters = vars(loader), inspect.signature(DataLoader.__init__).parameters.values()
+    named = (
+        it for it in parameters if it.name not in _ARGUMENTS and it.kind not in (it.VAR_POSITIONAL, it.VAR_KEYWORD)
+    )
+    return [it.name for it in named if members.get(it.name, members.get(f"_{it.name}", it.empty)) != it.default]
 
 
 class TorchIterator(dataloader._BaseDataLoaderIter):
@@ -239,3 +255,10 @@ def store_port() -> int | None:
     while hasattr(store, "underlying_store"):
         store = store.underlying_store
     return getattr(store, "port", None)
+
+
+def has_bulk_read(dataset: Any) -> bool:
+    """Whether `__getitems__` is more than a loop over samples. `Subset` has one even if its dataset has none."""
+    if getattr(type(dataset), "__getitems__", None) is Subset.__getitems__:
+        return has_bulk_read(dataset.dataset)
+    return callable(getattr(dataset, "__getitems__", None))

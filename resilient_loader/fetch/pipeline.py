@@ -8,20 +8,21 @@ from dataclasses import dataclass
 from typing import Any
 
 from resilient_loader import random_state
+from resilient_loader.compat.torch_internals import has_bulk_read
+from resilient_loader.diagnostics.timing.profiler import Profiler
 from resilient_loader.downloads.mender import Mender
 from resilient_loader.downloads.seams import SEAMS
 from resilient_loader.fetch.batch import BatchRequest, FetchedBatch
 from resilient_loader.fetch.config import FetchConfig
 from resilient_loader.fetch.fetcher import Fetcher
 from resilient_loader.fetch.map_style.bulk import WholeBatches
+from resilient_loader.fetch.map_style.checked_restore import CheckedRestore
 from resilient_loader.fetch.map_style.executors import Executor, SerialExecutor
 from resilient_loader.fetch.map_style.fetcher import BulkFetcher, GatheringFetcher, MapFetcher
 from resilient_loader.fetch.map_style.gathering import may_gather
 from resilient_loader.fetch.map_style.recording import RecordingFetcher
-from resilient_loader.fetch.map_style.sample import SampleFetcher, has_bulk_read
-from resilient_loader.fetch.map_style.takeover import MapTakeover
+from resilient_loader.fetch.map_style.sample import SampleFetcher
 from resilient_loader.fetch.map_style.thread_executor import ThreadExecutor
-from resilient_loader.fetch.profiling.profiler import Profiler
 from resilient_loader.fetch.retrying.attempts import AttemptLog
 from resilient_loader.fetch.retrying.mending import Labels, make_mender
 from resilient_loader.fetch.retrying.retrier import Retrier
@@ -146,7 +147,7 @@ def _map_fetcher(
     in_bulk = config.batched and has_bulk_read(dataset)
     is_threaded = config.num_threads > 1 and not (in_bulk and config.scanner)  # A scanner makes its own bulk reads.
     samples = SampleFetcher(WholeBatches(dataset) if in_bulk and is_threaded else dataset, config, retrier)
-    host.profiler.follow(samples, is_threaded=is_threaded)
+    host.profiler.follow(samples, is_threaded=is_threaded, reads_batches=in_bulk and is_threaded)
     serial = SerialExecutor(samples, dataset_state, status_row)
     executor: Executor = (
         ThreadExecutor(serial, samples, config, retrier, host.status, in_bulk=in_bulk) if is_threaded else serial
@@ -164,10 +165,10 @@ def _map_fetcher(
         state, dataset_state.unresumed = dataset_state.unresumed, state
     if state == WorkerState() and not init.is_interrupted:
         return RecordingFetcher(fetcher, dataset_state, config, dataset_state.records, None)
-    takeover = MapTakeover(
+    restore = CheckedRestore(
         state, dataset_state, config, retrier, init.trial, is_interrupted=init.is_interrupted, share=share
     )
-    return RecordingFetcher(fetcher, dataset_state, config, state, takeover)
+    return RecordingFetcher(fetcher, dataset_state, config, state, restore)
 
 
 class TrackedFetcher:

@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
-if TYPE_CHECKING:
-    from resilient_loader.fetch.fetcher import Fetcher
-    from resilient_loader.fetch.streams.reader import StreamSource
+from resilient_loader.fetch.fetcher import Fetcher
 
 Serialize = Callable[[Any], Any]
 
@@ -18,10 +16,8 @@ class Scanner(Protocol):
     def map_fetcher(self, *parts: Any, in_bulk: bool) -> Fetcher:
         """`parts` are the arguments of `MapFetcher`."""
 
-    def stream_fetcher(
-        self, make: Callable[[StreamSource, Serialize], Fetcher], source: StreamSource, serialize: Serialize
-    ) -> Fetcher:
-        """`make` builds the usual fetcher."""
+    def stream_fetcher(self, make: Callable[[Any, Serialize], Fetcher], source: Any, serialize: Serialize) -> Fetcher:
+        """`make` builds the usual fetcher from a `StreamSource`."""
 
     def outcome_of(self, answer: object) -> object:
         """For comparing launchers: the error that an answer tells of, or something that is alike for alike batches."""

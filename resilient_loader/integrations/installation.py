@@ -17,7 +17,13 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from resilient_loader.compat.multiprocessing_internals import inherited_config
-from resilient_loader.compat.torch_internals import BASE_ITERATOR, ITERATOR_FACTORY, TorchIterator, names_used_by
+from resilient_loader.compat.torch_internals import (
+    BASE_ITERATOR,
+    ITERATOR_FACTORY,
+    TorchIterator,
+    names_used_by,
+    newer_arguments,
+)
 from resilient_loader.integrations import patching
 from resilient_loader.integrations.accelerate import adopt_plain_copy, adopt_stateful_copy, is_our_class
 from resilient_loader.iterators.context import IteratorContext, history_of
@@ -111,6 +117,12 @@ def _activate(installation: _Installation) -> None:
 def _get_iterator(original: Callable[[DataLoader[Any]], Any], loader: Any) -> Any:
     if _installed is None:
         return original(loader)
+    if newer := ", ".join(newer_arguments(loader)):
+        problem = f"this version of torch has the argument {newer}, which resilient_loader does not know"
+        if _installed.is_stateful:
+            raise TypeError(f"{problem}. Leave it out, or upgrade resilient_loader")
+        patching.warn_once(newer, f"{problem}, so a loader that has it is left to torch and is not protected")
+        return original(loader)
     for name in _installed.unsent:
         problem = f"install()'s {name} could not be sent to this process, which runs without it"
         patching.warn_once(name, f"{problem}. Pass a module-level function, or call install() in this process too")
@@ -160,9 +172,13 @@ def _check_new_loader(loader: DataLoader[Any], collate_fn: Any) -> Any:
 
 def _check_new_iterator(original: Callable[..., None], iterator: object, loader: object) -> None:
     """fastai builds torch's iterator itself, on a stand-in that lacks much of what ours reads from a loader."""
-    if _installed is not None and not isinstance(iterator, TorchIterator) and not has_foreign_workers(loader):
+    if _installed is not None and not isinstance(iterator, TorchIterator) and not _is_left_to_torch(loader):
         patching.warn_of_own_iterator(type(loader))
     original(iterator, loader)
+
+
+def _is_left_to_torch(loader: object) -> bool:
+    return has_foreign_workers(loader) or (isinstance(loader, DataLoader) and bool(newer_arguments(loader)))
 
 
 def _has_own_iterator(cls: type[DataLoader[Any]]) -> bool:

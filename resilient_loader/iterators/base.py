@@ -6,9 +6,11 @@ import contextlib
 import copy
 import dataclasses
 import itertools
+import logging
 import multiprocessing.util
 import sys
 import time
+import traceback
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -17,24 +19,23 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader
 
-from resilient_loader.compat.torch_internals import TorchIterator
+from resilient_loader.compat.torch_internals import TorchIterator, has_bulk_read
+from resilient_loader.diagnostics.timing.bottleneck import hint_at_bottleneck
+from resilient_loader.diagnostics.timing.loop_profile import LoopProfile
 from resilient_loader.downloads.mender import HANDLES_OWN_ERRORS
 from resilient_loader.errors import ReplayError, ResourceError
 from resilient_loader.events import Event
 from resilient_loader.fetch.batch import list_indices
 from resilient_loader.fetch.config import FetchConfig
 from resilient_loader.fetch.losses import LOST_IN_A_ROW
-from resilient_loader.fetch.map_style.sample import has_bulk_read
 from resilient_loader.fetch.map_style.window import batches_ahead
 from resilient_loader.iterators.context import EpochStart, IteratorContext
-from resilient_loader.iterators.diagnosis.bottleneck import hint_at_bottleneck
-from resilient_loader.iterators.diagnosis.profile import LoopProfile
-from resilient_loader.iterators.diagnosis.stale_attributes import StaleAttributes
 from resilient_loader.iterators.loss_budget import LossBudget
 from resilient_loader.iterators.rank_sync import RankSync
+from resilient_loader.iterators.stale_attributes import StaleAttributes
 from resilient_loader.recovery.effects import abandoned
 from resilient_loader.recovery.ladder import Finding, explain
-from resilient_loader.reporting import logger
+from resilient_loader.reporting import log
 from resilient_loader.retry.policy import GaveUp
 from resilient_loader.transport.batches import unpack
 from resilient_loader.transport.exceptions import unpack_error
@@ -192,4 +193,4 @@ def tell_user(on_event: Callable[[Event], object] | None, events: Iterable[Event
         try:
             on_event(event)  # type: ignore[misc]
         except Exception:
-            logger.exception("on_event raised; the epoch goes on")
+            log(f"on_event raised; the epoch goes on\n{traceback.format_exc().rstrip()}", logging.ERROR)

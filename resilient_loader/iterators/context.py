@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
-from resilient_loader.iterators.diagnosis.profile import LoopProfile
+from resilient_loader.diagnostics.timing.loop_profile import LoopProfile
 from resilient_loader.options import Options
 from resilient_loader.random_state import GlobalRngState
 from resilient_loader.recovery.dataset_state import DatasetState

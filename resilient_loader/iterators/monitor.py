@@ -13,12 +13,12 @@ from collections import deque
 
 from resilient_loader import random_state
 from resilient_loader.compat import cpython
+from resilient_loader.diagnostics.timing.lines import EAGER_INTERVAL
+from resilient_loader.diagnostics.timing.profiler import Profiler
 from resilient_loader.events import Event
 from resilient_loader.fetch.batch import BatchRequest, stream_label
 from resilient_loader.fetch.config import FetchConfig
 from resilient_loader.fetch.map_style.thread_pool import thread_of
-from resilient_loader.fetch.profiling.lines import EAGER_INTERVAL
-from resilient_loader.fetch.profiling.profiler import Profiler
 from resilient_loader.iterators.base import tell_user
 from resilient_loader.reporting import Reporter
 from resilient_loader.supervision.stacks import format_threads

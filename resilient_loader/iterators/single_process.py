@@ -13,12 +13,12 @@ from torch.utils.data import DataLoader
 
 from resilient_loader import random_state
 from resilient_loader.class_cache import forget_classes
+from resilient_loader.diagnostics.timing.profiler import Profiler
 from resilient_loader.fetch.batch import BatchRequest, FetchedBatch, list_indices
 from resilient_loader.fetch.config import FetchConfig, collect_user_objects
 from resilient_loader.fetch.fetcher import Fetcher
 from resilient_loader.fetch.map_style.recording import RecordingFetcher
 from resilient_loader.fetch.pipeline import Host, TrackedFetcher, build_fetcher
-from resilient_loader.fetch.profiling.profiler import Profiler
 from resilient_loader.iterators.base import END, BaseIterator
 from resilient_loader.iterators.context import IteratorContext
 from resilient_loader.iterators.monitor import FetchMonitor
@@ -147,7 +147,7 @@ class SingleProcessIterator(BaseIterator):
             self._monitor.pass_on_events()
 
 
-def take_over_at_once(loader: DataLoader[Any], iterator_context: IteratorContext, state: WorkerState) -> None:
+def restore_at_once(loader: DataLoader[Any], iterator_context: IteratorContext, state: WorkerState) -> None:
     """Bring a map-style dataset to a state from between epochs, and check it, before any iterator is made."""
     history, config = iterator_context.history, FetchConfig.of(loader, iterator_context.options.without_threads())
     config = dataclasses.replace(config, for_checkpoints=True)
@@ -158,7 +158,7 @@ def take_over_at_once(loader: DataLoader[Any], iterator_context: IteratorContext
         fetchers.append(tracked := _build(loader, config, dataset_state, monitor, history.reporter, state))
         assert isinstance(tracked.fetcher, RecordingFetcher)
         stack.callback(tracked.leave, tracked.enter())
-        tracked.fetcher.take_over(None)
+        tracked.fetcher.restore(None)
 
 
 def _build(

@@ -11,7 +11,7 @@ from resilient_loader.errors import ReplayError, WorkerError, describe
 from resilient_loader.options import Options
 from resilient_loader.recovery.holdings import How, uncarried
 from resilient_loader.recovery.in_place import Surroundings
-from resilient_loader.recovery.ladder import Takeover
+from resilient_loader.recovery.ladder import TrialPlan
 from resilient_loader.recovery.out_of_reach import OutOfReach
 from resilient_loader.recovery.snapshot import Snapshot
 from resilient_loader.recovery.values import OtherIterator
@@ -83,15 +83,15 @@ def watch_control(
         yield is_repeatable
 
 
-def in_this_process(takeover: Takeover, attempt: Callable[[Trial], Any], undo: Callable[[], Any]) -> Mismatch | None:
+def in_this_process(plan: TrialPlan, attempt: Callable[[Trial], Any], undo: Callable[[], Any]) -> Mismatch | None:
     """Make the trials where no process can be thrown away. Returns the last mismatch, if none passes."""
     while True:
         try:
-            attempt(takeover.trial)
+            attempt(plan.trial)
             return None
         except Mismatched as ended:
             undo()
-            if takeover.after(ended.mismatch) is None:
+            if plan.after(ended.mismatch) is None:
                 return ended.mismatch
 
 

@@ -248,7 +248,7 @@ class Holdings:
         return not all(map(self.view.generator_at, carried.generators))
 
     def adopt(self, carried: Carried) -> None:
-        """After a takeover: what the earlier process has seen counts, and what the trials have changed does not."""
+        """After a restore: what the earlier process has seen counts, and what the trials have changed does not."""
         self.note(by_fetching=True)
         once = {pattern: how & ~How.REPEATEDLY for pattern, how in self.changed.items()}
         self.changed.update({**once, **{pattern: How(how) for pattern, how in carried.changed.items()}})

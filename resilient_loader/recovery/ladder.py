@@ -154,7 +154,7 @@ def obstacle_among(effects: Iterable[Effect], *, may_lose_items: bool) -> tuple[
     return next(((findings[effect.kind], effect.name) for effect in effects if effect.kind in findings), None)
 
 
-class Takeover:
+class TrialPlan:
     """The trials by which a new process finds its place. Each is made in a process of its own, until one passes.
 
     A way whose data differs is tried a second time, as a control: a field on which the two disagree is noise.

@@ -53,7 +53,7 @@ class MemoryGuard:
         self._attempt = None
         if now is attempt.worker:
             self._stop(attempt, "a new one could not take over")
-        elif now.size_at_takeover > (1 - _LEAST_FREED) * attempt.grown:
+        elif now.size_as_replacement > (1 - _LEAST_FREED) * attempt.grown:
             self._stop(attempt, "a new one is at once as large")
 
     def _stop(self, attempt: _Attempt, reason: str) -> None:

@@ -15,6 +15,7 @@ from resilient_loader.recovery.effects import abandoned
 from resilient_loader.reporting import log
 from resilient_loader.retry.policy import RetryPolicy
 from resilient_loader.supervision import wording
+from resilient_loader.supervision.health import HealthCheck
 from resilient_loader.supervision.launchers import Launcher, TemplateGone
 from resilient_loader.supervision.outputs import LauncherProblem, LauncherRequest
 from resilient_loader.supervision.process_handles import Process, poll_interval
@@ -23,7 +24,6 @@ from resilient_loader.supervision.slot_context import SlotContext
 from resilient_loader.supervision.slot_outbox import SlotOutbox
 from resilient_loader.supervision.slot_state import CONNECTED, POLLED, SlotState, check_transition
 from resilient_loader.supervision.stalls.condition import Condition
-from resilient_loader.supervision.stalls.health import HealthCheck
 from resilient_loader.supervision.stalls.policy import FAILURES, StallVerdict
 from resilient_loader.supervision.stalls.watchdog import TICK, Alarm
 from resilient_loader.supervision.standby import Retried, Slow, Standby
@@ -285,7 +285,7 @@ class WorkerSlot:
         if standby:
             self._dismiss_standby()
             standby.note_replaced(result, state)
-            worker.size_at_takeover = worker.grown_bytes() if type(standby) is Standby else 0
+            worker.size_as_replacement = worker.grown_bytes() if type(standby) is Standby else 0
         if result.doubt:
             is_trusted = all(signature in facts.trust for signature in result.doubt.signatures)
             if not (is_trusted or isinstance(standby, Retried) or result.over_memory_limit) and facts.can_confirm:

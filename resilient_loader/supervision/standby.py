@@ -9,7 +9,7 @@ import torch
 
 from resilient_loader.recovery.check import differences
 from resilient_loader.recovery.ladder import Trust
-from resilient_loader.supervision.stalls.health import HealthCheck
+from resilient_loader.supervision.health import HealthCheck
 from resilient_loader.supervision.worker_process import WorkerProcess
 from resilient_loader.transport.messages import TaskResult
 from resilient_loader.transport.status import Verdict

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from resilient_loader.fetch.config import FetchConfig
 from resilient_loader.recovery import check
-from resilient_loader.recovery.ladder import Takeover
+from resilient_loader.recovery.ladder import TrialPlan
 from resilient_loader.transport.effects import Effect, Writes
 from resilient_loader.transport.messages import Task, TaskResult, WorkerInit
 from resilient_loader.transport.trials import Mismatch, Way
@@ -14,7 +14,7 @@ _REPLAY_SECONDS, _REPLAY_TASKS = 60.0, 50_000  # at most
 
 
 class Succession:
-    """It hears of each result, and of each worker's end. A takeover lasts until the next result."""
+    """It hears of each result, and of each worker's end. A plan lasts until the next result."""
 
     def __init__(self, config: FetchConfig, state: WorkerState) -> None:
         self._config, self._is_resume = config, state != WorkerState()
@@ -22,12 +22,12 @@ class Succession:
         self._share: list[Task] | None = None if self._is_resume or config.is_stream else []
         self._share_seconds = self._epoch_seconds = 0.0
         self._epoch = self._epoch_batches = 0
-        self._takeover: Takeover | None = None
+        self._plan: TrialPlan | None = None
         self._writes: list[Writes] = []
         self._is_interrupted = self._doubts_values = False
 
     def add_result(self, task: Task, result: TaskResult) -> None:
-        self._takeover, self._is_resume, self._is_interrupted = None, False, False
+        self._plan, self._is_resume, self._is_interrupted = None, False, False
         self._doubts_values = False
         if self._writes:
             self._writes = [left for left in self._writes if left.task > task.number]
@@ -58,13 +58,13 @@ class Succession:
 
     def doubt_values(self) -> None:
         """What is carried may be the cause of the failures, as a flag on a dead client or a count of calls is."""
-        self._takeover, self._doubts_values = None, True
+        self._plan, self._doubts_values = None, True
 
     def add_mismatch(self, mismatch: Mismatch, state: WorkerState, task: int) -> bool:
         """Returns whether there is another trial to make."""
         if mismatch.has_judged_files:
             self._writes = [left for left in self._writes if left.task > task]
-        return self._takeover_from(state).after(mismatch) is not None
+        return self._plan_from(state).after(mismatch) is not None
 
     def unjudged_files(self) -> list[Effect]:
         return [effect for left in self._writes for effect in left.files]
@@ -75,12 +75,12 @@ class Succession:
             return init
         given_up = {(task.number, position) for task in pending for position, _ in task.failed}
         writes = tuple(it.by_name_alone() if (it.task, it.position) in given_up else it for it in self._writes)
-        trial = self._takeover_from(init.state).trial
+        trial = self._plan_from(init.state).trial
         share = tuple(self._share or ()) if trial.way is Way.REPLAY else ()
         return init._replace(trial=trial, share=share, is_interrupted=self._is_interrupted, writes=writes)
 
-    def _takeover_from(self, state: WorkerState) -> Takeover:
-        if self._takeover is None:
+    def _plan_from(self, state: WorkerState) -> TrialPlan:
+        if self._plan is None:
             options = self._config.options
             if self._config.is_stream:
                 ways = check.ways_for_stream(state, options)
@@ -88,5 +88,5 @@ class Succession:
                 ways = check.ways_for_batches(state, options, can_replay=self._share is not None)
                 if self._doubts_values and state.carried.values and Way.UNCHECKED not in ways:
                     ways.insert(0, Way.NO_VALUES)
-            self._takeover = Takeover(ways, state.noise, is_resume=self._is_resume)
-        return self._takeover
+            self._plan = TrialPlan(ways, state.noise, is_resume=self._is_resume)
+        return self._plan

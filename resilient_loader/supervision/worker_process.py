@@ -91,7 +91,7 @@ class WorkerProcess:
         self.channel = Channel(ours, blocking=False)
         self.buffers = BufferMap()
         self.size = 0  # resident bytes, when last measured
-        self.size_at_takeover = 0  # private bytes, if it has replaced a worker that had grown
+        self.size_as_replacement = 0  # private bytes, if it has replaced a worker that had grown
         self._own_at_start = 0  # private bytes after its first batch, unless it is a fork
         self._oom_kills = memory.oom_kills()
         self._died_at: float | None = None

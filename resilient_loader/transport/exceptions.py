@@ -184,9 +184,11 @@ def _fill(error: BaseException, args: tuple[Any, ...], parts: _ErrorParts) -> Ba
 
 def _new_without_init(cls: type[BaseException], args: tuple[Any, ...]) -> BaseException:
     """An instance made without `__init__`, whose signature need not match `args`."""
+    # OSError would take them for an errno, a text and a file's name, although a library may have put anything there.
+    given = () if issubclass(cls, OSError) else args
     for base in cls.__mro__:
         with contextlib.suppress(Exception):
-            error = base.__new__(cls, *args)
+            error = base.__new__(cls, *given)
             if type(error) is cls:
                 return error
     return RuntimeError(*args)

@@ -12,11 +12,11 @@ from typing import Any
 
 from resilient_loader import random_state
 from resilient_loader.compat import linux, torch_internals
+from resilient_loader.diagnostics.timing.profiler import Profiler
 from resilient_loader.errors import ResourceError, annotate, describe
 from resilient_loader.fetch.batch import BatchRequest, FetchedBatch, WorkLabel, list_indices
 from resilient_loader.fetch.config import FetchConfig, UserObjects
 from resilient_loader.fetch.pipeline import Host, TrackedFetcher, build_fetcher
-from resilient_loader.fetch.profiling.profiler import Profiler
 from resilient_loader.fetch.retrying.retrier import Retrier
 from resilient_loader.fetch.waits.inspector import WaitInspector
 from resilient_loader.recovery import ladder

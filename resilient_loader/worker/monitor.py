@@ -13,7 +13,7 @@ from multiprocessing.connection import wait
 from types import FrameType
 
 from resilient_loader.compat import cpython, linux, tcp, torch_internals
-from resilient_loader.fetch.profiling.lines import EAGER_INTERVAL
+from resilient_loader.diagnostics.timing.lines import EAGER_INTERVAL
 from resilient_loader.fetch.waits.inspector import SILENCE_SECONDS
 from resilient_loader.transport.endpoints import WorkerEndpoints
 from resilient_loader.transport.status import (

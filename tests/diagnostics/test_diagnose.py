@@ -19,7 +19,7 @@ from torch.utils.data import IterableDataset
 import resilient_loader
 from resilient_loader import DataLoader, StatefulDataLoader, diagnose, ordered
 from resilient_loader.compat import cpu
-from resilient_loader.iterators.diagnosis import profile
+from resilient_loader.diagnostics.timing import loop_profile as profile
 from resilient_loader.transport.timings import Line, Timings
 from tests.support.faults import Faults, Indexed, reset, share
 

@@ -213,6 +213,20 @@ def test_flags_reach_the_scripts_loader(tmp_path):
     assert result.stdout == "trained on 39\n" * 2
 
 
+def test_flags_name_the_errors_to_retry_and_the_share_that_may_be_lost(tmp_path):
+    script = """
+        from resilient_loader.integrations.installation import installed_options
+        from torch.utils.data import DataLoader
+
+        options = installed_options(DataLoader([]))
+        print(options.max_failure_rate, *(cls.__name__ for cls in options.retry_on))
+    """
+    flags = ["--retry-on", "KeyError", "--retry-on=json.JSONDecodeError", "--max-failure-rate", "0.5"]
+    assert (
+        launch(tmp_path, script, "resilient_loader", *flags, "code/train.py").stdout == "0.5 KeyError JSONDecodeError\n"
+    )
+
+
 def test_command_shows_a_scripts_exception_and_fails(tmp_path):
     result = launch(tmp_path, "raise KeyError('mine')", "resilient_loader", "code/train.py")
     assert result.returncode == 1

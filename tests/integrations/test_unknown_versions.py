@@ -89,3 +89,20 @@ def test_a_pointer_that_is_not_openssls_is_never_handed_to_it(monkeypatch):
     monkeypatch.setattr(openssl, "_POINTER_OFFSET", 0)  # the reference count
     with pytest.raises(openssl.UnknownLayoutError):
         openssl.has_certificate(context)
+
+
+def test_an_argument_of_a_newer_torch_is_passed_on_or_refused_by_name(monkeypatch, caplog):
+    def newer_init(self, *args, worker_method="process", original=data.DataLoader.__init__, **kwargs):
+        original(self, *args, **kwargs)
+        self.worker_method, self.original = worker_method, original
+
+    monkeypatch.setattr(data.DataLoader, "__init__", newer_init)
+    install()
+    assert "resilient_loader" in type(iter(data.DataLoader(range(4)))).__module__ and not warnings_of(caplog)
+    assert type(iter(data.DataLoader(range(4), worker_method="thread"))).__module__.startswith("torch.")
+    (warning,) = warnings_of(caplog)
+    assert "worker_method" in warning
+    install(stateful=True)
+    for cls in data.DataLoader, DataLoader:
+        with pytest.raises(TypeError, match="worker_method"):
+            iter(cls(range(4), worker_method="thread"))

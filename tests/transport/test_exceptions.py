@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from resilient_loader import DataLoader
+from resilient_loader.transport.exceptions import pack_error, unpack_error
 from tests.support.faults import Indexed
 
 
@@ -55,3 +56,12 @@ def test_an_error_that_holds_a_socket_prints_nothing(capfd):
     error = raised_by_a_worker(make_error)
     assert (str(error), error.code, error.peer) == ("bad answer", 7, None)
     assert capfd.readouterr().err == ""
+
+
+@pytest.mark.parametrize("added", [("shard.tar", "a stream"), ()])
+@pytest.mark.parametrize("args", [("broke off",), (2, "missing", "a.jpg"), ("one", "two", "three")])
+def test_an_os_error_arrives_as_it_was_although_a_library_has_added_to_its_args(args, added):
+    error = OSError(*args)
+    error.args += added  # as webdataset does
+    arrived = unpack_error(pack_error(error))
+    assert (str(arrived), arrived.args, arrived.errno) == (str(error), error.args, error.errno)

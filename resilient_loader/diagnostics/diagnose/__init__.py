@@ -7,9 +7,9 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from resilient_loader.diagnostics.diagnose.report import Diagnosis
+from resilient_loader.diagnostics.timing.bottleneck import find_bottleneck
 from resilient_loader.integrations.accelerate import is_our_class
 from resilient_loader.integrations.accelerate_patches import is_prepared
-from resilient_loader.iterators.diagnosis.bottleneck import find_bottleneck
 
 __all__ = ["Diagnosis", "diagnose"]
 

@@ -7,8 +7,8 @@ import os
 from dataclasses import dataclass
 from typing import Any
 
-from resilient_loader.iterators.diagnosis.bottleneck import CAUSES, Bottleneck, Finding
-from resilient_loader.iterators.diagnosis.profile import LoopProfile
+from resilient_loader.diagnostics.timing.bottleneck import CAUSES, Bottleneck, Finding
+from resilient_loader.diagnostics.timing.loop_profile import LoopProfile
 from resilient_loader.scrubbing import scrub
 from resilient_loader.transport.timings import Line
 

@@ -25,11 +25,11 @@ _MAX_FIRST_USES = 8
 
 FirstFetch = Callable[[BatchRequest], FetchedBatch]
 # It is given the recorder and the first request, and may return what is to fetch that.
-TakeOver = Callable[["RecordingFetcher", BatchRequest | None], FirstFetch | None]
+Restore = Callable[["RecordingFetcher", BatchRequest | None], FirstFetch | None]
 
 
 class RecordingFetcher:
-    """A `Fetcher` around a `MapFetcher`. `take_over` runs before the first batch, and sets `latest`."""
+    """A `Fetcher` around a `MapFetcher`. `restore` runs before the first batch, and sets `latest`."""
 
     def __init__(
         self,
@@ -37,50 +37,50 @@ class RecordingFetcher:
         dataset_state: DatasetState,
         config: FetchConfig,
         state: WorkerState,
-        take_over: TakeOver | None,
+        restore: Restore | None,
     ) -> None:
         self.inner, self._dataset_state, self._config = fetcher, dataset_state, config
-        self._holdings, self._take_over = dataset_state.holdings, take_over
-        self._held_back: list[BatchRequest] = []  # Threads must not begin these before the takeover.
+        self._holdings, self._restore = dataset_state.holdings, restore
+        self._held_back: list[BatchRequest] = []  # Threads must not begin these before the restore.
         self._submitting, self._is_first, self._has_fetched = threading.Lock(), True, False
-        self.latest = state if take_over or not config.in_worker else state._replace(rng=random_state.save())
+        self.latest = state if restore or not config.in_worker else state._replace(rng=random_state.save())
         fetcher.takes_checksums, fetcher.is_recorded = config.options.verify, True
 
     def begin_epoch(self, epoch: int) -> None:
         """Without workers, what the script sets from now on must win. A record without batches needs a request."""
-        if self._take_over and not self._config.in_worker and all(it.batches for it in self.latest.first_uses):
-            self.take_over(None)
+        if self._restore and not self._config.in_worker and all(it.batches for it in self.latest.first_uses):
+            self.restore(None)
 
     def submit(self, request: BatchRequest) -> None:
         with self._submitting:
-            if self._take_over:
+            if self._restore:
                 self._held_back.append(request)
             else:
                 self.inner.submit(request)
 
     def fetch(self, request: BatchRequest) -> FetchedBatch | None:
-        if self._take_over is None:
+        if self._restore is None:
             return self.record(request)
         try:
-            first_fetch = self.take_over(request)
+            first_fetch = self.restore(request)
         except Exception:
             self._held_back = [it for it in self._held_back if it is not request]
             raise
         return first_fetch(request)
 
-    def take_over(self, request: BatchRequest | None) -> FirstFetch:
-        first_fetch = self._take_over(self, request) if self._take_over else None
+    def restore(self, request: BatchRequest | None) -> FirstFetch:
+        first_fetch = self._restore(self, request) if self._restore else None
         with self._submitting:
             for each in self._held_back:
                 self.inner.submit(each)
-            self._take_over, self._held_back = None, []
+            self._restore, self._held_back = None, []
         return first_fetch or self.record
 
     def state(self) -> WorkerState:
         return self.latest
 
     def close(self) -> None:
-        if not self._config.in_worker and self._take_over:
+        if not self._config.in_worker and self._restore:
             self._dataset_state.unresumed = self.latest
         elif not self._config.in_worker:
             # With nothing but generators to carry, a batch of this epoch says nothing about the next.

@@ -6,8 +6,6 @@ import itertools
 from collections.abc import Callable
 from typing import Any
 
-from torch.utils.data import Subset
-
 from resilient_loader.checksum import checksums_of
 from resilient_loader.errors import annotate
 from resilient_loader.fetch.batch import BatchRequest, WorkLabel
@@ -107,10 +105,3 @@ class SampleFetcher:
 def labelled(failure: GaveUp, label: WorkLabel) -> GaveUp:
     annotate(failure.error, f"Raised for {label.name}.")
     return failure
-
-
-def has_bulk_read(dataset: Any) -> bool:
-    """Whether `__getitems__` is more than a loop over samples. `Subset` has one even if its dataset has none."""
-    if getattr(type(dataset), "__getitems__", None) is Subset.__getitems__:
-        return has_bulk_read(dataset.dataset)
-    return callable(getattr(dataset, "__getitems__", None))

@@ -141,7 +141,7 @@ class ThreadExecutor:
         if not self._in_worker or EARLIER_TASK in (request.number, previous):
             if EARLIER_TASK not in (request.number, previous):
                 self._turns.check_own_draws()
-            self._turns.accept_draws()  # The training loop or a takeover has set the generators since the last batch.
+            self._turns.accept_draws()  # The training loop or a restore has set the generators since the last batch.
         self._retrier.effects.files.mark(self._status_row)
         return self._open_turns(self._current)
 

@@ -29,7 +29,7 @@ from resilient_loader.recovery.effects.tracker import NeedsNewWorker
 from resilient_loader.recovery.holdings import How, uncarried
 from resilient_loader.recovery.in_place import Origin, Redo
 from resilient_loader.recovery.inventory import Places
-from resilient_loader.recovery.ladder import Finding, Step, Takeover
+from resilient_loader.recovery.ladder import Finding, Step, TrialPlan
 from resilient_loader.recovery.places import Change
 from resilient_loader.recovery.snapshot import Snapshot, redo
 from resilient_loader.retry.policy import Failure, Fatal, GaveUp
@@ -295,8 +295,8 @@ class StreamFetcher:
             return attempt(self._trial)
         assert self._at_start is not None
         state, results = self.state(), list[T]()
-        takeover = Takeover(check.ways_for_stream(state, self._options), self._noise)
-        mismatch = check.in_this_process(takeover, lambda trial: results.append(attempt(trial)), self._at_start.restore)
+        plan = TrialPlan(check.ways_for_stream(state, self._options), self._noise)
+        mismatch = check.in_this_process(plan, lambda trial: results.append(attempt(trial)), self._at_start.restore)
         if mismatch is not None:
             raise Fatal(check.refusal(state, mismatch, is_stream=True, cause=self._error))
         return results[0]

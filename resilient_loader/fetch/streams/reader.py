@@ -9,10 +9,10 @@ from typing import Any
 
 from resilient_loader import random_state
 from resilient_loader.checksum import VERSION, Checksums, fold
+from resilient_loader.diagnostics.timing.profiler import Profiler
 from resilient_loader.errors import annotate
 from resilient_loader.fetch.batch import FetchedBatch, stream_label
 from resilient_loader.fetch.losses import Lost, limit_losses
-from resilient_loader.fetch.profiling.profiler import Profiler
 from resilient_loader.fetch.retrying.retrier import Retrier
 from resilient_loader.random_state import GlobalRngState
 from resilient_loader.recovery.dataset_state import DatasetState

@@ -5,9 +5,8 @@ from typing import Any
 
 from resilient_loader.compat import openssl
 from resilient_loader.errors import ResourceError
+from resilient_loader.reporting import log
 from resilient_loader.resources.adapters.base import Adapter, Reduction, with_state
-
-logger = logging.getLogger("resilient_loader")
 
 # They are set in this order, because `verify_mode` cannot become CERT_NONE while `check_hostname` is on.
 _SETTINGS = (
@@ -30,7 +29,7 @@ def _refuse_client_certificate(context: Any) -> None:
     if has_certificate:
         raise ResourceError("its client certificate and key cannot be read back")
     if has_certificate is None:
-        logger.info("an SSL context goes to the workers without its client certificate, if it has one")
+        log("an SSL context goes to the workers without its client certificate, if it has one", logging.INFO)
 
 
 def _describe(context: Any) -> tuple[Any, ...]:

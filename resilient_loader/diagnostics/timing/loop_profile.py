@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from torch.utils.data import DataLoader
 
-from resilient_loader.fetch.profiling.profiler import Profiler
+from resilient_loader.diagnostics.timing.profiler import Profiler
 from resilient_loader.options import Options
 from resilient_loader.reporting import Delays
 from resilient_loader.transport.timings import Timings

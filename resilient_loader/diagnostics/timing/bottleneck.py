@@ -9,8 +9,8 @@ from typing import Any, Literal, NamedTuple
 from torch.utils.data import IterableDataset
 
 from resilient_loader.compat import cpu
-from resilient_loader.fetch.map_style.sample import has_bulk_read
-from resilient_loader.iterators.diagnosis.profile import LoopProfile
+from resilient_loader.compat.torch_internals import has_bulk_read
+from resilient_loader.diagnostics.timing.loop_profile import LoopProfile
 from resilient_loader.reporting import Reporter
 from resilient_loader.resources.thread_safety import threads_can_share
 

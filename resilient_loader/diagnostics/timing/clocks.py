@@ -9,7 +9,6 @@ from time import perf_counter
 from typing import Any
 
 from resilient_loader.compat import cpu
-from resilient_loader.fetch.map_style.bulk import WholeBatches
 from resilient_loader.transport.status import PAUSED, thread_row
 from resilient_loader.transport.timings import Usage
 
@@ -54,12 +53,12 @@ class ThreadedSource(ClockedSource):
     A sample's wait for its turn at the generators is left out.
     """
 
-    def __init__(self, source: Any, durations: deque[float], usages: deque[Usage]) -> None:
+    def __init__(self, source: Any, durations: deque[float], usages: deque[Usage], *, reads_batches: bool) -> None:
         super().__init__(source, durations)
-        self._usages, self._next_probe = usages, 0.0
+        self._usages, self._reads_batches, self._next_probe = usages, reads_batches, 0.0
 
     def __getitem__(self, index: Any) -> Any:
-        samples = max(operator.length_hint(index), 1) if type(self.source) is WholeBatches else 1
+        samples = max(operator.length_hint(index), 1) if self._reads_batches else 1
         began, paused, counters = perf_counter(), _seconds_paused(), None
         if began >= self._next_probe:
             self._next_probe, counters = began + _PROBE_INTERVAL, cpu.thread_counters()

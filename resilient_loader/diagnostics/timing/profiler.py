@@ -9,8 +9,8 @@ from time import perf_counter
 from typing import Any, Protocol, TypeVar
 
 from resilient_loader.compat import cpu
-from resilient_loader.fetch.profiling.clocks import ClockedSource, ThreadedSource, usage_since
-from resilient_loader.fetch.profiling.lines import LineSampler
+from resilient_loader.diagnostics.timing.clocks import ClockedSource, ThreadedSource, usage_since
+from resilient_loader.diagnostics.timing.lines import LineSampler
 from resilient_loader.transport.timings import Timings, Usage
 
 T = TypeVar("T")
@@ -51,7 +51,7 @@ class Profiler:
         self._counters: cpu.ThreadCounters | None = None
         self._is_idle = self._has_used_clock = False
 
-    def follow(self, samples: _HasSource, *, is_threaded: bool) -> None:
+    def follow(self, samples: _HasSource, *, is_threaded: bool, reads_batches: bool) -> None:
         """Have a clock around `samples.source` during timed batches.
 
         Threads fetch ahead of the batch that is asked for, so theirs stays on unless the samples are near-free.
@@ -60,6 +60,7 @@ class Profiler:
             self.is_timing = False
             self._remove_clock()
         self._is_threaded, self._clock_stays, self._samples = is_threaded, is_threaded, weakref.ref(samples)
+        self._reads_batches = reads_batches
         if is_threaded:
             self._add_clock()
 
@@ -156,7 +157,9 @@ class Profiler:
         if (samples := self._samples()) is None or type(samples.source) in _CLOCKS:
             return
         if self._is_threaded:
-            samples.source = ThreadedSource(samples.source, self._durations, self._usages)
+            samples.source = ThreadedSource(
+                samples.source, self._durations, self._usages, reads_batches=self._reads_batches
+            )
         else:
             samples.source = ClockedSource(samples.source, self._durations)
 

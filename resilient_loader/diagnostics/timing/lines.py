@@ -20,7 +20,7 @@ EAGER_INTERVAL = 0.02  # seconds
 _EAGER_LOOKS = 150  # After these, the watching thread's own pace is enough.
 _THREADS_PER_LOOK = 4
 _CALLERS = ("resilient_loader.iterators.", "resilient_loader.worker.")  # Beyond these lies the training script.
-_PROFILER = "resilient_loader.fetch.profiling.profiler"  # It calls `collate_fn`.
+_PROFILER = "resilient_loader.diagnostics.timing.profiler"  # It calls `collate_fn`.
 _INSTALLED = re.compile(r"[/\\](site|dist)-packages[/\\]")  # This only chooses the line to show.
 _PLUMBING = {"resilient_loader", *sys.stdlib_module_names}
 

@@ -24,7 +24,7 @@ from resilient_loader.recovery.check import Mismatched
 from resilient_loader.recovery.dataset_state import DatasetState
 from resilient_loader.recovery.holdings import How, pattern_of, uncarried
 from resilient_loader.recovery.inventory import Places
-from resilient_loader.recovery.ladder import Takeover
+from resilient_loader.recovery.ladder import TrialPlan
 from resilient_loader.recovery.out_of_reach import OutOfReach
 from resilient_loader.recovery.snapshot import Snapshot
 from resilient_loader.transport.batches import unpack
@@ -50,7 +50,7 @@ class _Refetched(NamedTuple):
     draws: Snapshot
 
 
-class MapTakeover:
+class CheckedRestore:
     """Goes on from `state`. A worker makes the one `trial` that it is given, and the main process makes them all.
 
     Args:
@@ -94,7 +94,7 @@ class MapTakeover:
 
     def _in_this_process(self) -> None:
         state, before = self._state, Snapshot(Places.of(self._holdings.walk(), deep=True))
-        takeover = Takeover(check.ways_for_batches(state, self._config.options), state.noise, is_resume=True)
+        plan = TrialPlan(check.ways_for_batches(state, self._config.options), state.noise, is_resume=True)
 
         def undo() -> None:
             with self._holdings.unnoted():
@@ -102,7 +102,7 @@ class MapTakeover:
             self._made_here.clear()
 
         with random_state.preserved():
-            mismatch = check.in_this_process(takeover, self._attempt, undo)
+            mismatch = check.in_this_process(plan, self._attempt, undo)
         if mismatch is not None:
             raise check.refusal(state, mismatch, is_stream=False)
 
