@@ -6,10 +6,15 @@ FORKSERVER_TESTS ?= tests/iterators/test_drop_in.py tests/fetch/test_retries.py 
 	tests/checkpoint/test_resume.py
 GVISOR_TESTS ?= tests/test_sandboxes.py tests/resources/test_file_offsets.py tests/resources/test_isolation.py
 
-.PHONY: test test-libraries test-forkserver test-gvisor test-gpu lint demo bench soak services versions
+.PHONY: test test-slow test-libraries test-forkserver test-gvisor test-gpu lint demo bench soak services versions
 
 test: $(VENV)/.dev
-	$(BIN)/pytest -n 3 --dist loadfile --ignore tests/libraries $(ARGS)
+	$(BIN)/pytest -n 3 --dist loadfile -m "not slow" --ignore tests/libraries $(ARGS)
+
+# Many of these mostly wait. Each interpreter that they start would otherwise compile the package anew.
+test-slow: $(VENV)/.dev
+	$(BIN)/python -m compileall -q resilient_loader tests/support
+	$(BIN)/pytest -n 4 --dist loadfile -m slow --ignore tests/libraries $(ARGS)
 
 # The tests with heavy third-party libraries.
 test-libraries: $(VENV)/.libraries

@@ -151,6 +151,7 @@ def test_checksum_follows_the_content(make):
     assert checksum_of(make(1)) == checksum_of(make(1)) != checksum_of(make(2))
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:Sparse")
 def test_checksum_is_equal_in_another_interpreter():
     script = f"from {__name__} import *; print([checksum_of(make(1)) for make in CONTENTS.values()])"

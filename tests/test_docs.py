@@ -18,6 +18,7 @@ def pages_with(language):
     return pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, language)], ids=lambda p: p.name)
 
 
+@pytest.mark.slow
 @pages_with("python")
 def test_a_pages_samples_run_as_one_script(page, tmp_path):
     output, _ = run_script(tmp_path, "\n".join([*blocks(page, "python"), "print('reached the end')"]))
@@ -45,6 +46,7 @@ def test_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
 
 
+@pytest.mark.slow
 def test_every_message_in_the_troubleshooting_page_is_in_the_package():
     trees = [ast.parse(path.read_text()) for path in (CHECKOUT / "resilient_loader").rglob("*.py")]
     texts = "\n".join(str(node.value) for tree in trees for node in ast.walk(tree) if isinstance(node, ast.Constant))

@@ -45,6 +45,7 @@ def environment_for(endpoint_url):
     }
 
 
+@pytest.mark.slow
 def test_s3_images_are_all_right_after_retries(tmp_path):
     from examples.s3_images import augment, train
 
@@ -69,6 +70,7 @@ def test_s3_images_are_all_right_after_retries(tmp_path):
     torch.testing.assert_close(torch.load(tmp_path / "weights.pt"), expected, rtol=0, atol=0)
 
 
+@pytest.mark.slow
 def test_hugging_face_stream_resumes_to_the_weights_of_an_unbroken_run(tmp_path, monkeypatch):
     from examples import hugging_face_stream as recipe
 
@@ -93,6 +95,7 @@ def test_hugging_face_stream_resumes_to_the_weights_of_an_unbroken_run(tmp_path,
     assert torch.equal(torch.load(checkpoint)["model"]["weight"], model.weight)
 
 
+@pytest.mark.slow
 def test_webdataset_ends_with_the_loss_of_a_faultless_run():
     from webdataset import TarWriter
 
@@ -109,6 +112,7 @@ def test_webdataset_ends_with_the_loss_of_a_faultless_run():
     )  # curl retries the 503.
 
 
+@pytest.mark.slow
 def test_evaluation_is_exact_with_skip_and_spoiled_by_replace():
     from sklearn.datasets import load_digits
 
@@ -126,14 +130,17 @@ def test_evaluation_is_exact_with_skip_and_spoiled_by_replace():
     assert output in (CHECKOUT / "docs" / "recipes.md").read_text()
 
 
+@pytest.mark.slow
 def test_zip_archive_loses_only_its_broken_member():
     assert output_of("zip_archive.py") == "1001 arrays, replaced ['broken.npy']; all others right: True\n"
 
 
+@pytest.mark.slow
 def test_accelerate_fits_the_line_after_retries():
     assert re.fullmatch(r"y = 3\.0x \+ 1\.0, after [1-9]\d* retries\n", output_of("accelerate_prepare.py"))
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(300)
 def test_demo_ends_with_the_weights_of_a_faultless_run_where_torch_fails():
     heading, faultless, torchs, ours, verdict, stream = output_of("demo.py", "--epochs", "1").split("\n\n")

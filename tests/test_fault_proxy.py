@@ -125,6 +125,7 @@ def test_delayed_responses_arrive_whole(store):
     assert (proxy.connections, proxy.faults) == (1, {"delay": 6})
 
 
+@pytest.mark.slow
 def test_seed_decides_which_responses_fail(store):
     def run(seed):
         with FaultProxy(store.port, reset=0.1, cut=0.1, at="start", seed=seed) as proxy:
@@ -189,6 +190,7 @@ def test_forked_child_can_neither_steer_nor_stop_the_proxy(proxy):
     assert failures(proxy, 1) == []
 
 
+@pytest.mark.slow
 def test_hundreds_of_connections_at_once_and_none_leaks(store):
     others = set(psutil.Process().children())
     with FaultProxy(store.port) as proxy:
@@ -218,6 +220,7 @@ def test_nothing_is_left_behind_or_printed(capfd):
     assert capfd.readouterr() == ("", "")
 
 
+@pytest.mark.slow
 def test_proxy_ends_with_its_killed_owner_though_a_fork_lives_on():
     script = """
 import os, sys

@@ -35,6 +35,7 @@ class Pinnable:
         return self
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cls", [data.DataLoader, DataLoader])
 @pytest.mark.parametrize("workers", [0, 2])
 def test_pinning_uses_the_current_gpu_and_another_thread_when_there_are_workers(cls, workers):
@@ -92,6 +93,7 @@ def test_a_batch_on_a_gpu_outlives_its_worker():
     assert received == [(1, [0, 0, 0]), (1, [1, 1, 1])]
 
 
+@pytest.mark.slow
 def test_a_datasets_gpu_memory_is_held_until_no_worker_can_need_it():
     pickled = pickled_objects.PickledObjects({"table": torch.arange(4).cuda()}, main_by_value=False)
     for _ in range(3):

@@ -63,6 +63,7 @@ def test_hedge_is_refused_without_concurrency():
         DataLoader(range(4), hedge=True)
 
 
+@pytest.mark.slow
 def test_stats_count_all_lost_samples_and_turn_into_json():
     before = total_stats().lost
     evens = dict.fromkeys(range(0, 2400, 2), 0)

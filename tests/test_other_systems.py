@@ -2,6 +2,8 @@
 
 import socket
 
+import pytest
+
 from resilient_loader.compat import linux
 from resilient_loader.transport.channel import socket_pair
 from tests.support.faults import run_script
@@ -29,6 +31,7 @@ JOB = """
 """
 
 
+@pytest.mark.slow
 def test_a_retry_a_stall_with_its_stack_and_a_memory_limit_need_no_call_of_linuxs(tmp_path):
     _, errors = run_script(tmp_path, JOB, tmp_path)
     assert "ConnectionResetError" in errors and "in the_stuck_call" in errors and "max_worker_memory" in errors

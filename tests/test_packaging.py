@@ -59,6 +59,7 @@ def installed(request, repository, tmp_path_factory):
     return {**json.loads(report), "target": target}
 
 
+@pytest.mark.slow
 def test_installed_copy_loads_batches(installed):
     assert Path(installed["file"]).is_relative_to(installed["target"])
     assert installed["batches"] == [[0, 1, 2], [3, 4, 5]]

@@ -79,6 +79,7 @@ def test_the_parents_free_heap_does_not_hide_a_workers_leak():
     assert len(list(loader)) == 3 and loader.stats.restarts
 
 
+@pytest.mark.slow
 def test_a_program_that_a_worker_left_in_the_background_ends():
     (pid,) = load(lambda _: int(subprocess.getoutput("sleep 60 >/dev/null 2>&1 & echo $!")), 1)
     wait_for(lambda: is_gone(pid), 10)
@@ -106,6 +107,7 @@ def by_requests(url):
     return lambda index: requests.get(f"{url}/{index}").content
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("reader", "delay"), [(by_requests, TRICKLES), (holds_the_gil, 3 * LIMIT)])
 def test_a_slow_download_is_left_alone(reader, delay):
     with SlowServer({1: [delay] * 9}) as server:
@@ -121,6 +123,7 @@ def test_a_silent_download_is_mended(workers):
         assert list(loader) == list(map(payload, range(4)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("hides_own_waits", [True, False], ids=["gVisor", "Yama"])
 def test_a_wait_on_a_pipe_is_left_alone(hides_own_waits, tmp_path, monkeypatch, caplog):
     if not hides_own_waits:
@@ -139,6 +142,7 @@ def test_a_wait_on_a_pipe_is_left_alone(hides_own_waits, tmp_path, monkeypatch, 
     assert "it waits for another program" in caplog.text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_connected", [False, True])
 def test_a_deadlock_ends(is_connected, tmp_path):
     faults, session = Faults(tmp_path, {2: threading.Event().wait}), requests.Session()

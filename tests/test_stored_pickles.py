@@ -78,6 +78,7 @@ def test_public_functions_and_classes(load):
     assert load("names") == {name: getattr(resilient_loader, name) for name in PUBLIC_NAMES}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("release", RELEASES)
 def test_pickle_loads_in_a_process_that_has_not_imported_the_package(release):
     source = "import pickle, sys; print(pickle.load(sys.stdin.buffer)['ordered'](abs)(-3))"

@@ -53,11 +53,13 @@ TUPLES_BESIDE_WRITES = """
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", [0, 1])
 def test_stacks_are_sampled_safely_while_collections_switch_threads(tmp_path, workers):
     assert run_script(tmp_path, COLLECTIONS_SWITCH_THREADS, workers) == (f"{sum(range(10_000))}\n", "")
 
 
+@pytest.mark.slow
 def test_following_a_written_file_leaves_other_threads_unfinished_tuples_alone(tmp_path):
     assert run_script(tmp_path, TUPLES_BESIDE_WRITES)[0] == "15000\n"
 

@@ -41,6 +41,7 @@ def is_refused(loader, state):
     return False
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("job", JOBS)
 def test_every_edit_is_refused(job):
     state, loader = json.loads(path_of(job, FORMAT).read_text()), JOBS[job](StatefulDataLoader)

@@ -52,6 +52,7 @@ def test_peers_go_on_from_each_others_states_with_the_same_bits(become, name, wo
     assert "restored" not in caplog.text
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.set_vital. is deprecated")
 @pytest.mark.parametrize("steps", [1, 5])
 def test_peers_of_a_hugging_face_stream_go_on_after_changing_the_import(become, steps):

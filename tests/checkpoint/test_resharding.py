@@ -64,6 +64,7 @@ def test_same_global_batch_keeps_every_step_through_two_changes(sampler):
     assert first + second + third + fourth == play(4, 3, sampler=sampler, cls=DataLoader)[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", [{}, PERSISTENT], ids=str)
 @pytest.mark.parametrize("sampler", ["usual", "torchdata's"])
 def test_later_epochs_are_the_new_jobs_ordinary_ones(sampler, workers):

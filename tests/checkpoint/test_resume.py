@@ -114,6 +114,7 @@ ORDERS = {
 WITH_WORKERS = ["shuffle", "generator", "distributed", "draws in iter", "draws as it goes", "own state"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("order", "workers"),
     [
@@ -130,6 +131,7 @@ def test_rest_of_the_job_equals_an_unbroken_one(order, workers, caplog):
     assert not surprises(caplog)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("order", ["shuffle", "draws in iter"])
 def test_persistent_workers_go_on_with_their_generators(order):
     check_resumes(lambda cls: cls(Augmented(length=LENGTH), **ORDERS[order](), **PERSISTENT), MOMENTS)
@@ -157,11 +159,13 @@ class Noisy(Augmented):
         self.noise.bit_generator.state = state
 
 
+@pytest.mark.slow
 @each("workers", {**WORKERS, "persistent": PERSISTENT})
 def test_dataset_gets_its_own_state_back(workers):
     check_resumes(lambda cls: cls(Noisy(), batch_size=3, shuffle=True, **workers), moments_for(workers))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("order", "workers"),
     [("shuffle", {}), ("own state", {}), ("draws as it goes", {}), ("draws as it goes", PERSISTENT)],
@@ -184,6 +188,7 @@ def test_job_that_is_resumed_after_every_batch_equals_an_unbroken_one(order, wor
     assert seen == unbroken
 
 
+@pytest.mark.slow
 def test_new_process_goes_on_from_a_file(tmp_path):
     seed_all(7)
     unbroken = [plain(batch) for batch in DataLoader(Augmented(), 4, shuffle=True, num_workers=2)]
@@ -218,6 +223,7 @@ def test_of_the_delivered_samples_only_each_workers_last_batch_is_fetched_again(
     assert {int(path.name) for path in (tmp_path / "b").iterdir()} == set(indices(checked + rest))
 
 
+@pytest.mark.slow
 def test_state_taken_after_a_worker_was_killed_goes_on_with_the_same_bits(tmp_path):
     seed_all(7)
     unbroken = [plain(batch) for batch in DataLoader(Augmented(), 4, num_workers=2)]

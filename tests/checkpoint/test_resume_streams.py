@@ -68,6 +68,7 @@ class Uneven(AugmentedStream):
             yield augment(index, NO_FAULTS)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("stream", "kind"),
     [
@@ -188,6 +189,7 @@ def test_other_num_workers_is_refused_in_mid_epoch_and_fine_after_it():
     assert indices(rest_of(other, loader.state_dict())) == list(range(LENGTH))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", [0, 2])
 def test_hugging_face_stream_goes_on_and_starts_its_next_epoch_afresh(workers):
     import datasets

@@ -202,6 +202,7 @@ def test_without_workers(set_up, steps, caplog):
     assert set_up == "stream" or not caplog.records
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("set_up", SET_UPS)
 def test_with_workers_between_snapshots(set_up):
     check_takeover(set_up, 5, again_after=[0], num_workers=2, snapshot_every_n_steps=3)
@@ -240,6 +241,7 @@ def test_epoch_after_the_takeover_is_whole_also_for_a_worker_whose_share_had_end
     assert seen + plain([*again, *again]) == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", [0, 2])
 def test_hugging_face_stream_goes_on_and_its_next_epoch_is_whole(workers):
     import datasets
@@ -323,6 +325,7 @@ def test_order_from_a_global_generator_is_refused_unless_the_script_has_seeded_i
         iter(loaded(shuffled(StatefulDataLoader, 2), state))
 
 
+@pytest.mark.slow
 def test_takeover_does_not_import_torchdata(tmp_path):
     torch.save(state_after(build(torchdata.StatefulDataLoader, "shuffled"), 4), tmp_path / "state.pt")
     source = f"""

@@ -54,6 +54,7 @@ class InBulk(Augmented):
         return [self[index] for index in indices]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("cls", "options", "workers"),
     [(Augmented, {}, 0), (Augmented, {}, 2), (InBulk, {}, 2), (Augmented, {"concurrency": 4}, 0)],
@@ -67,11 +68,13 @@ def test_every_sample_that_raises_crashes_or_hangs_is_found_and_one_stall_is_log
     assert "SIGSEGV" in str(report) and caplog.text.count("made no progress") == 1  # why the bar stands still
 
 
+@pytest.mark.slow
 def test_an_endless_loop_is_a_hang_under_torchs_timeout():
     report = check(data.DataLoader(Augmented(always({9: spin})), 4, num_workers=1, timeout=0.3))
     assert kinds(report) == {9: "hung"}
 
 
+@pytest.mark.slow
 def test_thousands_of_bad_samples_in_a_row_are_all_kept_and_grouped_by_cause(tmp_path, caplog):
     def fetch(index):
         if index < 1500:
@@ -87,6 +90,7 @@ def test_thousands_of_bad_samples_in_a_row_are_all_kept_and_grouped_by_cause(tmp
     assert len(json.loads(report.to_json())["failures"]) == 1600
 
 
+@pytest.mark.slow
 def test_whole_batches_of_crashes_are_all_found_and_grouped_by_exit_code():
     plan = dict.fromkeys(range(8, 22), segfault) | {22: lambda: os._exit(3), 23: lambda: os._exit(4)}
     report = check(data.DataLoader(Augmented(always(plan)), 8))
@@ -146,6 +150,7 @@ class Subclass(data.DataLoader):
     concurrency = "its own business"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("make", "bad"),
     [
@@ -204,6 +209,7 @@ def test_max_samples_ends_the_check_of_endless_data(cls, workers):
     assert report.ok and report.samples == 21 and "max_samples=21" in report.unseen[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("cls", "workers"), [(Augmented, 0), (InBulk, 2)])
 def test_the_slowest_sample_comes_first(cls, workers):
     report = check(data.DataLoader(cls(always({41: lambda: time.sleep(1)})), 4, num_workers=workers))
@@ -252,6 +258,7 @@ class Shuffler(data.Sampler):
         return iter(self.order)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "make",
     [
@@ -354,5 +361,6 @@ SCRIPT = """
 """
 
 
+@pytest.mark.slow
 def test_it_leaves_nothing_behind_and_shows_a_progress_bar_only_on_a_terminal(tmp_path):
     assert run_script(tmp_path, SCRIPT) == ("True True\n", "")

@@ -117,6 +117,7 @@ def mistakes(dataset, **arguments):
     return "\n".join(report.mistakes)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "samples",
     [
@@ -181,6 +182,7 @@ def seed_own(worker):
     get_worker_info().dataset.rng = np.random.default_rng(get_worker_info().seed)
 
 
+@pytest.mark.slow
 def test_augmentations_that_repeat_across_workers_are_a_mistake():
     assert "from dataset.rng" in mistakes(Noisy(own_draw, np.random.default_rng(0)))
     assert "from dataset.rng" in mistakes(SeededOnFirstUse(None))
@@ -196,6 +198,7 @@ def test_a_pipeline_of_generators_is_one_mistake():
     assert "from dataset.rng[0], dataset.rng[1] and 3 more" in mistake
 
 
+@pytest.mark.slow
 def test_generators_that_are_seeded_well_are_healthy():
     assert not mistakes(Noisy(own_draw, np.random.default_rng(0)), worker_init_fn=seed_own)
     assert not mistakes(Noisy(own_draw, np.random.default_rng(0)), num_workers=0)
@@ -219,6 +222,7 @@ def test_a_mapped_file_is_no_growth(tmp_path):
     assert report.ok and not report.warnings
 
 
+@pytest.mark.slow
 def test_pages_that_workers_copy_by_reading_python_objects_are_pointed_out():
     rows = [bytes(4000) + bytes([index % 256]) for index in range(20_000)]
     report = check(DataLoader(Indexed(len(rows), lambda index: len(rows[index])), 200, num_workers=1))

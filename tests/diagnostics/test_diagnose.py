@@ -79,6 +79,7 @@ def cores(monkeypatch):
     monkeypatch.setattr(cpu, "usable_cores", lambda: 6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kind", "workers"), [(Indexed, 0), (Indexed, 2), (Stream, 2)])
 @pytest.mark.parametrize(
     ("bottleneck", "fetch", "options", "function"),
@@ -235,6 +236,7 @@ def test_a_bare_connection_gets_no_concurrency(cores):
         assert run(dataset).setting[0] == "num_workers"
 
 
+@pytest.mark.slow
 def test_uneven_batches_get_a_deeper_prefetch(cores):
     """Three workers of four stand idle at any time, which is far from the threshold on a busy machine too."""
     report = run(Stream(256, lambda index: index if index % 81 else time.sleep(0.4)), num_workers=4)
@@ -255,6 +257,7 @@ def test_ranks_share_the_cores(monkeypatch):
     assert cpu.usable_cores() == 1
 
 
+@pytest.mark.slow
 def test_slow_starts_get_persistent_workers():
     report = run(range(16), epochs=3, step=0.01, num_workers=1, worker_init_fn=lambda worker: time.sleep(0.2))
     assert report.setting == ("persistent_workers", True), report
@@ -325,6 +328,7 @@ def test_totals_stay_small():
     assert totals.sample_time(0.5) == pytest.approx(2.5, rel=0.05)
 
 
+@pytest.mark.slow
 @with_and_without_workers
 def test_a_loop_that_mostly_waits_gets_one_line_across_epochs_and_despite_retries(
     workers, tmp_path, monkeypatch, caplog

@@ -142,6 +142,7 @@ def test_an_equal_value_is_no_alarm(caplog):
     assert not caplog.records
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sharded", [False, True])
 def test_hugging_faces_set_epoch_is_no_alarm(sharded, caplog):
     stream = pytest.importorskip("datasets").Dataset.from_dict({"x": list(range(32))}).to_iterable_dataset(4).shuffle(0)

@@ -75,6 +75,7 @@ def test_a_mend_leaves_the_generators_alone():
         assert run(DataLoader(dataset, 2, backoff=0.001)) == run(DataLoader(dataset, 2))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("secure", [False, True])
 def test_signed_requests_to_a_real_server_through_a_faulty_proxy(seaweedfs, secure):
     size, direct = 300_000, seaweedfs.client()

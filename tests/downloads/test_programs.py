@@ -33,6 +33,7 @@ def pipeline(urls, **options):
     return webdataset.WebDataset(urls, shardshuffle=False, **options).shuffle(50).map(lambda it: int(it["cls"]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("pattern", ["{}", "pipe:curl -fs {}", "pipe:curl -fs {} || exit 1"])
 @pytest.mark.parametrize("handler", [webdataset.reraise_exception, webdataset.warn_and_continue])
 def test_webdataset_loses_nothing(pattern, handler):

@@ -157,6 +157,7 @@ def test_a_queue_may_be_silent_for_as_long_as_it_likes(kind, monkeypatch):
     assert server.requests["next"] == 4
 
 
+@pytest.mark.slow
 def test_a_body_that_is_silent_for_good_ends_in_an_error(monkeypatch):
     monkeypatch.setattr("resilient_loader.options.AUTO_SECONDS", 0.24)
     with FileServer(FILES, {"0": itertools.repeat(silent_after(0))}) as server, pytest.raises(TimeoutError) as raised:
@@ -172,6 +173,7 @@ def test_a_dataset_with_a_hook_is_retried_as_a_whole():
     assert len(hooks) == 1
 
 
+@pytest.mark.slow
 def test_a_long_replay_is_logged_and_diagnosed(tmp_path, caplog, monkeypatch):
     monkeypatch.setattr("resilient_loader.fetch.replay_log._FIRST_SECONDS", 0.05)
     faults = Faults(tmp_path, {50: kill}, times=2)
@@ -181,6 +183,7 @@ def test_a_long_replay_is_logged_and_diagnosed(tmp_path, caplog, monkeypatch):
     assert diagnose(loader).delays["replay"] > 0.4
 
 
+@pytest.mark.slow
 def test_a_backoff_is_named_as_the_bottleneck():
     with FileServer(FILES, {"1": [status(503)]}) as server:
         list(loader := DataLoader(Rows(lines, server.url), 10, backoff=1.5))

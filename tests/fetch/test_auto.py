@@ -41,6 +41,7 @@ def remote(seconds=0.01, wrap=ordered, faults=NO_FAULTS):
     return Indexed(120, lambda index: time.sleep(seconds) or transform(index, faults))
 
 
+@pytest.mark.slow
 @with_and_without_workers
 def test_it_grows_past_the_first_window_and_begins_the_next_epoch_there(workers):
     loader = DataLoader(Crowd(1000 * (workers or 1)), 8, num_workers=workers, concurrency="auto")
@@ -53,12 +54,14 @@ def test_one_large_batch_is_not_read_serially_to_its_end():
     assert next(iter(DataLoader(Crowd(100), 100, concurrency="auto"))).max() > 1
 
 
+@pytest.mark.slow
 def test_it_backs_off_when_the_server_throttles():
     loader = DataLoader(Crowd(300, throttles_above=5), 8, concurrency="auto", backoff=0.001, max_attempts=100)
     assert len(torch.cat(list(loader))) == 300
     assert 0 < loader.stats.retries < 40
 
 
+@pytest.mark.slow
 @with_and_without_workers
 def test_samples_that_compute_get_no_threads_and_keep_torchs_bits(workers, caplog):
     def compute(index):
@@ -79,6 +82,7 @@ def test_the_sampler_is_read_no_further_ahead_than_the_level_needs():
     assert len([next(batches) for _ in range(5)]) == len(drawn)
 
 
+@pytest.mark.slow
 @with_and_without_workers
 @pytest.mark.parametrize("batch_size", [2, 30])
 def test_ordered_keeps_torchs_bits_when_the_threads_take_over(workers, batch_size, caplog):
@@ -88,6 +92,7 @@ def test_ordered_keeps_torchs_bits_when_the_threads_take_over(workers, batch_siz
     assert not caplog.records
 
 
+@pytest.mark.slow
 def test_a_killed_worker_is_replaced_with_the_same_bits(tmp_path):
     loader = DataLoader(remote(faults=Faults(tmp_path, {70: kill})), 4, num_workers=2, concurrency="auto")
     assert run(loader) == run(data.DataLoader(remote(0), 4, num_workers=2))

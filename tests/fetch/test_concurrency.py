@@ -206,6 +206,7 @@ def test_a_pool_is_wide_enough_whenever_it_is_built(built, store):
     assert len({request.connection for request in store.requests}) == 16
 
 
+@pytest.mark.slow
 @with_and_without_workers
 def test_a_client_that_is_built_on_first_use_is_built_once_and_gets_a_wide_pool(workers, store):
     window = threading.Barrier(16, timeout=20)
@@ -247,6 +248,7 @@ class PadsEachBatch:
         return [(self.transform(index, self.after), torch.ones(max(indices))) for index in indices]
 
 
+@pytest.mark.slow
 @with_and_without_workers
 @pytest.mark.parametrize("concurrency", [4, "auto"])
 def test_getitems_gets_whole_batches_and_gives_torchs_bits_through_retries(workers, concurrency, tmp_path, caplog):
@@ -257,6 +259,7 @@ def test_getitems_gets_whole_batches_and_gives_torchs_bits_through_retries(worke
     assert loader.stats.retries >= 5 - workers and "ordered()" not in caplog.text
 
 
+@pytest.mark.slow
 @with_and_without_workers
 def test_getitems_loses_only_its_bad_sample(workers):
     def epoch(concurrency):
@@ -407,6 +410,7 @@ def test_a_buffer_is_refused_once_its_position_is_seen_to_move():
         next(iter(DataLoader(Indexed(8, lambda index: buffer.read(1)), 4, concurrency=4)))
 
 
+@pytest.mark.slow
 def test_a_retry_that_waits_for_a_slow_sample_is_no_stall(tmp_path):
     def slow():
         for _ in range(40):
@@ -430,6 +434,7 @@ def test_per_thread_gives_each_thread_a_client(workers):
     assert torch.cat(list(DataLoader(dataset, 4, num_workers=workers, concurrency=4))).tolist() == list(range(40))
 
 
+@pytest.mark.slow
 def test_threads_end_with_the_iterator_and_let_go_of_the_dataset():
     before = set(threading.enumerate())
     batches = iter(DataLoader(augmented(), 4, concurrency=8))

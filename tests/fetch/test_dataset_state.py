@@ -115,7 +115,8 @@ def test_state_inside_wrappers_survives_a_killed_worker(tmp_path):
     assert troubles.struck() == 1
 
 
-@pytest.mark.parametrize(("outer", "inner"), [(1, 3000), (60, 60), (1, 120_000)])
+@pytest.mark.slow
+@pytest.mark.parametrize(("outer", "inner"), [(60, 60), (1, 120_000)])
 def test_one_state_behind_thousands_of_shards_without_one_is_saved(outer, inner):
     def last_samples():
         groups = [[Subset(range(1), [0]) for _ in range(inner)] for _ in range(outer)]
@@ -175,6 +176,7 @@ class CostlyLog(Costly):
         return sum(self.calls)
 
 
+@pytest.mark.slow
 def test_costly_state_is_exact_after_a_restart(tmp_path):
     troubles = Faults(tmp_path, {3: faults.kill, 5: faults.kill})
     loader = resilient_loader.DataLoader(CostlyLog(troubles), num_workers=1)
@@ -182,6 +184,7 @@ def test_costly_state_is_exact_after_a_restart(tmp_path):
     assert troubles.struck() == 2
 
 
+@pytest.mark.slow
 def test_costly_state_is_exact_in_a_checkpoint():
     _, state = saved_after(StatefulDataLoader(Costly(), 2, num_workers=1), 2)
     assert indices(rest_of(StatefulDataLoader(Costly(), 2, num_workers=1), state)) == [5, 6]

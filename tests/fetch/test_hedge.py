@@ -74,6 +74,7 @@ def read(dataset, workers=0, **options):
     return samples, hedged
 
 
+@pytest.mark.slow
 @with_and_without_workers
 def test_a_loser_that_never_returns_holds_up_nothing_and_is_no_hang(workers, straggler, tmp_path, caplog):
     later_fault, began = Faults(tmp_path, {300: reset}), time.monotonic()
@@ -233,6 +234,7 @@ def test_a_cache_that_the_sample_does_not_write_itself_is_never_read_in_part(uns
     assert not any("download" in thread.name for thread in threading.enumerate())  # It would spoil the cache later.
 
 
+@pytest.mark.slow
 def test_a_loser_that_catches_everything_and_tries_again_does_not_spin(straggler):
     refusals, is_over = [], threading.Event()
 

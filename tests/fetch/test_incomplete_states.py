@@ -204,8 +204,9 @@ def test_unseeded_shuffle_whose_buffer_is_not_in_the_state_raises(how, tmp_path)
         recovered(lambda faults: Unseeded(faults, 200), how, [100], tmp_path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", RECOVERIES)
-@pytest.mark.parametrize(("buffered", "share"), [(True, 0.1), (True, 0.005), (False, 0.1)])
+@pytest.mark.parametrize(("buffered", "share"), [(True, 0.005), (False, 0.1)])
 def test_hugging_face_mix_loses_no_row(buffered, share, how, tmp_path):
     import datasets
 

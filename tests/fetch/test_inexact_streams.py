@@ -106,6 +106,7 @@ def shuffled_rows(folder, read):
     return rows.shuffle(seed=0, buffer_size=20).map(lambda row: read.append(row["id"]) or row)
 
 
+@pytest.mark.slow
 def test_approximate_resumes_a_shuffled_stream_as_torchdata_does_and_the_next_epoch_is_whole(tmp_path):
     def resume(cls, read, **options):
         first = cls(shuffled_rows(tmp_path, []), 4, **options)
@@ -121,6 +122,7 @@ def test_approximate_resumes_a_shuffled_stream_as_torchdata_does_and_the_next_ep
     assert sorted(torch.cat([batch["id"] for batch in loader]).tolist()) == list(range(600))
 
 
+@pytest.mark.slow
 def test_exact_does_not_ask_for_a_state_dict_that_is_there(tmp_path, caplog, monkeypatch):
     monkeypatch.setattr("resilient_loader.fetch.streams.way_back._LONG_REPLAY", 100)
     first, second = (StatefulDataLoader(shuffled_rows(tmp_path, []), 4) for _ in range(2))
@@ -184,6 +186,7 @@ def test_approximate_keeps_an_epoch_whose_first_batch_fails(kind, workers, tmp_p
     assert faults.struck()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("saved_under", ["exact", "approximate"])
 @pytest.mark.parametrize(("epochs", "steps"), [(0, 3), (1, None), (1, 0)], ids=["last batch", "end", "start"])
 @pytest.mark.parametrize("kind", [Cursor, hugging_face])

@@ -61,6 +61,7 @@ def test_an_error_a_log_line_and_a_report_give_the_inner_index_and_the_file(
     assert [(failure.index, failure.name) for failure in check(loader).failures] == [(index, name)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", [segfault, stall])
 def test_a_crash_and_a_hang_give_them_too(fault, tmp_path, caplog):
     dataset, index, name = split(tmp_path, fault)

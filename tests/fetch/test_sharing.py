@@ -201,6 +201,7 @@ def test_auto_stays_at_one_and_says_why(cls, reason, tmp_path, caplog):
     assert "stays at one" in record.message and reason in record.message
 
 
+@pytest.mark.slow
 @with_and_without_workers
 @pytest.mark.parametrize("cls", [Assigns, Seeds, UsesAScratchFile, ReseedsItsOwn, FillsALargeBuffer])
 def test_a_hazard_that_begins_among_threads_spoils_no_batch(cls, workers, tmp_path, caplog):
@@ -209,6 +210,7 @@ def test_a_hazard_that_begins_among_threads_spoils_no_batch(cls, workers, tmp_pa
     assert torch.cat(list(loader)).tolist() == expected and "stays at one" in caplog.text
 
 
+@pytest.mark.slow
 def test_a_shard_that_threads_may_have_mixed_up_needs_a_new_worker_or_raises(tmp_path):
     loader = DataLoader(KeepsAShard(tmp_path, LATE), 8, num_workers=1, concurrency="auto", on_error="skip")
     assert torch.cat(list(loader)).tolist() == list(range(COUNT))

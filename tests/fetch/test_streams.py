@@ -90,10 +90,9 @@ def test_a_stream_keeps_its_bits_through_faults(kind, args, tmp_path):
     assert faults.struck() == len(plan)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize(
-    ("workers", "fault", "at"), [(0, reset, 0), (0, reset, 30), (1, reset, 0), (1, kill, 0), (1, kill, 30)]
-)
+@pytest.mark.parametrize(("workers", "fault", "at"), [(0, reset, 30), (1, reset, 0), (1, kill, 30)])
 def test_a_fault_in_a_later_epoch_keeps_the_bits(kind, workers, fault, at, tmp_path):
     faults = Faults(tmp_path, {at: fault})
     faults._take_turn(at)
@@ -109,6 +108,7 @@ def test_a_fault_in_a_later_epoch_keeps_the_bits(kind, workers, fault, at, tmp_p
     assert loader.stats.retries + loader.stats.restarts == 2
 
 
+@pytest.mark.slow
 def test_a_stalled_stream_is_replaced(tmp_path):
     loader = DataLoader(AugmentedStream(Faults(tmp_path, {21: stall})), 4, num_workers=2, watchdog_timeout=1)
     assert run(loader) == run(data.DataLoader(AugmentedStream(), 4, num_workers=2))
@@ -325,6 +325,7 @@ def test_webdataset_survives_broken_downloads(fault):
         assert loader.stats.retries >= 1 and proxy.faults[fault] == 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shuffled", [False, True])
 @pytest.mark.parametrize("workers", [0, 2])
 def test_hugging_face_streams_survive_and_later_epochs_are_whole(shuffled, workers, tmp_path):

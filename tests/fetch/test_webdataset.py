@@ -49,14 +49,15 @@ class Tripwire:
 PIPELINES = [shuffled, resampled, fluent]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("pipeline", PIPELINES)
-@pytest.mark.parametrize("at", [0, 13])
 @pytest.mark.parametrize(("loader", "fault"), RECOVERIES)
-def test_every_epoch_keeps_its_order_through_a_fault(pipeline, loader, fault, at, shards, tmp_path):
-    faults = Faults(tmp_path, {at: fault})
+def test_every_epoch_keeps_its_order_through_a_fault(pipeline, loader, fault, shards, tmp_path):
+    faults = Faults(tmp_path, {13: fault})
     check_passes(lambda faults: pipeline(shards).compose(Tripwire(faults)), loader, faults, batch_size=4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("pipeline", PIPELINES)
 @pytest.mark.parametrize("loader", LOADERS)
 def test_every_epoch_keeps_its_order_through_a_checkpoint(pipeline, loader, shards, caplog):

@@ -43,6 +43,7 @@ each_rebuild = pytest.mark.parametrize(
 )
 
 
+@pytest.mark.slow
 @each_dataset
 @each_rebuild
 def test_install_protects_accelerates_copies(tmp_path, dataset, rebuild):
@@ -53,6 +54,7 @@ def test_install_protects_accelerates_copies(tmp_path, dataset, rebuild):
     assert faults.struck() == 2
 
 
+@pytest.mark.slow
 @each_dataset
 @each_rebuild
 @pytest.mark.parametrize("installed", [False, True])
@@ -130,6 +132,7 @@ def train(folder, faults, checkpoint=None):
     return {name: weights.tolist() for name, weights in model.state_dict().items()}
 
 
+@pytest.mark.slow
 def test_trainer_under_install_ends_with_faultless_weights_also_from_a_checkpoint(tmp_path):
     checkpoint = str(tmp_path / "faultless/checkpoint-3")
     whole, from_checkpoint = train(tmp_path / "faultless", Faults()), train(tmp_path / "later", Faults(), checkpoint)
@@ -172,6 +175,7 @@ torch.distributed.destroy_process_group()
 """
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(240)
 def test_two_ranks_get_torchs_shards_through_faults(tmp_path):
     (tmp_path / "train.py").write_text(TWO_RANKS)

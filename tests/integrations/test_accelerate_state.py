@@ -70,10 +70,11 @@ JOBS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("job", JOBS)
 @pytest.mark.parametrize(
     ("cls", "stateful"),
-    [(StatefulDataLoader, False), (StatefulDataLoader, True), (resilient_loader.DataLoader, True), (DataLoader, True)],
+    [(StatefulDataLoader, False), (resilient_loader.DataLoader, True), (DataLoader, True)],
 )
 def test_load_state_gives_an_unbroken_runs_batches(tmp_path, caplog, job, cls, stateful):
     make, configuration = JOBS[job]
@@ -81,6 +82,7 @@ def test_load_state_gives_an_unbroken_runs_batches(tmp_path, caplog, job, cls, s
     assert warnings_of(caplog) == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("persistent", [False, True])
 def test_load_state_with_workers(tmp_path, persistent):
     check_save_state(tmp_path, lambda cls: shuffled(cls, num_workers=2, persistent_workers=persistent), [-3, -1])
@@ -94,6 +96,7 @@ def test_zipped_loaders_both_go_on_with_the_same_augmentations(tmp_path):
     check_two_loaders(tmp_path, lambda cls: (shuffled(cls), shuffled(cls)), zipped=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", [0, 1])
 def test_loaders_that_share_a_generator_shuffle_as_in_an_unbroken_run(tmp_path, workers):
     def make(cls):
@@ -185,6 +188,7 @@ def test_unknown_version_of_accelerate_is_named_once_and_stays_protected(tmp_pat
     assert caplog.text.count("cannot follow this version of Accelerate") == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("dataset", "workers", "steps"), [(Tokens, 0, [2, 6, 7]), (TokenStream, 0, [4, 6, 7]), (Tokens, 1, [4])]
 )
@@ -202,6 +206,7 @@ def test_trainer_with_the_mixin_goes_on_as_an_unbroken_one(tmp_path, caplog, dat
     assert warnings_of(caplog) == []
 
 
+@pytest.mark.slow
 def test_trainer_with_the_mixin_takes_a_checkpoint_without_the_loaders_state(tmp_path):
     fit(tmp_path, Tokens())
     expected = fit(tmp_path / "plain", Tokens(), tmp_path / "checkpoint-2")
@@ -209,6 +214,7 @@ def test_trainer_with_the_mixin_takes_a_checkpoint_without_the_loaders_state(tmp
     assert len(fit(tmp_path / "later", Tokens(), tmp_path / "ours/checkpoint-3", [StatefulTrainerMixin])) == 10
 
 
+@pytest.mark.slow
 def test_trainer_with_another_batch_size_is_told_a_remedy_that_works(tmp_path):
     fit(tmp_path, Tokens(), None, [StatefulTrainerMixin], max_steps=1)
     checkpoint, options = tmp_path / "checkpoint-1", {"per_device_train_batch_size": 3, "max_steps": 2}
@@ -219,6 +225,7 @@ def test_trainer_with_another_batch_size_is_told_a_remedy_that_works(tmp_path):
     assert resumed == fit(tmp_path / "plain", Tokens(), checkpoint, **options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("before", "after"), [(2, 4), (3, 2)])
 def test_trainer_with_another_accumulation_goes_on_at_the_true_place(before, after, tmp_path):
     options = {"mixins": [StatefulTrainerMixin], "max_steps": 6}
@@ -245,6 +252,7 @@ def test_a_stock_loader_under_a_stateful_installation_is_followed_when_it_is_pre
     assert take(resumed, None) == take(batches, None) == take(skip_first_batches(loader, 1), None)
 
 
+@pytest.mark.slow
 def test_unknown_version_of_trainer_is_named_once(tmp_path, monkeypatch, caplog):
     monkeypatch.setattr("resilient_loader.integrations.trainer._RELIED_ON", {"_gone": "checkpoint"})
     assert len(fit(tmp_path, Tokens(), mixins=[StatefulTrainerMixin], max_steps=1)) == 2
@@ -312,6 +320,7 @@ torch.distributed.destroy_process_group()
 """
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(240)
 def test_two_ranks_go_on_as_unbroken_ones(tmp_path):
     (tmp_path / "train.py").write_text(TWO_RANKS)

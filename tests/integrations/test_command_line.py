@@ -83,6 +83,7 @@ def launch(folder, script, *command):
     return subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True, timeout=110)
 
 
+@pytest.mark.slow
 def test_command_runs_a_script_as_python_would_but_protected(tmp_path):
     argv = ["code/train.py", "--", "--help", "--max-attempts", "9"]
     result = launch(tmp_path, UNCHANGED, "resilient_loader", "--max-attempts", "2", "--watchdog-timeout=none", *argv)
@@ -118,6 +119,7 @@ MODULE = """
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "file"), [("job.train", "train.py"), ("job", "__main__.py")])
 def test_command_runs_a_module_as_python_would_but_protected(tmp_path, name, file):
     (tmp_path / "job").mkdir()
@@ -160,6 +162,7 @@ TRAINS = """
 STOCK = "torch.utils.data.DataLoader(Files(), 8, num_workers=2)"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("loader", "start", "data", "code", "text"),
     [
@@ -198,6 +201,7 @@ LIGHTNING = """
 """
 
 
+@pytest.mark.slow
 def test_check_goes_past_lightnings_sanity_check_to_the_training_data(tmp_path):
     pytest.importorskip("lightning")
     result = launch(tmp_path, LIGHTNING, "resilient_loader", "--check", "code/train.py")
@@ -205,6 +209,7 @@ def test_check_goes_past_lightnings_sanity_check_to_the_training_data(tmp_path):
     assert "--check: the script's first loader, whose dataset is a list" in result.stdout
 
 
+@pytest.mark.slow
 def test_flags_reach_the_scripts_loader(tmp_path):
     flags = ["--on-error", "skip", "--concurrency", "auto", "--hedge"]
     result = launch(
@@ -227,12 +232,14 @@ def test_flags_name_the_errors_to_retry_and_the_share_that_may_be_lost(tmp_path)
     )
 
 
+@pytest.mark.slow
 def test_command_shows_a_scripts_exception_and_fails(tmp_path):
     result = launch(tmp_path, "raise KeyError('mine')", "resilient_loader", "code/train.py")
     assert result.returncode == 1
     assert result.stderr.endswith("    raise KeyError('mine')\nKeyError: 'mine'\n")
 
 
+@pytest.mark.slow
 def test_command_under_torchrun_protects_each_rank(tmp_path):
     rendezvous = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     torchrun = ["torch.distributed.run", *rendezvous, "--nproc-per-node=2"]

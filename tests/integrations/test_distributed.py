@@ -26,6 +26,7 @@ def job(tmp_path_factory):
     return finished
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scene", ["faults", "restarted", "dcp_map"])
 def test_weights_equal_those_of_a_faultless_run_on_torchs_loader(job, scene):
     assert job.ranks[0]["torch"] == job.ranks[1]["torch"] != job.ranks[0]["untrained"]
@@ -60,6 +61,7 @@ def test_state_of_another_world_size_is_refused_without_a_distributed_sampler(jo
         StatefulDataLoader(Augmented(length=36), 3).load_state_dict(job.ranks[0]["state"])
 
 
+@pytest.mark.slow
 def test_example_stops_and_resumes_to_the_same_weights(tmp_path):
     """One launch, in which the example's `main` runs three times."""
     source = f"""

@@ -36,6 +36,7 @@ def batches_of(epoch, batch_size, ranks=1, rank=0):
     return [batch.tolist() for batch in DataLoader(range(LENGTH), batch_size, sampler=sampler)]
 
 
+@pytest.mark.slow
 def test_distributed_checkpoint_keeps_every_step_on_more_ranks_and_on_fewer(reports):
     unbroken = [sorted(batch) for epoch in (1, 2) for batch in batches_of(epoch, GLOBAL_BATCH)]
     assert reports("steps", 3) == [unbroken[2:5]] * 3
@@ -67,6 +68,7 @@ STALE_FILE = """
 """
 
 
+@pytest.mark.slow
 def test_states_of_different_steps_are_refused(tmp_path):
     finished = launch(tmp_path, STALE_FILE.replace("{%r}", str(tmp_path)))
     assert finished.returncode == 0, finished.stderr

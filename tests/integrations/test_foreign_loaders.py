@@ -28,6 +28,7 @@ class Threads(multiprocessing.context.SpawnContext):
         close = cancel_join_thread = lambda self: None
 
 
+@pytest.mark.slow
 def test_thread_workers_are_left_to_torch_with_one_warning_for_each_loader(tmp_path):
     # torch's worker loop sets signal handlers and seeds for its whole process, so this has a process of its own.
     script = f"""

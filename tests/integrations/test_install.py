@@ -206,6 +206,7 @@ CHILDREN = """
 """
 
 
+@pytest.mark.slow
 def test_import_patches_nothing_and_spawned_child_inherits_what_can_be_sent(tmp_path):
     output, errors = run_script(tmp_path, CHILDREN)
     assert output == "60\n"

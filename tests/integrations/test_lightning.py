@@ -242,6 +242,7 @@ def two_ranks(tmp_path_factory):
     return job, [json.loads((folder / f"report{rank}.json").read_text()) for rank in range(2)]
 
 
+@pytest.mark.slow
 def test_a_checkpoint_gives_each_rank_its_own_remaining_samples(two_ranks):
     _, reports = two_ranks
     assert sorted(index for report in reports for batch in report["unbroken"][:4] for index in batch) == [*range(24)]
@@ -267,6 +268,7 @@ def test_each_rank_goes_on_in_its_own_stream(two_ranks):
         assert resumed == unbroken and resumed[0][0] // 100 == rank
 
 
+@pytest.mark.slow
 def test_example_stops_and_resumes_to_the_same_weights(tmp_path, monkeypatch, capsys):
     def run(*arguments):
         monkeypatch.setattr(sys, "argv", ["lightning_fit.py", *map(str, arguments)])

@@ -57,6 +57,7 @@ def job(tmp_path_factory):
     return json.loads((folder / "report").read_text()), finished.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["stream", "stream without workers", "map", "map without workers"])
 def test_every_epoch_ends_with_the_shortest_also_after_a_resume(job, name):
     assert job[0][name] == [7, True, 10]

@@ -70,6 +70,7 @@ def test_lightning_with_another_fit_loop(change, monkeypatch, caplog, tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_lightning_that_relaunches_with_another_command(tmp_path):
     source = f"""
         import os, subprocess

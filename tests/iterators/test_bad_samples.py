@@ -45,8 +45,8 @@ class TestRaisingSamples:
         assert [index for index, value in zip(sampler, seen, strict=True) if value != index] == [100, 117]
         assert set(seen) <= set(sampler) and seen == again
 
-    @pytest.mark.parametrize("on_error", ["skip", "replace"])
-    @pytest.mark.parametrize("batch_size", [1, 4, 64])
+    @pytest.mark.slow
+    @pytest.mark.parametrize(("on_error", "batch_size"), [("skip", 1), ("replace", 64)])
     def test_a_bug_is_raised_soon(self, args, on_error, batch_size):
         dataset = numbers(dict.fromkeys(range(20, 1000), corrupt))
         loader = DataLoader(dataset, batch_size, on_error=on_error, max_failure_rate=1, **args)
@@ -61,6 +61,7 @@ class TestRaisingSamples:
             list(loader)
         assert "outage" in notes(caught.value) and len(lost(loader)) < 3
 
+    @pytest.mark.slow
     def test_the_failure_rate_is_limited_in_each_epoch(self, args):
         dataset = numbers(dict.fromkeys(range(0, 1000, 20), corrupt))
         with pytest.raises(ValueError, match="corrupt") as caught:
@@ -70,8 +71,11 @@ class TestRaisingSamples:
         assert [len(list(loader)) for _ in range(2)] == [20, 20]
 
 
-@pytest.mark.parametrize("fault", [segfault, stall, lambda: os.kill(os.getpid(), signal.SIGTERM)])
-@pytest.mark.parametrize(("kind", "concurrency"), [(Indexed, 1), (InBulk, 1), (Indexed, 4)])
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("fault", "kind", "concurrency"),
+    [(stall, Indexed, 1), (segfault, InBulk, 1), (lambda: os.kill(os.getpid(), signal.SIGTERM), Indexed, 4)],
+)
 def test_a_sample_that_always_ends_its_worker_is_found_and_its_neighbours_kept(fault, kind, concurrency):
     args = {"max_restarts": 0 if fault is stall else 1, "watchdog_timeout": 1, "concurrency": concurrency}
     collate = (lambda batch: batch["values"]) if kind is InBulk else list

@@ -64,6 +64,7 @@ def test_batches_and_generators_equal_torchs(name, workers, caplog):
     assert not caplog.messages
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["spawn", "forkserver"])
 def test_other_start_methods_keep_the_bits_through_faults(method, tmp_path):
     args = {"batch_size": 8, "shuffle": True, "num_workers": 1}
@@ -72,6 +73,7 @@ def test_other_start_methods_keep_the_bits_through_faults(method, tmp_path):
     assert (loader.stats.retries, loader.stats.restarts) == (1, 1)
 
 
+@pytest.mark.slow
 def test_it_runs_without_the_calls_that_only_linux_has(monkeypatch, tmp_path):
     monkeypatch.setattr(linux, "AVAILABLE", False)
     monkeypatch.setattr(linux, "map_shared", None)

@@ -87,6 +87,7 @@ def test_a_signal_ends_the_whole_job(name, trouble, args, stage, tmp_path):
             assert program.errors == ""
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["SIGINT", "SIGKILL"])
 def test_a_signal_ends_workers_that_are_still_importing(name, stage, tmp_path):
     def importing():
@@ -116,6 +117,7 @@ def exit_in_mid_epoch(how):
     return loader, batches
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", ["return", "stalled", "daemon thread", "exception", "os._exit"])
 def test_the_interpreter_exits_with_a_live_iterator(how, stage, tmp_path):
     with stage.start(tmp_path, exit_in_mid_epoch, how) as program:
@@ -190,6 +192,7 @@ def leave_loops(args):
     print("checked")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "args",
     [{"num_workers": 2}, {"num_workers": 2, "persistent_workers": True}, {}, {"concurrency": 3}],
@@ -273,6 +276,7 @@ def be_suspended(folder, num_workers):
     print(list(loader), loader.stats.stalls, loader.stats.restarts)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("num_workers", [0, 2])
 def test_suspending_the_job_is_no_stall(num_workers, stage, tmp_path):
     with stage.start(tmp_path, be_suspended, str(tmp_path), num_workers) as program:
@@ -287,6 +291,7 @@ def test_suspending_the_job_is_no_stall(num_workers, stage, tmp_path):
         assert (program.output, program.errors) == (f"ready\n{list(range(8))} 0 0\n", "")
 
 
+@pytest.mark.slow
 def test_a_slow_step_and_a_long_validation_pass_are_no_stall():
     args = {"batch_size": 4, "num_workers": 2, "persistent_workers": True}
     loader = DataLoader(Augmented(), watchdog_timeout=1, **args)

@@ -92,6 +92,7 @@ def interrupt_next(is_stream, args):
     print(dict(outcomes))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_stream", [False, True], ids=["map", "stream"])
 @pytest.mark.parametrize(
     "args",
@@ -146,6 +147,7 @@ def interrupt_unmapping():
         time.sleep(5)
 
 
+@pytest.mark.slow
 def test_an_interrupt_is_not_lost_while_batches_are_freed(stage, tmp_path):
     assert stage.run(tmp_path, interrupt_unmapping) == ("", "")
 
@@ -198,6 +200,7 @@ class Notebook:
                 return shown
 
 
+@pytest.mark.slow
 def test_a_notebook_cell_can_be_interrupted_and_run_again(tmp_path):
     jupyter = pytest.importorskip("jupyter_client.manager")
     pytest.importorskip("ipykernel")

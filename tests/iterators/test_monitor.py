@@ -3,11 +3,14 @@
 import os
 import threading
 
+import pytest
+
 from resilient_loader import DataLoader
 from resilient_loader.iterators import monitor
 from tests.support.faults import Indexed, wait_for
 
 
+@pytest.mark.slow
 def test_idle_iterators_keep_no_thread():
     wait_for(lambda: not monitor._watcher._running.locked())
     listed, running = set(threading.enumerate()), set(os.listdir("/proc/self/task"))
@@ -18,6 +21,7 @@ def test_idle_iterators_keep_no_thread():
     wait_for(lambda: set(os.listdir("/proc/self/task")) <= running)
 
 
+@pytest.mark.slow
 def test_a_stall_after_a_long_pause_is_logged_and_leaves_no_thread(caplog):
     listed = set(threading.enumerate())
     loader = DataLoader(Indexed(2, lambda i: i and wait_for(lambda: loader.stats.stalls)), None, watchdog_timeout=0.3)

@@ -99,6 +99,7 @@ def test_skipping_a_sample_leaves_no_answer_for_the_next():
     assert [(failure.index, type(failure.error)) for failure in loader.stats.failures] == [(5, ValueError)]
 
 
+@pytest.mark.slow
 def test_a_sample_that_always_times_out_raises_its_own_error():
     with AnswerServer(late={5: 0}, times=99) as server, pytest.raises(TimeoutError):
         samples(asker(server), 1, max_attempts=3)
@@ -470,6 +471,7 @@ def test_a_half_written_file_is_not_forgotten_if_its_worker_dies_before_it_can_r
         samples(cached(tmp_path, WRITERS["open"], faults), 1)
 
 
+@pytest.mark.slow
 def test_a_worker_that_is_stopped_with_a_question_open_is_an_error_and_no_hang(tmp_path, monkeypatch):
     def ask(index):
         helper.stdin.write(b"%d\n" % index)

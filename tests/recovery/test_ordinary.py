@@ -78,6 +78,7 @@ def test_the_usual_dataset(workers, fault, hook, store, tmp_path):
     assert faults.struck() == 8
 
 
+@pytest.mark.slow
 def test_frequent_faults_of_one_kind_stop_costing_workers(store, tmp_path):
     def fetch(index):
         with urllib.request.urlopen(store.object_url(str(index))) as response:

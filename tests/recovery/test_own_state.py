@@ -44,6 +44,7 @@ def test_repeated_faults_leave_two_epochs_their_bits(kind, workers, tmp_path):
     assert faults.struck() == 2 * len(plan)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", [0, 2])
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("stops", [(4, 1, None, None), (8, None, 2, None)], ids=["mid-epoch", "at the last batch"])
@@ -80,6 +81,7 @@ def reseed(worker):
     data.get_worker_info().dataset.transform = Jitter(worker + 10)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("context", ["fork", "spawn"])
 def test_generators_from_worker_init_fn_are_carried(context, tmp_path):
     expected = epochs(data.DataLoader(HasEveryGenerator(), 3, num_workers=1, worker_init_fn=reseed), 1)

@@ -116,6 +116,7 @@ KINDS = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("at", [0, 13])
 @pytest.mark.parametrize(("loader", "fault"), RECOVERIES)

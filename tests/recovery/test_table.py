@@ -60,7 +60,9 @@ def outcome(kind, situation, folder):
     return "torch's data" if batches == expected else "wrong data"
 
 
-@pytest.mark.parametrize("name", datasets.TABLE)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.slow] * bool(at % 8)) for at, name in enumerate(datasets.TABLE)]
+)
 @pytest.mark.parametrize("is_rewritten", [False, True], ids=["as written", "rewritten"])
 def test_outcomes(name, is_rewritten, installed, tmp_path):
     kind, raises = (installed if is_rewritten else datasets).TABLE[name]

@@ -193,6 +193,7 @@ class LazyImages(Objects):
         return np.array(Image.open(file).convert("RGB"))
 
 
+@pytest.mark.slow
 @with_and_without_workers
 def test_smart_open_with_lazy_pillow_survives_broken_bodies(num_workers, monkeypatch):
     # smart_open sleeps for half a minute between its own tries before it gives up.
@@ -269,6 +270,7 @@ class Throttled(Store):
         return super().respond(request)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("library", "num_workers"), [("requests", 0), ("boto3", 2)])
 def test_retry_after_is_honoured(library, num_workers):
     with Throttled() as store:
@@ -280,6 +282,7 @@ def test_retry_after_is_capped_by_max_backoff(store):
     assert epoch(load(Remote(requests.Session(), store, 4), 2, max_backoff=0.01, timeout=60)) == payloads(4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tls", [False, True])
 def test_seaweedfs_through_faults(seaweedfs, tls):
     uploader = seaweedfs.client()

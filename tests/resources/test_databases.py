@@ -185,6 +185,7 @@ def test_per_worker_survives_a_restart_of_the_server(database, num_workers):
     assert epoch_through_a_restart(server, dataset, num_workers) == TRUTH
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("unix", [False])
 @pytest.mark.parametrize("library", ["sqlalchemy", "psycopg_pool", "redis"])
 def test_pool_survives_a_restart_of_the_server(database):
@@ -192,6 +193,7 @@ def test_pool_survives_a_restart_of_the_server(database):
     assert epoch_through_a_restart(server, Rows(connect(), read), 2) == TRUTH
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("start_method", "unix"), [("spawn", False), ("forkserver", True)])
 def test_pools_and_per_worker_connections_travel(postgres, redis_server, open_pool, start_method, unix):
     dsn = postgres.dsn(unix=unix)

@@ -75,6 +75,7 @@ def epoch(request, tmp_path_factory):
         yield SimpleNamespace(readers=readers, bodies=bodies, folder=folder)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", KINDS)
 def test_workers_read_right_data_and_the_parents_handle_still_works(epoch, name):
     for index, body in enumerate(epoch.bodies[name]):
@@ -166,6 +167,7 @@ else:
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("start", [start for start in STARTS if start != "fork"])
 def test_classes_and_lambdas_of_a_notebook_travel_and_come_back(start):
     subprocess.run([sys.executable, "-c", NOTEBOOK, start], check=True, timeout=90)

@@ -100,6 +100,7 @@ def test_a_worker_can_take_its_parents_flock_and_still_read_safely(records):
         assert fetch_all(COUNT, lambda index: read_record(file, index)) == RECORDS
 
 
+@pytest.mark.slow
 def test_workers_start_while_another_thread_churns_descriptors():
     done = threading.Event()
 
@@ -197,6 +198,7 @@ def test_a_manager_over_tcp_and_a_distributed_store_keep_working():
 LOCK = threading.Lock()
 
 
+@pytest.mark.slow
 def test_a_lock_that_the_training_loop_holds_is_named(monkeypatch):
     monkeypatch.setattr(launcher_selector, "_LOCK_SECONDS", 0.1)
 
@@ -248,6 +250,7 @@ def test_a_worker_that_locks_a_file_keeps_its_lock(lock, workers, tmp_path):
         assert sorted(fetch_all(8, count, workers=workers, timeout=20)) == list(range(8))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("make_lock", [threading.Lock, threading.RLock])
 @pytest.mark.parametrize("finishes", [True, False])
 def test_what_a_held_lock_guards_is_waited_for_or_reported(make_lock, finishes, monkeypatch):
@@ -271,6 +274,7 @@ def test_what_a_held_lock_guards_is_waited_for_or_reported(make_lock, finishes, 
     done.set()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("lock", "kind"), [(fcntl.flock, fcntl.LOCK_EX), (fcntl.lockf, fcntl.LOCK_SH)])
 def test_a_lock_that_excludes_no_other_worker_does_not_keep_a_file_shared(lock, kind, records):
     with open(records, "r+b", buffering=0) as file:
@@ -293,6 +297,7 @@ def test_a_response_that_the_parent_was_reading_gets_the_remedy(store):
             list(DataLoader(dataset, num_workers=1))
 
 
+@pytest.mark.slow
 def test_a_connection_in_keep_shared_reaches_a_spawned_worker(connection):
     options = {"keep_shared": [connection], "multiprocessing_context": "spawn"}
     assert fetch_all(3, functools.partial(ask, connection), workers=1, **options) == [0, 1, 2]

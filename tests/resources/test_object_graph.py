@@ -77,6 +77,7 @@ def test_large_data_hides_no_handle():
     }
 
 
+@pytest.mark.slow
 def test_long_list_of_shards_is_read_whole():
     assert len(paths(Holder(shards=[SimpleNamespace(lock=threading.Lock()) for _ in range(5000)]))) == 5000
 
@@ -108,6 +109,7 @@ def test_a_long_list_of_datasets_inside_another_is_read_whole():
     assert paths(ConcatDataset(groups)) == ["dataset.datasets[30].datasets[140].lock"]
 
 
+@pytest.mark.slow
 def test_like_shards_are_walked_only_on_request():
     shards = many_shards(3000)
     graph = ObjectGraph({"dataset": ConcatDataset(shards)})
@@ -205,6 +207,7 @@ def test_connection_in_a_thread_local_is_still_a_bare_connection():
         assert not node.in_handle and node.adapter.connection(node.obj) == local.sock.fileno()
 
 
+@pytest.mark.slow
 def test_adapters_import_no_client_library():
     script = """if True:
         import sys

@@ -309,6 +309,7 @@ def test_pickling_per_process_gives_the_objects():
     assert pickle.loads(pickle.dumps(PickledPerProcess({"dataset": lambda: 7}, main_by_value=False)))["dataset"]() == 7
 
 
+@pytest.mark.slow
 def test_many_strings_pickle_about_as_fast_as_plain_pickle():
     dataset = types.SimpleNamespace(names=[str(n) for n in range(1_000_000)])
 
@@ -321,6 +322,7 @@ def test_many_strings_pickle_about_as_fast_as_plain_pickle():
     assert min(seconds(lambda: PickledObjects({"dataset": dataset}, main_by_value=True)) for _ in range(3)) < 2 * plain
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("strategy", sorted(torch.multiprocessing.get_all_sharing_strategies()))
 def test_one_pickle_serves_many_workers_with_shared_tensors_locks_and_queues(strategy):
     script = """if True:

@@ -1,6 +1,7 @@
 """A worker that is not forked sees the settings that a fork would, or at least one copy of them."""
 
 import numpy as np
+import pytest
 
 from resilient_loader import DataLoader
 from tests.support.faults import run_script
@@ -32,6 +33,7 @@ def make_init():
 """
 
 
+@pytest.mark.slow
 def test_a_fresh_interpreter_is_given_the_settings_made_at_run_time(tmp_path):
     (tmp_path / "config.py").write_text(CONFIG)
     script = """
@@ -48,6 +50,7 @@ def test_a_fresh_interpreter_is_given_the_settings_made_at_run_time(tmp_path):
     assert run_script(tmp_path, script)[0] == "[2, 3, True, 4.0, 6, True]\n"
 
 
+@pytest.mark.slow
 def test_under_spawn_an_edit_to_a_memmaps_sample_does_not_reach_the_file(tmp_path):
     np.zeros(8, np.uint8).tofile(path := tmp_path / "data")
     rows = [np.memmap(path, mode=mode)[:4] for mode in ("r+", "r")]
@@ -61,6 +64,7 @@ def edit_in_place(row):
     return int(row.sum())
 
 
+@pytest.mark.slow
 def test_under_spawn_a_lambda_shares_its_scripts_globals(tmp_path):
     script = """
         from resilient_loader import DataLoader

@@ -167,6 +167,7 @@ def until_error(loader):
     return delivered
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("keep", [in_attribute, in_member, in_list, in_new_tuple, in_cache, in_client, in_global])
 def test_a_file_that_is_opened_in_mid_epoch_is_refused_before_its_first_batch(late_reader, keep):
     delivered = until_error(DataLoader(late_reader(keep), 8, num_workers=1, concurrency=8))
@@ -213,6 +214,7 @@ def test_auto_stays_at_one_after_such_a_file(late_reader):
     assert loader.stats.restarts == 1
 
 
+@pytest.mark.slow
 def test_a_client_that_is_built_before_auto_has_threads_is_watched(late_reader):
     reader = late_reader(in_client)
     dataset = Indexed(len(reader), lambda index: (reader.client.file, reader[index])[1])
@@ -266,6 +268,7 @@ def test_a_file_that_one_of_many_shards_opens_is_refused(monkeypatch):
     assert set(until_error(DataLoader(shards, 8, num_workers=1, concurrency=2))) == {0}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("keep", [in_attribute, in_cache])
 def test_auto_goes_back_to_one_in_a_new_worker(late_reader, keep, caplog):
     loader = DataLoader(late_reader(keep), 8, num_workers=1, concurrency="auto")
@@ -274,6 +277,7 @@ def test_auto_goes_back_to_one_in_a_new_worker(late_reader, keep, caplog):
     assert 1 <= loader.stats.restarts <= 2 and "stays at one" in caplog.text
 
 
+@pytest.mark.slow
 def test_auto_raises_if_the_samples_may_have_stored_what_they_misread(late_reader, tmp_path):
     def keep(reader):
         (tmp_path / str(threading.get_ident())).write_text("a cache")

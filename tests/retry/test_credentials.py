@@ -65,6 +65,7 @@ def test_a_service_that_denies_credentials_is_not_retried(service):
     assert not is_transient(caught.value)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", [0, 1])
 def test_a_job_that_never_had_credentials_is_told_at_once(store, workers):
     url, never = store.url(), Faults(None, dict.fromkeys(range(2), reset), None)
@@ -75,6 +76,7 @@ def test_a_job_that_never_had_credentials_is_told_at_once(store, workers):
     assert loader.stats.retries == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("workers", "batch_size"), [(0, 1), (1, 1), (1, 2)])
 def test_missing_credentials_are_retried_after_a_sample_and_in_later_epochs(store, workers, batch_size, tmp_path):
     url, faults = store.url(), Faults(tmp_path, {1: reset})
@@ -85,6 +87,7 @@ def test_missing_credentials_are_retried_after_a_sample_and_in_later_epochs(stor
     assert loader.stats.retries == 2
 
 
+@pytest.mark.slow
 def test_a_client_that_a_worker_built_without_credentials_is_built_again(store, tmp_path):
     url, faults, clients = store.url(), Faults(tmp_path, {0: reset}), {}
     boto3.setup_default_session(aws_access_key_id="dummy", aws_secret_access_key="dummy")  # as a listing would have

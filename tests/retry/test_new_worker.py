@@ -67,6 +67,7 @@ def logged(path, function):
     return call, lambda index: len(list(path.glob(f"{index}-*")))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("dataset", "when_dead"), [(Samples, reset), (Samples, corrupt), (Stream, reset)])
 def test_a_client_that_stays_dead_costs_one_worker_and_no_bits(dataset, when_dead, tmp_path):
     args = {"batch_size": 4, "num_workers": 2, "persistent_workers": True}
@@ -76,6 +77,7 @@ def test_a_client_that_stays_dead_costs_one_worker_and_no_bits(dataset, when_dea
     assert loader.stats.retries <= 8
 
 
+@pytest.mark.slow
 def test_threads_share_the_new_worker_which_is_not_given_the_dead_clients_flag(tmp_path):
     def fetch(index):
         flags["dead"] = flags["dead"] or (index == 10 and faults._take_turn(index))
@@ -86,6 +88,7 @@ def test_threads_share_the_new_worker_which_is_not_given_the_dead_clients_flag(t
     assert (list(loader), loader.stats.restarts) == (list(range(32)), 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("max_attempts", [1, 2, 3, 5, 15])
 def test_attempts_and_waits_count_on_in_the_new_worker(max_attempts, tmp_path):
     fetch, calls = logged(tmp_path / "calls", lambda index: reset())
@@ -104,6 +107,7 @@ def test_attempts_and_waits_count_on_in_the_new_worker(max_attempts, tmp_path):
     assert bool(loader.stats.restarts) == (max_attempts > 2)
 
 
+@pytest.mark.slow
 def test_a_skipped_sample_that_kills_the_client_takes_no_other_along(tmp_path):
     fetch, calls = logged(tmp_path / "calls", Fragile(Faults(None, {1: reset, 5: reset}, None)))
     loader = DataLoader(Indexed(8, fetch), 8, num_workers=1, on_error="skip", backoff=0)
@@ -111,6 +115,7 @@ def test_a_skipped_sample_that_kills_the_client_takes_no_other_along(tmp_path):
     assert [(event.index, calls(event.index)) for event in loader.stats.failures] == [(1, 15), (5, 15)]
 
 
+@pytest.mark.slow
 def test_an_outage_is_waited_out_in_the_same_worker(store, tmp_path):
     store.fail(0, 503, times=14)
     refusals, closed = Faults(tmp_path, {1: reset}, times=14), free_ports(1)[0]
@@ -143,6 +148,7 @@ def test_a_dead_client_behind_a_live_one_is_replaced_too(store, tmp_path):
     assert (list(loader), loader.stats.retries, loader.stats.restarts) == ([0, 1, 2, 3], 7, 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("obstacle", ["queue", "state_dict", "polling", "max_restarts"])
 def test_retries_stay_in_the_worker_if_a_new_one_could_do_harm(obstacle, tmp_path):
     faults, queue = Faults(tmp_path, {2: reset}, times=14), multiprocessing.SimpleQueue()

@@ -23,11 +23,13 @@ def bus_error():
     os.kill(os.getpid(), signal.SIGBUS)
 
 
+@pytest.mark.slow
 def test_bus_errors_are_waited_out_and_use_up_no_restart(tmp_path):
     faults = Faults(tmp_path, {5: bus_error}, times=6)
     assert list(DataLoader(Indexed(8, lambda it: faults(it) or it), None, num_workers=1, backoff=0.001)) == [*range(8)]
 
 
+@pytest.mark.slow
 def test_a_bus_error_for_good_is_given_up_after_max_attempts(tmp_path):
     faults = Faults(tmp_path, {5: bus_error}, times=99)
     with pytest.raises(WorkerError, match="SIGBUS on index 5"):
@@ -74,6 +76,7 @@ def test_a_held_file_is_opened_again_if_it_is_the_same(is_replaced, workers, tmp
             assert list(loader) == list(range(8))
 
 
+@pytest.mark.slow
 def test_a_worker_that_has_run_out_of_descriptors_is_replaced(tmp_path):
     source = """
         import resource

@@ -28,6 +28,7 @@ def soak(*arguments, sabotage=""):
     return subprocess.run(command, cwd=CHECKOUT, env=os.environ, stdout=subprocess.PIPE, text=True)
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(400)
 def test_faults_leave_no_wrong_batch_hang_or_leak():
     result = soak("--seed", "44", "--faults", "250", "--lanes", "3", "--outage", "1")
@@ -39,6 +40,7 @@ def test_faults_leave_no_wrong_batch_hang_or_leak():
     assert {"SIGKILL in mid-send", "SIGSTOP in mid-send", "SIGKILL template", "proxy reset"} <= set(counts)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("symptom", SABOTAGE)
 def test_the_soak_notices_a_broken_loader_and_prints_the_seed(symptom):
     deadline = "30" if symptom == "hangs" else "100"

@@ -65,6 +65,7 @@ def deadlocking(dataset):
     return DataLoader(dataset, 2, num_workers=1, watchdog_timeout=1)
 
 
+@pytest.mark.slow
 def test_the_main_process_vouches_for_a_fresh_interpreter_and_is_left_as_it_was(caplog):
     with decimal.localcontext() as context:
         context.prec = 5
@@ -74,6 +75,7 @@ def test_the_main_process_vouches_for_a_fresh_interpreter_and_is_left_as_it_was(
     assert (dataset.calls, dataset.seen, dataset.generator.random()) == (0, [], Ratios().generator.random())
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(60)
 def test_another_threads_fork_does_not_hold_up_a_fresh_interpreter(monkeypatch):
     bystander = multiprocessing.get_context("fork").Process(target=signal.pause)
@@ -96,6 +98,7 @@ def test_another_threads_fork_does_not_hold_up_a_fresh_interpreter(monkeypatch):
         bystander.join()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [Ratios, RatioStream])
 def test_a_setting_that_a_fresh_interpreter_lacks_is_an_error(kind):
     library()["shift"] = 1
@@ -103,6 +106,7 @@ def test_a_setting_that_a_fresh_interpreter_lacks_is_an_error(kind):
         list(deadlocking(kind()))
 
 
+@pytest.mark.slow
 def test_with_nothing_to_compare_a_missing_global_is_an_error(monkeypatch):
     monkeypatch.setitem(globals(), "TABLE", dict.fromkeys(range(1000), 1))
     with library()["lock"], pytest.raises(WorkerError, match=f"lacks the value that {__name__}.TABLE has"):
@@ -120,6 +124,7 @@ class Tickets(data.IterableDataset):
                 yield number
 
 
+@pytest.mark.slow
 def test_a_stream_that_a_comparison_has_taken_from_is_an_error(tmp_path):
     with pytest.raises(ReplayError, match="may have used samples up"):
         list(deadlocking(Tickets(tmp_path)))
@@ -156,6 +161,7 @@ class Surroundings:
         return [SPLIT_AT_IMPORT, os.environ.get("SPLIT"), os.environ.get("LATER"), os.getcwd()]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["spawn", "forkserver", "fork", "fresh interpreter"])
 def test_a_replacement_has_the_environment_of_the_first_worker(method, tmp_path, monkeypatch):
     monkeypatch.setenv("SPLIT", "train")

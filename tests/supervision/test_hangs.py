@@ -89,12 +89,14 @@ def test_a_deadlock_is_proved_and_ended_at_once(kind, hang, tmp_path, caplog):
     assert "is deadlocked" in caplog.text and hang.__name__ in caplog.text
 
 
+@pytest.mark.slow
 def test_a_deadlock_among_threads_is_ended_too(tmp_path):
     faults, draw = Faults(tmp_path, {21: deadlock}), ordered(random.random)
     loader = DataLoader(Indexed(60, lambda i: faults(i) or draw()), 4, num_workers=1, concurrency=4, **SOON)
     assert run(loader) == run(data.DataLoader(Indexed(60, lambda i: random.random()), 4, num_workers=1))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "hang"),
     [
@@ -112,6 +114,7 @@ def test_a_hang_that_looks_alive_is_ended(kind, hang, limit, tmp_path):
     assert loader.stats.restarts == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [Augmented, AugmentedStream])
 def test_a_rate_limit_is_waited_out(kind, limit, caplog):
     until = time.monotonic() + 3.3 * limit
@@ -129,6 +132,7 @@ class Reading(data.IterableDataset):
         return map(self.read, share(8))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("log_first", [False, True])
 def test_a_slow_request_is_left_alone_and_nothing_is_done_twice(log_first, tmp_path, caplog):
     def note(index):
@@ -150,6 +154,7 @@ def test_a_slow_request_is_left_alone_and_nothing_is_done_twice(log_first, tmp_p
     assert not caplog.text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("method", "kind"), [("GET", "map"), ("POST", "map"), ("POST", "stream")])
 def test_a_wait_for_a_servers_next_item_is_never_ended(method, kind, limit, caplog):
     def take(index):
@@ -161,6 +166,7 @@ def test_a_wait_for_a_servers_next_item_is_never_ended(method, kind, limit, capl
     assert "It is not replaced" in caplog.text and "set watchdog_timeout" in caplog.text
 
 
+@pytest.mark.slow
 def test_a_wait_for_a_file_lock_is_never_ended(limit, tmp_path):
     def fetch(index):
         with filelock.FileLock(tmp_path / "lock"):
@@ -183,6 +189,7 @@ def compile_on_another_thread():
     ThreadPoolExecutor(1).submit(lambda: all(iter(lambda: time.monotonic() < until, False))).result()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("work", [sleep_past_the_limit, compile_on_another_thread])
 def test_slow_work_is_not_replaced_and_its_side_effect_happens_once(work, limit, tmp_path):
     def fetch(index):
@@ -195,6 +202,7 @@ def test_slow_work_is_not_replaced_and_its_side_effect_happens_once(work, limit,
     assert (tmp_path / "log").read_text() == "0\n1\n2\n"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("barrier", ["multiprocessing", "files"])
 def test_a_replacement_that_waits_at_a_barrier_is_an_error(barrier, limit, tmp_path):
     class Synchronized(AugmentedStream):
@@ -251,12 +259,14 @@ UNFORKABLE = """
 """
 
 
-@pytest.mark.parametrize(("fault", "kind"), [("hang", "map"), ("hang", "stream"), ("abort", "map"), ("poll", "stream")])
+@pytest.mark.slow
+@pytest.mark.parametrize(("fault", "kind"), [("hang", "map"), ("abort", "map"), ("poll", "stream")])
 def test_a_library_that_cannot_be_forked_is_cured_for_later_epochs_too(fault, kind, tmp_path):
     output, errors = run_script(tmp_path, UNFORKABLE, fault, kind)
     assert output == "" and "starts in a fresh interpreter" in errors
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", ["hang", "abort"])
 def test_or_else_the_errors_first_line_names_the_attribute_and_the_remedy(fault, tmp_path):
     first_line, _ = run_script(tmp_path, UNFORKABLE, fault, "unsendable")

@@ -15,6 +15,7 @@ from resilient_loader.supervision import launchers
 from tests.support.faults import Faults, Indexed, is_gone, kill, run_script, stall, wait_for
 
 
+@pytest.mark.slow
 def test_a_lock_that_dies_with_a_worker_is_an_error_and_no_hang(monkeypatch, tmp_path):
     monkeypatch.setattr(options, "AUTO_SECONDS", 1.0)
     faults = Faults(tmp_path, {3: kill})
@@ -66,6 +67,7 @@ def test_lost_templates_leave_no_descriptors_while_the_loader_lives():
     assert counts[-1] <= counts[0]
 
 
+@pytest.mark.slow
 def test_a_shortage_of_descriptors_in_the_main_process_passes():
     limits = resource.getrlimit(resource.RLIMIT_NOFILE)
 
@@ -113,11 +115,13 @@ if __name__ == "__main__":
 """
 
 
+@pytest.mark.slow
 def test_a_shortage_of_descriptors_does_not_end_the_fork_server(tmp_path):
     output, errors = run_script(tmp_path, SHORTAGES_UNDER_A_FORK_SERVER)
     assert output.split() == ["1"] and "Too many open files" in errors and "Traceback" not in errors, errors
 
 
+@pytest.mark.slow
 def test_a_worker_that_is_stopped_twice_is_still_forked(tmp_path):
     faults = Faults(tmp_path, {2: lambda: os.kill(os.getpid(), signal.SIGSTOP)}, times=2)
     loader = DataLoader(Indexed(4, lambda i: faults(i) or os.getppid()), None, num_workers=1, watchdog_timeout=1)
@@ -137,6 +141,7 @@ class Parents:
         return index and os.getppid()
 
 
+@pytest.mark.slow
 def test_a_sample_that_stalls_twice_does_not_end_forking_for_later_epochs(tmp_path):
     dataset = Parents(Faults(tmp_path, {2: stall}, times=2))  # Its samples tell the launchers apart.
     loader = DataLoader(dataset, None, num_workers=1, watchdog_timeout=1, verify=False)

@@ -70,6 +70,7 @@ def leaks_in_worker_1(index):
     return index, torch.rand(2)
 
 
+@pytest.mark.slow
 def test_the_worker_that_has_grown_most_is_replaced_with_the_same_bits(cgroup):
     cgroup(950)
     events, args = [], {"batch_size": 4, "num_workers": 2}
@@ -78,6 +79,7 @@ def test_the_worker_that_has_grown_most_is_replaced_with_the_same_bits(cgroup):
     assert events[0].worker == 1 and "memory is nearly gone" in events[0].message
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("cache", "option"), [(600, "auto"), (0, None)])
 def test_nothing_happens_while_there_is_room_or_if_it_is_off(cache, option, cgroup, caplog):
     cgroup(990, cache)
@@ -90,12 +92,14 @@ class Leaking(data.IterableDataset):
         return (time.sleep(0.01) or leak() or index for index in range(250))
 
 
+@pytest.mark.slow
 def test_it_stops_and_says_so_once_if_a_new_worker_is_as_large(cgroup, caplog):
     cgroup(950)
     assert list(loader := DataLoader(Leaking(), None, num_workers=1)) == list(range(250))
     assert loader.stats.restarts == caplog.text.count("No more workers are replaced") == 1
 
 
+@pytest.mark.slow
 def test_a_new_worker_that_fails_its_check_does_not_end_the_job(cgroup, caplog):
     class Unseeded(Leaking):
         def __iter__(self):
@@ -122,6 +126,7 @@ def test_workers_are_the_kernels_first_victims():
     assert list(DataLoader(score, None, num_workers=1)) == [1000]
 
 
+@pytest.mark.slow
 def test_a_stream_that_takes_files_from_a_spool_loses_none(cgroup, tmp_path, caplog):
     class Spool(Leaking):
         def __iter__(self):

@@ -45,6 +45,7 @@ TAKERS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("client", TAKERS)
 def test_no_item_of_a_queue_behind_a_get_is_lost(client, caplog):
     with SlowServer({5: [4]}) as server:
@@ -53,6 +54,7 @@ def test_no_item_of_a_queue_behind_a_get_is_lost(client, caplog):
     assert not caplog.text
 
 
+@pytest.mark.slow
 def test_no_new_worker_takes_an_item_while_one_is_being_worked_on(limit):
     def take(index):
         item, until = requests.get(f"{server.url}/next").content, time.monotonic() + 2 * limit * (index == 2)
@@ -64,6 +66,7 @@ def test_no_new_worker_takes_an_item_while_one_is_being_worked_on(limit):
         assert list(DataLoader(Indexed(4, take), None, num_workers=1)) == list(map(payload, range(4)))
 
 
+@pytest.mark.slow
 def test_cold_first_reads_among_threads_are_left_alone(caplog):
     with SlowServer({0: [5], 1: [5]}) as server:
         dataset = Indexed(4, lambda index: requests.get(f"{server.url}/{index}").content)
@@ -71,6 +74,7 @@ def test_cold_first_reads_among_threads_are_left_alone(caplog):
     assert set(server.requests.values()) == {1} and not caplog.text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("effect", ["shared tensor", "memmap", "connection"])
 def test_nothing_that_c_code_has_done_is_repeated(effect, limit, tmp_path):
     counter, mapped = torch.zeros(()).share_memory_(), np.memmap(tmp_path / "counter", np.int64, "w+", shape=1)
@@ -95,6 +99,7 @@ def test_nothing_that_c_code_has_done_is_repeated(effect, limit, tmp_path):
         assert count() == 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [queue.Queue, queue.SimpleQueue])
 def test_a_wait_for_what_a_polling_thread_receives_is_never_ended(kind, limit):
     ours, theirs = socket.socketpair()
@@ -133,10 +138,12 @@ IN_A_PROCESS_GROUP = """
 """
 
 
+@pytest.mark.slow
 def test_the_connection_of_a_process_group_is_not_taken_for_the_datasets(tmp_path):
     assert run_script(tmp_path, IN_A_PROCESS_GROUP)[0] == "[0, 1, 2, 3]\n"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("claim", ["mkdir", "rename", "flock", "write from C"])
 def test_a_new_worker_does_not_run_into_the_claim_of_a_slow_one(claim, limit, tmp_path):
     def fetch(index):
@@ -158,6 +165,7 @@ def test_a_new_worker_does_not_run_into_the_claim_of_a_slow_one(claim, limit, tm
     assert ["It is not replaced" in event.message for event in events] == [True]
 
 
+@pytest.mark.slow
 def test_a_wait_that_a_timers_signal_ends_is_no_deadlock():
     def fetch(index):
         signal.signal(signal.SIGALRM, lambda *_: rung.set())

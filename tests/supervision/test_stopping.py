@@ -18,6 +18,7 @@ from tests.support.census import describe_process
 from tests.support.faults import Faults, Indexed, is_gone, kill, reset, stall, wait_for
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("concurrency", [1, 2])
 def test_a_peek_lets_the_sample_in_hand_finish_and_begins_no_other(concurrency, tmp_path):
     def fetch(index):
@@ -102,6 +103,7 @@ class StartsPrograms:
         return list(map(int, self.pids.read_text().split()))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["fork", "spawn", "forkserver", "fresh interpreter"])
 def test_a_workers_subprocesses_end_with_it_and_no_others_do(method, tmp_path, monkeypatch):
     if method == "fresh interpreter":

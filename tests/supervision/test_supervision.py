@@ -77,6 +77,7 @@ def test_a_lost_worker_is_replaced_with_the_same_bits(fault, logged, tmp_path, c
     assert [event.index for event in events if event.kind == "restart"] == [17]
 
 
+@pytest.mark.slow
 def test_unrelated_deaths_do_not_add_up(tmp_path):
     args = {**ARGS, "persistent_workers": True}
     loader = DataLoader(Augmented(Faults(tmp_path, dict.fromkeys(range(20), kill))), max_restarts=1, **args)
@@ -124,6 +125,7 @@ def test_a_batch_that_cannot_be_pickled_is_an_error():
     assert "index 0" in notes(caught.value)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP])
 def test_the_epoch_survives_the_loss_of_the_template(number):
     seed_all(0)
@@ -138,6 +140,7 @@ def test_the_epoch_survives_the_loss_of_the_template(number):
     assert plain(head + list(batches)) == expected
 
 
+@pytest.mark.slow
 def test_heartbeats_backoffs_and_a_slow_loop_are_no_stall(tmp_path):
     faults = Faults(tmp_path, {1: reset})
 
@@ -152,6 +155,7 @@ def test_heartbeats_backoffs_and_a_slow_loop_are_no_stall(tmp_path):
     assert (loader.stats.stalls, loader.stats.retries) == (0, 1)
 
 
+@pytest.mark.slow
 def test_slow_work_gets_twice_the_time_when_it_is_tried_again():
     loader = DataLoader(Indexed(2, lambda i: time.sleep(1.7 * i) or i), None, num_workers=1, watchdog_timeout=1.2)
     assert (list(loader), loader.stats.stalls) == ([0, 1], 1)
@@ -170,6 +174,7 @@ def download_slowly():
         client.recv(15, socket.MSG_WAITALL)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("work", [compute, download_slowly])
 def test_auto_only_logs_a_busy_worker(work, quick_auto, caplog):
     loader = DataLoader(Indexed(1, lambda i: work() or i), None, num_workers=1)
@@ -182,11 +187,13 @@ def poll_for_ever():
         time.sleep(0.1)
 
 
+@pytest.mark.slow
 def test_auto_replaces_an_idle_worker(quick_auto, tmp_path):
     loader = DataLoader(Augmented(Faults(tmp_path, {9: poll_for_ever})), **ARGS)
     assert run(loader) == run(data.DataLoader(Augmented(), **ARGS))
 
 
+@pytest.mark.slow
 def test_auto_spares_a_worker_that_cannot_be_killed_safely(quick_auto, tmp_path, caplog):
     go = tmp_path / "go"
     dataset = Augmented(Faults(tmp_path, {2: lambda: [time.sleep(0.2) for _ in iter(go.exists, True)]}), length=4)
@@ -196,6 +203,7 @@ def test_auto_spares_a_worker_that_cannot_be_killed_safely(quick_auto, tmp_path,
     assert "It is not replaced" in caplog.text
 
 
+@pytest.mark.slow
 def test_a_stall_without_workers_is_logged_with_its_stack(caplog):
     def the_slow_one(index):
         return wait_for(lambda: "index 7" in caplog.text) if index == 7 else index
@@ -205,6 +213,7 @@ def test_a_stall_without_workers_is_logged_with_its_stack(caplog):
     assert "index 7" in caplog.text and "the_slow_one" in caplog.text
 
 
+@pytest.mark.slow
 def test_a_worker_over_its_memory_limit_is_replaced_between_batches(caplog):
     def loader(cls, **args):
         leak = []
@@ -296,6 +305,7 @@ DEADLOCKED_FORKS = """
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("shift", "logged"), [(0, "starts in a fresh interpreter"), (5, "gives other data")])
 def test_a_fresh_interpreter_cures_deadlocked_forks_unless_it_changes_the_data(shift, logged, tmp_path):
     (tmp_path / "config.py").write_text("SCALE = 1\ndef hidden(): ...\nhidden.shift = 0\n")
@@ -304,6 +314,7 @@ def test_a_fresh_interpreter_cures_deadlocked_forks_unless_it_changes_the_data(s
     assert logged in errors and "c_librarys_lock" in errors
 
 
+@pytest.mark.slow
 def test_spawn_finds_a_class_defined_under_the_main_guard(tmp_path):
     source = """
         from resilient_loader import DataLoader

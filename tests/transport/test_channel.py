@@ -29,6 +29,7 @@ def connected(*, sender_blocks):
         yield sender, receiver
 
 
+@pytest.mark.slow
 @SEEDED
 @given(st.lists(small, max_size=6), st.lists(st.integers(0, 40), max_size=30))
 def test_a_message_comes_out_exactly_when_its_last_byte_has_come_in(messages, sizes):

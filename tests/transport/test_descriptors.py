@@ -22,6 +22,7 @@ def open_descriptors():
     return psutil.Process().num_fds()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kills", [False, True])
 def test_a_user_gets_batches_of_more_arrays_than_may_be_in_flight(kills):
     def body():

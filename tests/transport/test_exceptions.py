@@ -47,6 +47,7 @@ def test_an_error_keeps_its_text_when_what_made_it_cannot_be_sent():
     assert isinstance(error, LazyError) and str(error) == "stopped in <genexpr>"
 
 
+@pytest.mark.slow
 def test_an_error_that_holds_a_socket_prints_nothing(capfd):
     def make_error():
         error = ValueError("bad answer")

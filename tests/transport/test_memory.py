@@ -61,6 +61,7 @@ def test_batches_that_are_kept_past_an_idle_time_stay_right_and_are_unmapped_whe
     wait_for(lambda: len(buffers_of(os.getpid())) <= before)
 
 
+@pytest.mark.slow
 def test_a_loop_that_pauses_in_mid_epoch_keeps_only_its_prefetched_batches():
     before, batches = len(buffers_of(os.getpid())), iter(persistent())
     assert firsts([next(batches) for _ in range(4)]) == [0, 8, 16, 24]
@@ -112,6 +113,7 @@ def test_a_buffer_that_is_released_during_a_task_serves_that_task(tmp_path):
     assert len(addresses) == 2
 
 
+@pytest.mark.slow
 def test_a_worker_that_is_ahead_of_the_loop_keeps_no_heap_between_batches(monkeypatch):
     monkeypatch.setattr(supervisor, "_IDLE_SECONDS", 3600)
     batches = iter(
@@ -127,6 +129,7 @@ def test_a_worker_that_is_ahead_of_the_loop_keeps_no_heap_between_batches(monkey
     wait_for(is_small_after_a_slow_step)
 
 
+@pytest.mark.slow
 def test_buffers_that_were_needed_only_for_a_while_are_dropped():
     buffer_map = BufferMap()
     pool, before = BufferPool(lambda buffer, fd: buffer_map.add(buffer, os.dup(fd))), len(buffers_of(os.getpid()))

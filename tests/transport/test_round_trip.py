@@ -56,6 +56,7 @@ def same(left, right):
     return left == right
 
 
+@pytest.mark.slow
 @seeded
 @given(st.lists(st.tuples(nested_batches, st.booleans()), min_size=1, max_size=5))
 def test_batches_survive_the_trip_and_kept_ones_survive_the_later_trips(plan):

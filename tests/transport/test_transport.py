@@ -252,6 +252,7 @@ def test_buffers_are_recycled_so_that_memory_stays_flat():
     assert (sizes[1] - sizes[0]).max() < 4 << 20  # 335 MB went through in between
 
 
+@pytest.mark.slow
 def test_memory_follows_the_prefetch_depth_when_sizes_vary_widely():
     sizes = (LARGE * 2 ** np.random.default_rng(0).uniform(0, 6, 400)).astype(int)
     before = shared_bytes(os.getpid())
@@ -263,6 +264,7 @@ def test_memory_follows_the_prefetch_depth_when_sizes_vary_widely():
     assert 0 < peak < 10 * 4 * sizes.max()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "lack",
     ["pass", "vars(os).pop('memfd_create', None)", "linux._memfd = lambda: -1"],

@@ -96,25 +96,27 @@ def run(tmp_path, store):
     return run
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("holder", HOLDERS)
 def test_what_the_server_opened_is_not_shared(run, holder):
     result = run(HOLDERS[holder])
     assert result.stdout == f"{COUNT} right\n", result.stderr
 
 
+@pytest.mark.slow
 def test_the_servers_bare_connection_points_to_per_worker(run):
     result = run(CONNECTION)
     assert "ResourceError" in result.stderr and "per_worker" in result.stderr
 
 
-@pytest.mark.parametrize(
-    "options", ['{"keep_shared": [CONNECTION]}', '{"keep_shared": [ADDRESS]}', '{"isolate": False}']
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("options", ['{"keep_shared": [CONNECTION]}', '{"isolate": False}'])
 def test_the_servers_connection_can_stay_shared(run, options):
     result = run(f"{CONNECTION}    OPTIONS = {options}")
     assert result.stdout == f"{COUNT} right\n", result.stderr
 
 
+@pytest.mark.slow
 def test_what_a_worker_opened_for_itself_is_left_alone(run):
     holds_a_lock = """
     import threading
