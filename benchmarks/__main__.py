@@ -27,7 +27,7 @@ def parse_arguments() -> argparse.Namespace:
         "workloads", nargs="*", metavar="WORKLOAD", help=f"any of {', '.join(WORKLOADS)} (default: all)"
     )
     parser.add_argument("--quick", action="store_true", help="one round of tiny epochs, to see that everything runs")
-    parser.add_argument("--write", action="store_true", help="put the results into docs/speed.md and its chart")
+    parser.add_argument("--write", action="store_true", help="put the summary into docs/speed.md and its chart")
     arguments = parser.parse_args()
     if unknown := [name for name in arguments.workloads if name not in WORKLOADS]:
         parser.error(f"no workload is called {unknown[0]!r}: choose from {', '.join(WORKLOADS)}")

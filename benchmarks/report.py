@@ -29,10 +29,10 @@ class Goal:
     def cells(self) -> list[str]:
         median = self.result.median
         if self.at_least is not None:
-            target, met = f"at least {self.at_least:g}", median >= self.at_least
+            target, met = f"≥{self.at_least:g}", median >= self.at_least
         else:
-            target, met = f"at most {self.at_most:g}", self.at_most is not None and median <= self.at_most
-        return [self.measure, f"{median:.2f}{self.unit}", target + self.unit, "yes" if met else "**no**"]
+            target, met = f"≤{self.at_most:g}", self.at_most is not None and median <= self.at_most
+        return [self.measure, f"{median:.2f}{self.unit}", target + self.unit + ("" if met else ", **missed**")]
 
 
 @dataclass(frozen=True)
@@ -89,7 +89,7 @@ def summary(sections: Mapping[str, Section]) -> str:
         for name, section in sections.items()
         for goal in section.goals
     ]
-    head = ["Workload", "Measure", "resilient_loader", "Target", "Met", "Fastest other loader"]
+    head = ["Workload", "Measure", "resilient_loader", "Target", "Fastest other loader"]
     return f"{table(head, rows)}\n\n{_machine()}"
 
 
@@ -106,14 +106,9 @@ def _machine() -> str:
 def write(sections: Mapping[str, Section], page: Path) -> None:
     """Replace what stands between the page's markers, and the chart beside it."""
     picture = page.with_suffix(".svg")
-    blocks = {
-        "summary": f"![Throughput as a ratio to torch's loader]({picture.name})\n\n{summary(sections)}",
-        "tables": "\n\n".join(section.markdown(name) for name, section in sections.items()),
-    }
-    text = page.read_text(encoding="utf-8")
-    for name, block in blocks.items():
-        begin, end = f"<!-- begin {name} -->", f"<!-- end {name} -->"
-        text = f"{text[: text.index(begin)]}{begin}\n{block}\n{text[text.index(end) :]}"
+    block = f"![Throughput as a ratio to torch's loader]({picture.name})\n\n{summary(sections)}"
+    text, begin, end = page.read_text(encoding="utf-8"), "<!-- begin summary -->", "<!-- end summary -->"
+    text = f"{text[: text.index(begin)]}{begin}\n{block}\n{text[text.index(end) :]}"
     ratios = {name: section.best_ratios() for name, section in sections.items() if section.charted}
     picture.write_text(chart.draw(ratios), encoding="utf-8")
     page.write_text(text, encoding="utf-8")

@@ -139,7 +139,7 @@ def cheap_samples(setup: Setup) -> Section:
         ours, theirs, ratio = apart(partial(overheads.compare, job, setup.scaled(job.size), setup.rounds(7)))
         milliseconds = [f"{1000 * seconds.median:,.1f}" for seconds in (ours, theirs)]
         rows.append([job.name, job.description, *milliseconds, f"{ratio:.2f}"])
-        goals.append(Goal(f"throughput against torch's, {job.name}", ratio, "x", at_least=job.target))
+        goals.append(Goal(job.description, ratio, "x", at_least=job.target))
     head = ["Job", "Data", "resilient_loader, ms an epoch", "torch, ms an epoch", "Ratio"]
     return Section("Small jobs, without workers unless some are named.", table(head, rows), goals)
 
@@ -159,7 +159,7 @@ def idle(setup: Setup) -> Section:
         f"Two loaders of the float images, each with 2 persistent workers, {_IDLE_SECONDS} s after their epochs: ours "
         f"add {mine / 1e6:,.0f} MB, and torch's {theirs / 1e6:,.0f} MB."
     )
-    return Section(caption, "", [Goal("added memory against torch's", Spread.of([mine / theirs]), "x", at_most=1)])
+    return Section(caption, "", [Goal("added memory", Spread.of([mine / theirs]), "x", at_most=1)])
 
 
 def session(setup: Setup) -> Section:
@@ -186,14 +186,14 @@ def _workarounds(verb: str, share: float) -> list[Contender]:
 
 def _throughput(setup: Setup, plan: Race, target: float | None = None, memory: float | None = None) -> Section:
     entries = setup.run(plan)
-    goals = [Goal("throughput against torch's", entries[0].ratio(entries[1]), "x", at_least=target)] if target else []
+    goals = [Goal("throughput", entries[0].ratio(entries[1]), "x", at_least=target)] if target else []
     goals += [_memory_goal(entries, memory)] if memory else []
     return Section(_caption(plan, entries), race_table(entries), goals, entries if target else [])
 
 
 def _memory_goal(entries: list[Entry], at_most: float) -> Goal:
     ratio = entries[0].memory.total / entries[1].memory.total
-    return Goal("added memory against torch's", Spread.of([ratio]), "x", at_most=at_most)
+    return Goal("added memory", Spread.of([ratio]), "x", at_most=at_most)
 
 
 def _caption(plan: Race, entries: list[Entry]) -> str:
@@ -203,7 +203,7 @@ def _caption(plan: Race, entries: list[Entry]) -> str:
 def start(setup: Setup) -> Section:
     plan = Race("A short epoch of the tabular rows", datasets.Rows, 2048, 64, 2, [ours(2), stock(2)], rounds=21)
     mine, theirs = entries = setup.run(plan)
-    goal = Goal("time to the first batch against torch's", mine.ratio(theirs, "first_batch"), "x", at_most=1.2)
+    goal = Goal("time to the first batch", mine.ratio(theirs, "first_batch"), "x", at_most=1.2)
     return Section(_caption(plan, entries), race_table(entries), [goal])
 
 
@@ -214,7 +214,7 @@ def strings(setup: Setup) -> Section:
     plan = Race(description, dataset, 128_000, 256, 2, [ours(2), stock(2)], rounds=5, checked_share=1)
     mine, theirs = entries = setup.run(plan)
     goals = [
-        Goal("time to the first batch against torch's", mine.ratio(theirs, "first_batch"), "x", at_most=1.2),
+        Goal("time to the first batch", mine.ratio(theirs, "first_batch"), "x", at_most=1.2),
         _memory_goal(entries, 1),
     ]
     return Section(_caption(plan, entries), race_table(entries), goals)

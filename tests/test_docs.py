@@ -51,5 +51,5 @@ def test_every_message_in_the_troubleshooting_page_is_in_the_package():
     trees = [ast.parse(path.read_text()) for path in (CHECKOUT / "resilient_loader").rglob("*.py")]
     texts = "\n".join(str(node.value) for tree in trees for node in ast.walk(tree) if isinstance(node, ast.Constant))
     ours = (CHECKOUT / "docs" / "troubleshooting.md").read_text().partition("## Errors from this loader")[2]
-    listed = re.findall(r"^\| `([^`]+)`", ours, re.MULTILINE)
+    listed = re.findall("`([^`]+)`", "".join(re.findall(r"^\| (.*?) \|", ours, re.MULTILINE)))
     assert listed and [message for message in listed if message not in texts] == []

@@ -15,6 +15,7 @@ from resilient_loader.recovery.effects import abandoned
 from resilient_loader.reporting import log
 from resilient_loader.retry.policy import RetryPolicy
 from resilient_loader.supervision import wording
+from resilient_loader.supervision.confirmation import Retried, Slow, Standby
 from resilient_loader.supervision.health import HealthCheck
 from resilient_loader.supervision.launchers import Launcher, TemplateGone
 from resilient_loader.supervision.outputs import LauncherProblem, LauncherRequest
@@ -26,7 +27,6 @@ from resilient_loader.supervision.slot_state import CONNECTED, POLLED, SlotState
 from resilient_loader.supervision.stalls.condition import Condition
 from resilient_loader.supervision.stalls.policy import FAILURES, StallVerdict
 from resilient_loader.supervision.stalls.watchdog import TICK, Alarm
-from resilient_loader.supervision.standby import Retried, Slow, Standby
 from resilient_loader.supervision.succession import Succession
 from resilient_loader.supervision.worker_process import WorkerProcess
 from resilient_loader.transport.buffers import BufferMap

@@ -1,4 +1,4 @@
-"""A worker that waits while a new one is tried in its place, and goes on if that one fails."""
+"""A worker waits while a new one confirms its retry, or is tried in its place, and goes on if that one fails."""
 
 from __future__ import annotations
 
