@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch.utils.data import IterableDataset
 
-from resilient_loader.checkpoint import format, integrity, main_process, notices, own_state, peers, ranks, resharding
+from resilient_loader.checkpoint import damage, format, main_process, notices, own_state, peers, ranks, resharding
 from resilient_loader.checkpoint.epoch_numbers import begins_a_later_epoch, numbers_of
 from resilient_loader.checkpoint.records import Checkpoint, Earlier, FirstBatch, LoaderSpec
 from resilient_loader.checkpoint.resume_policy import STREAM, check_compatible, length_of, rank_of, spec_of
@@ -99,7 +99,7 @@ class Resumable(_Loader):  # type: ignore[misc]
         raise_if_incomplete(position.workers if position else ())
         state = format.encode(checkpoint)
         if not self._has_saved and position and position.batches:
-            integrity.check_shape(state)
+            damage.check_shape(state)
             context, self._has_saved = self._iterator_context(), True
             if checkpoint.spec.kind == STREAM and (notice := notices.stream_notice(position.workers, context.options)):
                 context.history.reporter.advise("stream's resume", *notice)
@@ -109,7 +109,7 @@ class Resumable(_Loader):  # type: ignore[misc]
         """Make the next `iter()` go on from a saved position. Raises ValueError if the state does not fit."""
         if isinstance(state_dict, Mapping) and not state_dict:
             return
-        integrity.check_shape(state_dict)
+        damage.check_shape(state_dict)
         if self._prepared_copy is not None:
             self._prepared_copy.load_state_dict(state_dict)
             return

@@ -2,7 +2,7 @@
 
 `stateful.py` takes and loads the state. A resume is then decided in these steps:
 
-- `format` and `schema` turn the stored dict into a `records.Checkpoint`, unless `integrity` finds it damaged.
+- `format` and `schema` turn the stored dict into a `records.Checkpoint`, unless `damage` finds it damaged.
 - `resume_policy.check_compatible` decides whether this loader may use it.
 - `resharding` adapts it to another world size or batch size, and `peers` decides whether it is this rank's own.
 - `tracker.EpochTracker` decides what is restored: the position, the seeds and the workers' states.

@@ -15,7 +15,7 @@ import copyreg
 from collections.abc import Mapping
 from typing import Any
 
-from resilient_loader.checkpoint import integrity, schema
+from resilient_loader.checkpoint import damage, schema
 from resilient_loader.checkpoint.migrations import MIGRATIONS
 from resilient_loader.checkpoint.records import Checkpoint
 from resilient_loader.checkpoint.resume_policy import STREAM
@@ -24,7 +24,7 @@ FORMAT = 1 + len(MIGRATIONS)
 
 
 def encode(checkpoint: Checkpoint) -> dict[str, Any]:
-    return {"format": FORMAT, f"rank{checkpoint.rank}": (integrity.sealed(schema.CHECKPOINT.dump(checkpoint)),)}
+    return {"format": FORMAT, f"rank{checkpoint.rank}": (damage.sealed(schema.CHECKPOINT.dump(checkpoint)),)}
 
 
 def has_all_ranks(state: Mapping[str, Any]) -> bool:
@@ -47,15 +47,15 @@ def decode(state: Mapping[str, Any], rank: int) -> Checkpoint:
         )
     try:
         (body,) = state[own if (own := f"rank{rank}") in state else next(key for key in state if key[:4] == "rank")]
-        integrity.check_shape(body)
+        damage.check_shape(body)
         if version > 1:
-            integrity.check_seal(body)
+            damage.check_seal(body)
         elif "seal" in body:
             raise ValueError("its format version is wrong")
         for migrate in MIGRATIONS[version - 1 :]:
             body = migrate(body)
         checkpoint: Checkpoint = schema.CHECKPOINT.load(body)
-        integrity.check_consistent(checkpoint, is_stream=checkpoint.spec.kind == STREAM)
+        damage.check_consistent(checkpoint, is_stream=checkpoint.spec.kind == STREAM)
     except (AttributeError, LookupError, StopIteration, TypeError, ValueError) as error:
         raise ValueError(f"the state is damaged or incomplete: {error!r}") from error
     return checkpoint

@@ -16,11 +16,11 @@ from resilient_loader.fetch.batch import BatchRequest, FetchedBatch
 from resilient_loader.fetch.config import FetchConfig
 from resilient_loader.fetch.fetcher import Fetcher
 from resilient_loader.fetch.map_style.bulk import WholeBatches
-from resilient_loader.fetch.map_style.checked_restore import CheckedRestore
 from resilient_loader.fetch.map_style.executors import Executor, SerialExecutor
 from resilient_loader.fetch.map_style.fetcher import BulkFetcher, GatheringFetcher, MapFetcher
 from resilient_loader.fetch.map_style.gathering import may_gather
 from resilient_loader.fetch.map_style.recording import RecordingFetcher
+from resilient_loader.fetch.map_style.resume_check import CheckedRestore
 from resilient_loader.fetch.map_style.sample import SampleFetcher
 from resilient_loader.fetch.map_style.thread_executor import ThreadExecutor
 from resilient_loader.fetch.retrying.attempts import AttemptLog

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from resilient_loader.checkpoint import format, integrity, notices
+from resilient_loader.checkpoint import damage, format, notices
 from resilient_loader.checkpoint.records import Checkpoint
 from resilient_loader.checkpoint.resume_policy import STREAM, misfit, rank_of, spec_of, world_size_of
 from resilient_loader.checkpoint.rng_registry import GLOBAL, RngStates, epochs_in
@@ -76,7 +76,7 @@ class PreparedState:
 
     def load_state_dict(self, adapter: Any, state: Mapping[str, Any]) -> None:
         base = adapter.base_dataloader
-        integrity.check_shape(state)
+        damage.check_shape(state)
         base._compares_ranks = False  # Not every rank loads its base, and the files are named by the job's size.
         if (place := place_in(state)) is not None:
             self._load_own(adapter, state, place)

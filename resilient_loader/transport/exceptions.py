@@ -160,6 +160,9 @@ def _from_parts(parts: _ErrorParts) -> BaseException:
     if type(error) is not cls or describe(error) != parts.text:
         error = _new_without_init(cls, args)
     _fill(error, args, parts)
+    if isinstance(error, OSError) and "errno" not in parts.fields and _message_of(error) != parts.message:
+        # It has taken the args for an errno and a file's name, although a library had only added to them.
+        error = _fill(_new_without_init(cls, ()), args, parts)
     if parts.message is not None and _message_of(error) is None:
         with contextlib.suppress(Exception):  # The class may refuse subclasses.
             error = _fill(_new_without_init(_with_fixed_text(cls, parts.message), args), args, parts)
@@ -184,11 +187,9 @@ def _fill(error: BaseException, args: tuple[Any, ...], parts: _ErrorParts) -> Ba
 
 def _new_without_init(cls: type[BaseException], args: tuple[Any, ...]) -> BaseException:
     """An instance made without `__init__`, whose signature need not match `args`."""
-    # OSError would take them for an errno, a text and a file's name, although a library may have put anything there.
-    given = () if issubclass(cls, OSError) else args
     for base in cls.__mro__:
         with contextlib.suppress(Exception):
-            error = base.__new__(cls, *given)
+            error = base.__new__(cls, *args)
             if type(error) is cls:
                 return error
     return RuntimeError(*args)
