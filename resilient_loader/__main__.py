@@ -28,7 +28,7 @@ def _exception_class(name: str) -> object:
     try:
         return pkgutil.resolve_name(name if "." in name or ":" in name else f"builtins.{name}")
     except (AttributeError, ImportError, ValueError) as error:
-        raise argparse.ArgumentTypeError(f"{name!r} cannot be imported: {error}") from None
+        raise ValueError(f"--retry-on: {name!r} cannot be imported: {error}") from None
 
 
 def _add_flag(parser: argparse.ArgumentParser, name: str, spec: OptionSpec) -> None:
@@ -57,7 +57,6 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument(
         "--retry-on",
         action="append",
-        type=_exception_class,
         metavar="CLASS",
         help="An exception to retry too, as in OSError or rasterio.errors.RasterioIOError. It may be repeated.",
     )
@@ -86,14 +85,15 @@ def main() -> None:
     if max_samples is not None and not checks:
         parser.error("--max-samples needs --check")
     try:
+        program = Module(name) if is_module else Script(name)
+    except NotFound as error:
+        parser.error(str(error))
+    try:
+        options["retry_on"] = tuple(map(_exception_class, options.get("retry_on", ())))
         if max_samples is not None:
             check_number("--max-samples", max_samples, least=1, whole=True)
         install(**options)
     except (TypeError, ValueError) as error:
-        parser.error(str(error))
-    try:
-        program = Module(name) if is_module else Script(name)
-    except NotFound as error:
         parser.error(str(error))
     protect_relaunches(program.command, flags)
     if checks:

@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 
 import torch.distributed
 
+from resilient_loader.compat.forks import register_at_fork
 from resilient_loader.events import Event, Stats
 from resilient_loader.scrubbing import scrub
 
@@ -27,8 +28,7 @@ def _renew_lock() -> None:
     _lock = threading.RLock()
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_renew_lock)
+register_at_fork(after_in_child=_renew_lock)
 
 
 def current_rank() -> int | None:

@@ -6,7 +6,6 @@ import contextlib
 import gc
 import io
 import logging
-import os
 import pickle
 import random
 import sys
@@ -19,6 +18,8 @@ from types import FrameType
 from typing import Any
 
 import numpy as np
+
+from resilient_loader.compat.forks import register_at_fork
 
 # The generators behind `random.random` and numpy's `numpy.random.rand`, each as a module and an attribute's name.
 RANDOM_GENERATOR = (random, "_inst")
@@ -103,8 +104,7 @@ class _CollectorPause:
 
 
 _collector_pause = _CollectorPause()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_collector_pause.after_fork)
+register_at_fork(after_in_child=_collector_pause.after_fork)
 
 
 @contextlib.contextmanager

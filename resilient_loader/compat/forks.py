@@ -1,9 +1,12 @@
-"""Start a process, although the kernel may refuse a fork while memory or process ids are short."""
+"""Hear of forks, and start a process although the kernel refuses one while memory or process ids are short."""
 
 import errno
+import os
 from typing import Any
 
 import tenacity
+
+register_at_fork = getattr(os, "register_at_fork", lambda **hooks: None)  # Windows has no forks.
 
 
 def _is_refused(error: BaseException) -> bool:

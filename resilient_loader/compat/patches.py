@@ -6,11 +6,12 @@ An audit hook would see the same calls. But Python cannot remove one, and it mak
 from __future__ import annotations
 
 import functools
-import os
 import pkgutil
 import threading
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
+
+from resilient_loader.compat.forks import register_at_fork
 
 _ABSENT = object()
 _PACKAGE = "resilient_loader."
@@ -29,8 +30,7 @@ class Patches:
         self._listed, self._users, self._lock = listed, 0, threading.RLock()
         self._applied: dict[tuple[Any, str], tuple[Any, Any]] = {}  # the original, and its wrapper
         self._wrappers: dict[tuple[Any, str], tuple[Any, Any]] = {}  # the latest of each, which a next epoch needs
-        if hasattr(os, "register_at_fork"):
-            os.register_at_fork(after_in_child=lambda: setattr(self, "_lock", threading.RLock()))
+        register_at_fork(after_in_child=lambda: setattr(self, "_lock", threading.RLock()))
 
     def apply(self) -> None:
         with self._lock:

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import contextvars
 import logging
-import os
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
+from resilient_loader.compat.forks import register_at_fork
 from resilient_loader.downloads.requests import RequestLog
 from resilient_loader.options import Options
 from resilient_loader.retry.policy import GaveUp, RetryPolicy
@@ -230,5 +230,4 @@ def _forget() -> None:
     _current.set(None)
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_forget)
+register_at_fork(after_in_child=_forget)

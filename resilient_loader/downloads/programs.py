@@ -39,6 +39,8 @@ _ENDED_ON_PURPOSE = {getattr(signal, name, 0) for name in ("SIGINT", "SIGKILL", 
 class ProgramFailed(ConnectionError):
     """A program has ended with an error. Whether its download has broken off shows when it is run again."""
 
+    code = 0
+
 
 def patches() -> Iterator[Patch]:
     if hasattr(select, "poll"):
@@ -123,7 +125,9 @@ class _ProgramDownload(Download[Process]):
         with contextlib.suppress(subprocess.TimeoutExpired):
             code = reply.wait(_EXIT_SECONDS)
             if code and -code not in _ENDED_ON_PURPOSE and code - 128 not in _ENDED_ON_PURPOSE:
-                raise ProgramFailed(f"{self.host.name} ended with exit code {code}", code)
+                failure = ProgramFailed(f"{self.host.name} ended with exit code {code}")
+                failure.code = code
+                raise failure
         return b""
 
     def _await_output(self, process: Process) -> None:
@@ -138,7 +142,7 @@ class _ProgramDownload(Download[Process]):
     def may_mend(self, error: Exception) -> bool:
         if not isinstance(error, ProgramFailed):
             return super().may_mend(error)
-        code, stopped_at, self._stopped_at = error.args[1], self._stopped_at, self.given
+        code, stopped_at, self._stopped_at = error.code, self._stopped_at, self.given
         if self.given and stopped_at == self.given:  # So it would each time.
             self.host.fails_by_itself = not self._is_download
             return False

@@ -16,18 +16,18 @@ class NotFound(Exception):
 
 
 class Script:
-    """`python path`."""
+    """`python path`. It puts the script's folder on the path."""
 
     def __init__(self, path: str) -> None:
         if not os.path.isfile(path):
             raise NotFound(f"cannot open {path!r}: no such file")
         self._argv0, self._path = path, os.path.abspath(path)
         self.command = [self._path]  # what follows `python` when it starts itself again
+        if not getattr(sys.flags, "safe_path", False):
+            sys.path[0] = os.path.dirname(os.path.realpath(path))
 
     def run(self, args: list[str]) -> None:
         sys.argv[:] = [self._argv0, *args]
-        if not getattr(sys.flags, "safe_path", False):
-            sys.path[0] = os.path.dirname(os.path.realpath(self._path))
         loader = SourceFileLoader("__main__", self._path)
         code = loader.source_to_code(loader.get_data(self._path), self._path)
         exec(code, _new_main(__file__=self._path, __cached__=None, __loader__=loader))

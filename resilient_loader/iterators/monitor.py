@@ -5,7 +5,6 @@ from __future__ import annotations
 import _thread
 import contextlib
 import functools
-import os
 import threading
 import time
 import traceback
@@ -13,6 +12,7 @@ from collections import deque
 
 from resilient_loader import random_state
 from resilient_loader.compat import cpython
+from resilient_loader.compat.forks import register_at_fork
 from resilient_loader.diagnostics.timing.lines import EAGER_INTERVAL
 from resilient_loader.diagnostics.timing.profiler import Profiler
 from resilient_loader.events import Event
@@ -87,8 +87,7 @@ class _Watcher:
 
 
 _watcher = _Watcher()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_watcher.reset)
+register_at_fork(after_in_child=_watcher.reset)
 
 
 class FetchMonitor:

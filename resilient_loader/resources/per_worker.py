@@ -11,6 +11,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 from resilient_loader import random_state
+from resilient_loader.compat.forks import register_at_fork
 from resilient_loader.resources.adapters import reopening
 from resilient_loader.resources.adapters.base import keep
 
@@ -49,8 +50,7 @@ def _reset_after_fork() -> None:
     _clients = _Clients()
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_reset_after_fork)
+register_at_fork(after_in_child=_reset_after_fork)
 
 
 def per_worker(factory: Callable[[], T], *, per_thread: bool = False) -> T:

@@ -8,13 +8,13 @@ The classes are patched, because a lock on the instance would keep it from being
 from __future__ import annotations
 
 import functools
-import os
 import sys
 import threading
 import weakref
 from collections.abc import Callable
 from typing import Any
 
+from resilient_loader.compat.forks import register_at_fork
 from resilient_loader.retry.policy import Fatal
 
 _ENCODERS = ("__call__", "_encode_plus", "_batch_encode_plus")
@@ -32,8 +32,7 @@ _SHARED_CURSOR = (
 _askers: weakref.WeakKeyDictionary[object, int] = weakref.WeakKeyDictionary()  # the thread of each one's latest query
 _locks: dict[int, threading.RLock] = {}
 _LOCKS = 61  # shared out by address, so that a tokenizer for each thread seldom waits
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_locks.clear)
+register_at_fork(after_in_child=_locks.clear)
 
 
 def serialize_loaded_libraries() -> None:

@@ -20,6 +20,7 @@ from typing import Any, Protocol
 import psutil
 
 from resilient_loader.compat import forks, linux, multiprocessing_internals
+from resilient_loader.compat.forks import register_at_fork
 from resilient_loader.fetch.config import FetchConfig
 from resilient_loader.resources.environment import Environment, VariableChanges, current_variables
 from resilient_loader.resources.isolation import Isolation
@@ -45,15 +46,14 @@ _INTERPRETER_MAIN = (
 # `Popen` reads a pipe until the new program has closed it. A fork made meanwhile by another thread, as of a template,
 # would keep that pipe open for as long as it lives. So every fork waits for this lock.
 _no_forks = threading.RLock()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_no_forks.acquire, after_in_parent=_no_forks.release, after_in_child=_no_forks.release)
+register_at_fork(before=_no_forks.acquire, after_in_parent=_no_forks.release, after_in_child=_no_forks.release)
 
 
 _LOCK_SECONDS = 0.5
 
 _this_thread = threading.local()
-if hasattr(os, "register_at_fork"):  # Any earlier, and a system call would let another thread take a lock again.
-    os.register_at_fork(before=lambda: vars(_this_thread).pop("before_fork", int)())
+# Any earlier, and a system call would let another thread take a lock again.
+register_at_fork(before=lambda: vars(_this_thread).pop("before_fork", int)())
 
 
 class TemplateGone(Exception):

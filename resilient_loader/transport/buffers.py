@@ -22,6 +22,7 @@ from typing import Any
 import torch
 
 from resilient_loader.compat import linux, torch_storage
+from resilient_loader.compat.forks import register_at_fork
 from resilient_loader.transport.descriptors import Descriptor
 from resilient_loader.transport.messages import NewBuffer, ReleaseBuffers
 
@@ -42,8 +43,7 @@ def _note_fork() -> None:
             token.use.was_forked = True
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_note_fork, after_in_parent=_note_fork)
+register_at_fork(before=_note_fork, after_in_parent=_note_fork)
 
 
 def view_of(storage: torch.UntypedStorage, size: int, token: object = None) -> torch.UntypedStorage:

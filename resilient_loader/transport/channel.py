@@ -19,6 +19,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from resilient_loader.compat import linux
+from resilient_loader.compat.forks import register_at_fork
 from resilient_loader.transport.messages import Payload, ReleaseBuffers, Task, TaskResult
 
 T = TypeVar("T")
@@ -74,8 +75,7 @@ def _close_after_fork() -> None:
         end.close()
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_close_after_fork)
+register_at_fork(after_in_child=_close_after_fork)
 
 
 def _flatten(message: Any) -> tuple[int, Any]:

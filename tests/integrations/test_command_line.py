@@ -75,7 +75,7 @@ RANKS = """
 
 
 def launch(folder, script, *command):
-    (folder / "code").mkdir()
+    (folder / "code").mkdir(exist_ok=True)
     (folder / "code/beside.py").write_text(textwrap.dedent(FLAKY))
     (folder / "code/train.py").write_text(textwrap.dedent(script))
     environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo"}
@@ -226,10 +226,10 @@ def test_flags_name_the_errors_to_retry_and_the_share_that_may_be_lost(tmp_path)
         options = installed_options(DataLoader([]))
         print(options.max_failure_rate, *(cls.__name__ for cls in options.retry_on))
     """
-    flags = ["--retry-on", "KeyError", "--retry-on=json.JSONDecodeError", "--max-failure-rate", "0.5"]
-    assert (
-        launch(tmp_path, script, "resilient_loader", *flags, "code/train.py").stdout == "0.5 KeyError JSONDecodeError\n"
-    )
+    (tmp_path / "code").mkdir()
+    (tmp_path / "code/errors.py").write_text("class Flaky(Exception): ...")
+    flags = ["--retry-on", "KeyError", "--retry-on=errors.Flaky", "--max-failure-rate", "0.5"]
+    assert launch(tmp_path, script, "resilient_loader", *flags, "code/train.py").stdout == "0.5 KeyError Flaky\n"
 
 
 @pytest.mark.slow

@@ -93,6 +93,7 @@ def test_an_lmdb_cache_whose_transaction_was_ended_is_not_served_empty(subdir, t
 @pytest.mark.parametrize("workers", [0, 1])
 @pytest.mark.parametrize("cache", ["simplecache", "filecache"])
 def test_half_a_file_from_fsspecs_own_thread_is_not_served(cache, workers, tmp_path):
+    """A hook turns the mending off."""
     with Store({"0": bytes(200_000)}) as store, FaultProxy(store.port) as proxy:
 
         def read(index):
@@ -102,4 +103,4 @@ def test_half_a_file_from_fsspecs_own_thread_is_not_served(cache, workers, tmp_p
 
         proxy.fail_next("cut", at="body", times=2)  # The first request asks for the size.
         with pytest.raises(ResourceError, match="was being written"):
-            print(list(DataLoader(Indexed(1, read), batch_size=None, num_workers=workers, backoff=0)))
+            print(list(DataLoader(Indexed(1, read), batch_size=None, num_workers=workers, reinit_fn=len)))

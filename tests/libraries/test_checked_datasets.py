@@ -56,7 +56,8 @@ def hdf5(folder):
 @pytest.mark.parametrize("make", [tensors, images, table, table_stream, shards, hdf5])
 def test_a_healthy_dataset_is_ok(make, workers, tmp_path, caplog):
     report = check(DataLoader(make(tmp_path), 8, num_workers=workers))
-    assert report.ok and report.samples == 96 and not (report.warnings or report.unseen or caplog.records), report
+    assert report.ok and report.samples == 96 and not (report.unseen or caplog.records), report
+    assert ["needs a replay" in warning for warning in report.warnings] == [True] * (make in (table_stream, shards))
     assert not any(holding.remedy for holding in report.holdings), report
 
 

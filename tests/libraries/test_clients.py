@@ -9,6 +9,7 @@ import io
 import pytest
 
 from resilient_loader import DataLoader, is_transient
+from resilient_loader.retry.transient import is_expired_token
 from tests.libraries import clients
 from tests.libraries.clients import CLIENTS, KINDS, SIZE, Server, encoded, name
 from tests.support.faults import Faults, Indexed, reset, run_script
@@ -67,8 +68,9 @@ def test_mistakes_are_raised_at_once(client, server):
     faults = ["400", "401", "403", "404", "get401", "get403"]
     names = [name(0, fault, kind=KINDS.get(client, "bin")) for fault in faults]
     loader = downloads(client, names, lambda index: server.url(), max_attempts=2)
-    assert not any(map(is_transient, errors_of(loader)))
-    assert loader.stats.retries == loader.stats.restarts == 0
+    errors = errors_of(loader)
+    assert list(map(is_transient, errors)) == (expired := list(map(is_expired_token, errors)))
+    assert loader.stats.retries == sum(expired) <= 2  # Azure's 401, or a bare 400 on S3's HEAD
 
 
 @pytest.mark.parametrize("client", [c for c in CLIENTS if c not in (clients.pyav, clients.s3torchconnector)])

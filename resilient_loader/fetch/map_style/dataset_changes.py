@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from resilient_loader.checksum import checksums_of
+from resilient_loader.fetch.ordering import _Ordered
 from resilient_loader.recovery.holdings import fills
 from resilient_loader.recovery.inventory import Places
 from resilient_loader.recovery.places import Change, Extent, Items, Members
@@ -92,11 +93,11 @@ class DatasetChanges:
 
 
 def _unshared(graph: ObjectGraph) -> Iterator[object]:
-    """What each thread has for itself, and what an `lru_cache` keeps whole."""
+    """What each thread has for itself, what an `lru_cache` keeps whole, and what `ordered` has threads use in turn."""
     below: set[Node | None] = set()
     for node in graph.nodes:
-        is_in_a_cache = node.parent is not None and type(node.parent.obj) is CACHED_FUNCTION
-        if is_in_a_cache or node.parent in below or (node.adapter and node.adapter.one_thread_per_part):
+        is_guarded = node.parent is not None and type(node.parent.obj) in (CACHED_FUNCTION, _Ordered)
+        if is_guarded or node.parent in below or (node.adapter and node.adapter.one_thread_per_part):
             below.add(node)
             yield node.obj
 

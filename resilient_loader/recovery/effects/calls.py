@@ -19,6 +19,7 @@ import threading
 from collections.abc import Callable
 from typing import Any, Protocol
 
+from resilient_loader.compat.forks import register_at_fork
 from resilient_loader.compat.patches import Patch, Patches
 from resilient_loader.downloads.requests import RequestLog
 from resilient_loader.recovery.effects import second_try, steps
@@ -182,5 +183,4 @@ def _stop_following() -> None:
     _Current.tracker = current.tracker = None
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_stop_following)
+register_at_fork(after_in_child=_stop_following)

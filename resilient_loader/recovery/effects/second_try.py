@@ -17,6 +17,7 @@ from typing import Any
 
 from resilient_loader.compat import linux, tcp, writes
 from resilient_loader.compat.cpython import package_of
+from resilient_loader.compat.forks import register_at_fork
 from resilient_loader.compat.patches import Patch, Patches
 from resilient_loader.downloads.download import OF_A_STORE
 
@@ -175,5 +176,4 @@ _PATCHES = Patches(
     )
 )
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_watches.clear)
+register_at_fork(after_in_child=_watches.clear)

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import enum
-import os
 import threading
 from collections.abc import Callable
 from typing import Any
+
+from resilient_loader.compat.forks import register_at_fork
 
 
 class Step(enum.Enum):
@@ -39,5 +40,4 @@ def tell(step: Step, detail: object = None) -> None:
         listener(step, detail)
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=lambda: vars(_current).clear())
+register_at_fork(after_in_child=lambda: vars(_current).clear())
