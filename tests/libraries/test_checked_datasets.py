@@ -57,7 +57,8 @@ def hdf5(folder):
 def test_a_healthy_dataset_is_ok(make, workers, tmp_path, caplog):
     report = check(DataLoader(make(tmp_path), 8, num_workers=workers))
     assert report.ok and report.samples == 96 and not (report.unseen or caplog.records), report
-    assert ["needs a replay" in warning for warning in report.warnings] == [True] * (make in (table_stream, shards))
+    expected = {table_stream: ["needs a replay"], shards: ["cannot be resumed exactly"]}.get(make, [])
+    assert all(text in warning for text, warning in zip(expected, report.warnings, strict=True))
     assert not any(holding.remedy for holding in report.holdings), report
 
 
