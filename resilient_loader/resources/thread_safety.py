@@ -9,7 +9,6 @@ import io
 import mmap
 import multiprocessing.managers
 import queue
-import socket
 import subprocess
 import tarfile
 import time
@@ -165,8 +164,7 @@ def _unknown(graph: ObjectGraph) -> Node | None:
             inside.add(node)
         elif node.is_shared and not node.adapter and _hides_its_state(node.obj):
             return node
-    conversations = (node for node in graph.instances(socket.socket) if node.is_shared and node not in inside)
-    return next(conversations, None) or _unrepeatable(graph)
+    return _unrepeatable(graph)
 
 
 def _hides_its_state(obj: object) -> bool:

@@ -357,7 +357,7 @@ SCRIPT = """
         print("end", file=sys.stderr)
     sys.stderr = sys.__stderr__
     shown = os.read(terminal, 9999).decode()
-    print("/40" in shown, "\\rworker 0: index 0 failed" in shown)  # A log line does not follow the bar on its line.
+    print("/40" in shown, "\\rresilient_loader: worker 0: index 0" in shown)  # It does not follow the bar on its line.
 """
 
 
