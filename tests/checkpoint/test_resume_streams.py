@@ -1,5 +1,6 @@
 """A stream's loader, saved and loaded, goes on as torch's own does when nothing breaks it."""
 
+import itertools
 import os
 import random
 
@@ -204,3 +205,30 @@ def test_hugging_face_stream_goes_on_and_starts_its_next_epoch_afresh(workers):
     head, state = saved_after(make(StatefulDataLoader), 5)
     loader = make(StatefulDataLoader)
     assert head + rest_of(loader, state) + [plain(batch) for batch in loader] == unbroken
+
+
+class HasAStateOnceItIsOpened(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        self.place = 0
+        return self
+
+    def __next__(self):
+        self.place += 1
+        if self.place > 8:
+            raise StopIteration
+        return self.place
+
+    def state_dict(self):
+        return {"place": self.place}
+
+    def load_state_dict(self, state):
+        self.place = state["place"]
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("steps", [0, 2])
+def test_a_stream_that_has_no_state_before_it_is_opened_resumes(workers, steps, caplog):
+    first, second = (StatefulDataLoader(HasAStateOnceItIsOpened(), 2, num_workers=workers) for _ in range(2))
+    head = list(itertools.islice(iter(first), steps))
+    second.load_state_dict(first.state_dict())
+    assert torch.cat([*head, *second]).tolist() == list(range(1, 9)) and "failed" not in caplog.text

@@ -98,7 +98,7 @@ class StreamFetcher:
             self._progress, self._reader, self._error, self._furthest_sample = StreamProgress(epoch), None, None, 0
             self._holdings.note(by_fetching=self._config.in_worker)
             self._carried = self._holdings.save()
-            start = Point(random_state.save(), self._dataset_state.save(), self._carried)
+            start = Point(random_state.save(), self._dataset_state.save(quietly=True), self._carried)
             self._set_snapshots(Snapshots(StreamSnapshot(0, 0, {}, start)))
             self._at_start, self._rng_at_fetch = self._take_snapshot(), random_state.save()
             self._with_retries(self._open_epoch)

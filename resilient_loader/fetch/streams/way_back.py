@@ -126,7 +126,7 @@ class WayBack:
         So it is loaded unless the stream starts over by itself each time.
         """
         start = self._snapshots.start
-        if state_checksum(start.point.saved) in (0, state_checksum(self._dataset_state.save())):
+        if state_checksum(start.point.saved) in (0, state_checksum(self._dataset_state.save(quietly=True))):
             return False
         before, states = Snapshot(Places.of(self._holdings.walk(), deep=True), random_state.save()), set[int]()
         try:
