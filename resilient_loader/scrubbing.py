@@ -11,7 +11,7 @@ _PARAMETER = re.compile(r"[?&][\w%.\[\]-]+=")
 _CLOSING_QUOTE = re.compile(r"""['"](?=[,:;)\]}>]|\.?$)""")
 # requests, httpx and http.client quote a header that they refuse, as they do a token with its file's newline.
 _HEADER_VALUE = re.compile(r"""(header value:? )b?(['"])(?:\\.|(?!\2).)*\2?""")
-_HEADER_PART = re.compile(r"(Header part) \(.*")
+_HEADER_PART = re.compile(r"(Header part) \(.*?(?= must be|$)", re.MULTILINE)
 _TOKEN = re.compile(r"\b(Bearer) [\w.~+/=-]{8,}")
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069]")
 
@@ -23,7 +23,7 @@ def printable(text: str) -> str:
 
 def scrub(text: str) -> str:
     """Take out URLs' credentials, queries and fragments, and headers' values, and escape control characters."""
-    text = _HEADER_PART.sub(r"\1 ... is no text", _HEADER_VALUE.sub(r"\1'...'", text))
+    text = _HEADER_PART.sub(r"\1 ...", _HEADER_VALUE.sub(r"\1'...'", text))
     text = printable(_TOKEN.sub(r"\1 ...", text))
     return "\n".join(map(_scrub_line, text.split("\n"))) if any(mark in text for mark in "?@/") else text
 

@@ -25,7 +25,7 @@ SCRUBBED = {
     "Invalid header value b'SECRET\\n'": "Invalid header value '...'",
     "{'Authorization': 'Bearer SECRET.SECRET'}": "{'Authorization': 'Bearer ...'}",
     "/data/\x1b[2Ja\x07.jpg": "/data/\\x1b[2Ja\\x07.jpg",
-    "Header part (['SECRET']) from ('Key', ['SECRET']) must be": "Header part ... is no text",
+    "Header part (['SECRET']) from ('Key', ['SECRET']) must be": "Header part ... must be",
     "url: /a?SECRET (Caused by a reset)": "url: /a (Caused by a reset)",
     "['https://a/b?x=SECRET', 'https://c/d?y=SECRET']": "['https://a/b', 'https://c/d']",
 }

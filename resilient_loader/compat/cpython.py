@@ -6,6 +6,7 @@ import contextlib
 import gc
 import io
 import logging
+import pathlib
 import pickle
 import random
 import sys
@@ -127,3 +128,7 @@ def stack_of(top: FrameType | None) -> list[FrameType]:
 
 def package_of(frame: FrameType) -> str:
     return str(frame.f_globals.get("__name__")).partition(".")[0]
+
+
+# Python 3.10's pathlib has its own references to the functions of `os`, on this object.
+PATHLIB_CALLS = getattr(pathlib, "_normal_accessor", None)

@@ -9,6 +9,7 @@ import io
 import mmap
 import multiprocessing.managers
 import queue
+import socket
 import subprocess
 import tarfile
 import time
@@ -164,7 +165,14 @@ def _unknown(graph: ObjectGraph) -> Node | None:
             inside.add(node)
         elif node.is_shared and not node.adapter and _hides_its_state(node.obj):
             return node
-    return _unrepeatable(graph)
+    sockets = (node for node in graph.instances(socket.socket) if node.is_shared and node not in inside)
+    return next((node for node in sockets if not _is_listening(node.obj)), None) or _unrepeatable(graph)
+
+
+def _is_listening(server: socket.socket) -> bool:
+    with contextlib.suppress(OSError):
+        return bool(server.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN))
+    return False
 
 
 def _hides_its_state(obj: object) -> bool:

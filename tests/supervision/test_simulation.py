@@ -217,14 +217,14 @@ class Watched(RuleBasedStateMachine):
         self.thread_states, self.still = [ThreadState(0, IDLE, 0)] * threads, [0.0] * threads
         self.activity, self.has_work = Activity(0, 0), True
         self.inactive = self.active = 0.0
-        self.told = False
+        self.told = set()  # the rows
 
     @rule(thread=st.integers(0, 2), position=st.sampled_from([IDLE, 0, 1]))
     def move_or_beat(self, thread, position):
         thread %= len(self.thread_states)
         self.thread_states = [*self.thread_states]
         self.thread_states[thread] = ThreadState(0, position, self.thread_states[thread].beats + 1)
-        self.still[thread], self.told = 0.0, False
+        self.still[thread], self.told = 0.0, self.told - {thread} if self.patient else set()
 
     @rule()
     def gain_or_lose_work(self):
@@ -242,7 +242,7 @@ class Watched(RuleBasedStateMachine):
             self.activity = Activity(self.activity[0] + cpu, self.activity[1] + (doing == "downloading"))
             self.still = [(still + seconds) * self.has_work for still in self.still]
             self.inactive, self.active = (self.inactive + seconds) * (not busy), (self.active + seconds) * busy
-            self.told &= self.has_work
+            self.told = self.told if self.has_work else set()
             alarm = self.watchdog.tick(
                 elapsed,
                 self.thread_states,
@@ -265,7 +265,8 @@ class Watched(RuleBasedStateMachine):
         if alarm and alarm.stalled:
             assert self.active < slack or (in_user_code and not self.patient), "a busy worker was called stalled"
             assert not (self.patient and in_user_code), "a call that may be healthy was called stalled"
-        self.told |= bool(alarm and (alarm.stalled or (self.patient and in_user_code)))
+        if alarm and (alarm.stalled or (self.patient and in_user_code)):
+            self.told.add(alarm.row)
         overdue = min(*self.still, self.inactive) > (self.idle_limit if in_user_code else self.limit) + slack
         overdue |= not self.patient and max(in_user_code, default=0) > self.limit + slack and min(self.still) > slack
         assert self.told or not overdue, "a stall went unnoticed"

@@ -19,6 +19,7 @@ import threading
 from collections.abc import Callable
 from typing import Any, Protocol
 
+from resilient_loader.compat.cpython import PATHLIB_CALLS
 from resilient_loader.compat.forks import register_at_fork
 from resilient_loader.compat.patches import Patch, Patches
 from resilient_loader.downloads.requests import RequestLog
@@ -167,9 +168,9 @@ PATCHES = Patches(
         Patch(builtins, "open", _open),
         Patch(pathlib.Path, "open", _open),
         Patch(os, "open", _os_open),
-        *(Patch(os, name, _rename) for name in ("rename", "replace")),
-        *(Patch(os, name, _remove) for name in ("remove", "unlink")),
-        Patch(os, "mkdir", _mkdir),
+        *(Patch(holder, name, _rename) for holder in (os, PATHLIB_CALLS) for name in ("rename", "replace")),
+        *(Patch(holder, name, _remove) for holder in (os, PATHLIB_CALLS) for name in ("remove", "unlink")),
+        *(Patch(holder, "mkdir", _mkdir) for holder in (os, PATHLIB_CALLS)),
         Patch(os, "system", _run_program),
         Patch(subprocess.Popen, "__init__", _run_program),
         Patch(socket.socket, "connect", _connect),

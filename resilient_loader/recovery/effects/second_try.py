@@ -16,7 +16,7 @@ from functools import partial
 from typing import Any
 
 from resilient_loader.compat import linux, tcp, writes
-from resilient_loader.compat.cpython import package_of
+from resilient_loader.compat.cpython import PATHLIB_CALLS, package_of
 from resilient_loader.compat.forks import register_at_fork
 from resilient_loader.compat.patches import Patch, Patches
 from resilient_loader.downloads.download import OF_A_STORE
@@ -163,10 +163,11 @@ def _traffic() -> Iterator[tuple[int, int]]:
                 continue
 
 
+_HOLDERS = (os, PATHLIB_CALLS)
 _PATCHES = Patches(
     lambda: (
-        *(Patch(os, name, partial(_looks, Look.STAT)) for name in ("stat", "lstat", "access")),
-        *(Patch(os, name, partial(_looks, Look.LIST)) for name in ("listdir", "scandir")),
+        *(Patch(it, name, partial(_looks, Look.STAT)) for it in _HOLDERS for name in ("stat", "lstat", "access")),
+        *(Patch(it, name, partial(_looks, Look.LIST)) for it in _HOLDERS for name in ("listdir", "scandir")),
         *(Patch(socket.socket, name, _sends) for name in ("send", "sendall")),
         Patch(ssl.SSLSocket, "send", _sends),
         Patch(ssl.SSLObject, "write", _sends),
