@@ -167,7 +167,7 @@ class Redo(Generic[T]):
 
     def _run(self, work: Callable[[], T], *, may_go_plain: bool = False) -> tuple[T, SecondTry]:
         """One watched try. The files that earlier ones have left are judged by it."""
-        self._effects.files.forget(self._row)
+        self._effects.files.set_aside(self._row)
         self._effects.files.mark(self._row)
         written = self._effects.files.unnamed_bytes()
         try:
@@ -184,6 +184,7 @@ class Redo(Generic[T]):
                     self._plain = PlainRetry(self._before, self._changes, tried)
             raise
         self._judge_files(self._effects.files.unnamed_bytes() - written)
+        self._effects.files.forget_set_aside(self._row)
         return result, tried
 
     def _attempt_plainly(self, work: Callable[[], T], plain: PlainRetry) -> T:
@@ -229,14 +230,14 @@ class Redo(Generic[T]):
             and Shared not in (type(it.place) for it in self._before.changes())
         ):
             self._act_on(Finding.SKIPPED_FOR_SHARED)
-        changed, unseen = bool(rest and rest.changed()), self._what_may_change_unseen(tried, rest)
+        changed, unseen = rest.changed() if rest else [], self._what_may_change_unseen(tried, rest)
         if self._alone is None and (changed or unseen):
-            self._do_once_more(work, self._checksums(result), self._before, unseen)
+            self._do_once_more(work, self._checksums(result), self._before, unseen, changed)
         elif self._alone and rest and (changed or unseen):
             with self._alone():  # The changes may have been other threads', so two more tries are compared.
-                draws, changed = self._around.holdings.draws(), False
+                draws, changed = self._around.holdings.draws(), []
                 try:
-                    self._do_once_more(work, self._checksums(work()), draws, unseen)
+                    self._do_once_more(work, self._checksums(work()), draws, unseen, [])
                 finally:
                     draws.restore()
         if rest:
@@ -251,15 +252,25 @@ class Redo(Generic[T]):
             names += ["a server or a program"] * (not tried.is_repeatable or self._around.holdings.view.shares)
         return next(iter(names), "")
 
-    def _do_once_more(self, work: Callable[[], T], expected: Checksums, before: Snapshot | None, unseen: str) -> None:
-        """This leaves the dataset as it finds it, as far as `before` covers it."""
+    def _do_once_more(
+        self, work: Callable[[], T], expected: Checksums, before: Snapshot | None, unseen: str, touched: list[str]
+    ) -> None:
+        """This leaves the dataset as it finds it, as far as `before` covers it.
+
+        The retry has `touched` some things out of reach. It may have found them as the failed attempt left them, which
+        shows if it differs from two later tries in a field on which those agree.
+        """
         assert self._checksums is not None
         kept, rng = before.changes() if before else [], random_state.save()
         if before:
             before.restore(for_good=False)
         rest = OutOfReach(self._around.holdings.walk(), before)
         try:
-            differs = self._checksums(self._run(work)[0]) != expected
+            differs = (second := self._checksums(self._run(work)[0])) != expected
+            if differs and touched and before and not (unseen or rest.changed()):
+                before.restore(for_good=False)
+                noise = {field for field, _ in second.items() ^ self._checksums(self._run(work)[0]).items()}
+                unseen = touched[0] if {field for field, _ in second.items() ^ expected.items()} - noise else ""
         except Exception as error:
             if isinstance(error, Failure) or self._around.is_retryable(error):
                 raise

@@ -256,7 +256,7 @@ class WarmsUpInALargeArray(Base):
 class Holder(Base):
     def set_up(self):
         self.pending, self.waiting = list(range(99)), collections.deque(range(99))
-        self.by_key, self.numbers = dict.fromkeys(range(99)), iter(range(99))
+        self.by_key, self.numbers = dict.fromkeys(range(99)), iter(list(range(99)))
 
 
 @entry()

@@ -524,3 +524,19 @@ def test_the_training_loops_own_files_are_not_followed(tmp_path):
             assert "close" not in vars(file.buffer.raw)
             corrupt()
     assert faults.struck() == 1
+
+
+def test_a_worker_that_dies_in_its_retry_leaves_word_of_the_half_written_file(tmp_path):
+    (cache := tmp_path / "cache").mkdir()
+    writing, reading = Faults(tmp_path, {5: reset}), Faults(cache, {5: kill})
+
+    def fetch(index):
+        if not (path := cache / f"{index}.bin").exists():
+            with path.open("wb", buffering=0) as file:
+                file.write(b"half")
+                writing(index)
+                file.write(b" and half")
+        return (path.read_bytes(), reading(index))[0]
+
+    with pytest.raises(ResourceError, match=r"5\.bin was being written"):
+        list(DataLoader(Indexed(8, fetch), None, num_workers=1, backoff=0))

@@ -5,6 +5,7 @@ import os
 import random
 import sqlite3
 import tempfile
+import time
 import urllib.request
 
 import numpy as np
@@ -182,3 +183,16 @@ def test_half_of_a_set_of_renamed_files_is_not_served(workers, fault, tmp_path):
     faults = Faults(tmp_path, {(5, 1): fault})
     with pytest.raises(ResourceError, match="was being written"):
         list(DataLoader(Indexed(8, fetch), None, num_workers=workers))
+
+
+def test_a_retry_that_has_found_a_far_record_half_edited_is_not_delivered(tmp_path):
+    records, faults = [{"number": index} for index in range(300)], Faults(tmp_path, {4: reset})
+
+    def fetch(index):
+        records[index]["number"] *= 10
+        faults(index)
+        sample, records[index]["number"] = records[index]["number"], index
+        return sample, torch.rand((), generator=torch.Generator().manual_seed(time.time_ns()))
+
+    with pytest.raises(ResourceError, match="records"):
+        list(DataLoader(Indexed(8, fetch), None, backoff=0))

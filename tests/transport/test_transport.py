@@ -243,13 +243,13 @@ def shared_bytes(pid):
 
 
 def test_buffers_are_recycled_so_that_memory_stays_flat():
-    batches = iter(DataLoader(Indexed(3000, filled), batch_size=2, num_workers=2))
+    batches = iter(DataLoader(Indexed(3000, filled), batch_size=2, num_workers=2, prefetch_factor=2))
     pids = [os.getpid(), *(worker.pid for worker in batches._workers)]
     sizes = []
     for number, _ in enumerate(batches):
         if number in (149, 1490):
             sizes.append(np.array([psutil.Process(pid).memory_info().rss for pid in pids]))
-    assert (sizes[1] - sizes[0]).max() < 8 << 20  # 335 MB went through in between
+    assert (sizes[1] - sizes[0]).max() < 4 << 20  # 335 MB went through in between
 
 
 @pytest.mark.slow

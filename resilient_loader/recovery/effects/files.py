@@ -40,6 +40,7 @@ class FileLog:
     def __init__(self, table: EffectTable, *, is_stream: bool, is_alone: bool) -> None:
         self._table, self._is_stream, self.is_alone = table, is_stream, is_alone
         self._entries: dict[int, dict[str, _Entry]] = {}  # by row and by path, the latest last
+        self._set_aside: dict[int, dict[str, _Entry]] = {}  # likewise
         self._lock = threading.RLock()
         self.has_run_programs = False
         self._named_bytes, self._quiet_until = 0, 0.0
@@ -101,9 +102,21 @@ class FileLog:
         """What this process has written so far, apart from the files that are known by name."""
         return writes.own_counters(is_alone=True).written - self._named_bytes
 
-    def forget(self, status_row: memoryview) -> None:
-        """Those writes have been judged."""
-        self._drop(status_row, lambda effect: True)
+    def set_aside(self, status_row: memoryview) -> None:
+        """A second try begins. The earlier writes stay on the page, in case the worker dies before they are judged."""
+        with self._lock:
+            aside = self._set_aside.setdefault(id(status_row), {})
+            for path, entry in self._entries.pop(id(status_row), {}).items():
+                if earlier := aside.pop(path, None):
+                    self._release(earlier)
+                aside[path] = entry
+            for path in list(aside)[:-_MAX_FILES]:
+                self._release(aside.pop(path))
+
+    def forget_set_aside(self, status_row: memoryview) -> None:
+        with self._lock:
+            for entry in self._set_aside.pop(id(status_row), {}).values():
+                self._release(entry)
 
     def _add(self, status_row: memoryview, kind: EffectKind, path: str, size: str = "0") -> _Entry:
         stamp: Stamp = status_row[TASK], status_row[POSITION]
