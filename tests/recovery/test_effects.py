@@ -253,17 +253,17 @@ def in_place(opener):
 
 
 def never_closed(path, midway):
-    file = open(path, "wb")  # noqa: SIM115
+    file = open(path, "wb", 8192)  # noqa: SIM115
     file.write(bytes(10_000))
     midway()
     file.write(bytes(10_000))
     file.close()
 
 
-WRITERS = {
-    "open": in_place(lambda path: open(path, "wb")),  # noqa: SIM115
+WRITERS = {  # With Python 3.14's larger buffer, half of the file would not have reached the disk.
+    "open": in_place(lambda path: open(path, "wb", 8192)),  # noqa: SIM115
     "pathlib": in_place(lambda path: path.open("wb", buffering=0)),
-    "fdopen": in_place(lambda path: os.fdopen(os.open(path, os.O_WRONLY | os.O_CREAT), "wb")),
+    "fdopen": in_place(lambda path: os.fdopen(os.open(path, os.O_WRONLY | os.O_CREAT), "wb", 8192)),
     "without with": never_closed,
 }
 
