@@ -124,7 +124,7 @@ class Numbers(data.Dataset[int]):
         if self.in_every_fork and "is_fork" in vars(sys):
             self.fault()
         if not self.in_every_fork and index == _STRUCK and not self.marker.exists():
-            self.marker.touch()
+            os.mkfifo(self.marker)  # A worker that has written a file would get no trial.
             self.fault()
         return index
 
@@ -151,7 +151,7 @@ def seconds_lost(hang: Hang, quick: bool) -> float:
         os.open(__file__, os.O_RDONLY)
     with tempfile.TemporaryDirectory() as folder:
         numbers = Numbers(hang, Path(folder, "struck"))
-        numbers.marker.touch()
+        os.mkfifo(numbers.marker)
         loader = DataLoader(Stream(numbers) if hang.is_stream else numbers, _BATCH, num_workers=hang.workers)
         faultless = _time_epoch(loader, ends_in_error=False)
         numbers.marker.unlink()
