@@ -65,6 +65,7 @@ def test_installed_copy_loads_batches(installed):
     assert installed["batches"] == [[0, 1, 2], [3, 4, 5]]
 
 
+@pytest.mark.slow
 def test_every_module_and_py_typed_are_installed_and_nothing_else(installed, repository):
     package = installed["target"] / "resilient_loader"
     assert (package / "py.typed").exists()
@@ -72,11 +73,13 @@ def test_every_module_and_py_typed_are_installed_and_nothing_else(installed, rep
     assert [path.name for path in package.parent.iterdir() if path.suffix != ".dist-info"] == ["resilient_loader"]
 
 
+@pytest.mark.slow
 def test_importing_the_package_imports_no_client_and_no_framework(installed):
     unwanted = {"boto3", "botocore", "urllib3", "requests", "httpx", "accelerate", "lightning", "torchdata"}
     assert unwanted.isdisjoint(installed["imported"])
 
 
+@pytest.mark.slow
 def test_dependencies_have_no_upper_pins(installed):
     required = [line for line in installed["requires"] if "extra" not in line]
     assert "torch>=2.6" in required

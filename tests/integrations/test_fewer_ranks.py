@@ -43,6 +43,7 @@ def test_distributed_checkpoint_keeps_every_step_on_more_ranks_and_on_fewer(repo
     assert reports("steps", 2) == [unbroken[5:]] * 2
 
 
+@pytest.mark.slow
 def test_lightning_finishes_the_epoch_on_two_ranks_and_then_has_an_ordinary_one(reports):
     before = [batch for rank in reports("lightning", 3) for batch in rank[:3]]
     rest = [batch for rank in reports("lightning", 2) for batch in rank[:8]]

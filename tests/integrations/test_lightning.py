@@ -252,16 +252,19 @@ def test_a_checkpoint_gives_each_rank_its_own_remaining_samples(two_ranks):
             assert order == report["unbroken"][done:]
 
 
+@pytest.mark.slow
 def test_ranks_that_were_seeded_alike_still_draw_alike_after_a_resume(two_ranks):
     first, second = ([drawn for _, _, drawn in report["resumed"]] for report in two_ranks[1])
     assert first == second
 
 
+@pytest.mark.slow
 def test_options_work_in_the_loader_that_lightning_rebuilt(two_ranks):
     for report in two_ranks[1]:
         assert report["skipping"] == [[index for index in batch if index != 5] for batch in report["unbroken"]]
 
 
+@pytest.mark.slow
 def test_each_rank_goes_on_in_its_own_stream(two_ranks):
     for rank, report in enumerate(two_ranks[1]):
         unbroken, resumed = report["stream"]

@@ -20,6 +20,7 @@ from tests.support.handles import COUNT, KINDS, lmdb_in
 from tests.support.store import Store, payload
 
 STARTS = [*multiprocessing.get_all_start_methods(), *["fresh"] * hasattr(os, "fork")]
+SLOW_STARTS = {"forkserver": pytest.mark.slow, "fresh": pytest.mark.slow}
 
 
 def hidden_lock():
@@ -57,7 +58,7 @@ class Everything:
                 return name, traceback.format_exc()
 
 
-@pytest.fixture(scope="module", params=STARTS)
+@pytest.fixture(scope="module", params=[pytest.param(start, marks=SLOW_STARTS.get(start, ())) for start in STARTS])
 def epoch(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("handles")
     with Store(tls=True) as store:
