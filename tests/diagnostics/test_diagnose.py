@@ -87,7 +87,7 @@ def cores(monkeypatch):
         ("io", download, {}, "download"),
         ("compute", decode, {}, "burn"),
         ("collate", int, {"collate_fn": slow_collate}, "burn"),
-        ("training", int, {"step": 0.06}, None),
+        ("training", int, {"step": 0.4}, None),  # far longer than workers take to start on a busy machine
     ],
     ids=["io", "compute", "collate", "training"],
 )
