@@ -278,11 +278,16 @@ def test_auto_goes_back_to_one_in_a_new_worker(late_reader, keep, caplog):
 
 
 @pytest.mark.slow
-def test_auto_raises_if_the_samples_may_have_stored_what_they_misread(late_reader, tmp_path):
+@pytest.mark.parametrize("snapshot_sees_it_first", [False, True])
+def test_auto_raises_if_the_samples_may_have_stored_what_they_misread(
+    late_reader, tmp_path, monkeypatch, snapshot_sees_it_first
+):
     def keep(reader):
         (tmp_path / str(threading.get_ident())).write_text("a cache")
         return in_attribute(reader)
 
+    if snapshot_sees_it_first:  # as when a thread opens the file between the two looks
+        monkeypatch.setattr(thread_safety.ThreadSafety, "sees_new_handle", lambda self, has_opened: False)
     assert len(until_error(DataLoader(late_reader(keep), 8, num_workers=1, concurrency="auto"))) <= 72
 
 

@@ -121,6 +121,10 @@ class Pacer:
         """After `can_trust` has said no, and the threads have left the dataset."""
         hazard = self.watch.compare()
         if hazard and (hazard.damage is Damage.DATASET or (hazard.damage is Damage.COUNTS and self._can_leave())):
+            try:  # A handle that has appeared since `can_trust` looked has a better remedy.
+                self._retrier.thread_safety.check()
+            except ValueError as refusal:
+                raise self._way_out(refusal, refusal, is_in_time=True) from None
             message = f'concurrency="auto" has given the dataset threads, but now {hazard.reason}. Use concurrency=1'
             raise self._way_out(ValueError(message), hazard.reason, is_in_time=True)
         if hazard:
