@@ -26,13 +26,13 @@ from resilient_loader.recovery.ladder import Finding, Step, Trust
 from resilient_loader.recovery.out_of_reach import OutOfReach
 from resilient_loader.recovery.own_failures import PlainRetry, may_count_failures
 from resilient_loader.recovery.places import Change
-from resilient_loader.recovery.snapshot import Snapshot, redo
-from resilient_loader.recovery.values import RandomGenerator, Shared
+from resilient_loader.recovery.snapshot import Snapshot, drop, redo
+from resilient_loader.recovery.values import FilePosition, RandomGenerator, Shared
 from resilient_loader.resources.named_code import is_followed
 from resilient_loader.resources.object_graph import ObjectGraph
 from resilient_loader.retry.policy import Failure, Fatal
 from resilient_loader.retry.transient import is_file_system_fault
-from resilient_loader.transport.status import has_used_network
+from resilient_loader.transport.status import has_read_a_file, has_used_network
 
 T = TypeVar("T")
 
@@ -77,7 +77,7 @@ class Redo(Generic[T]):
         self._error: BaseException | None = None
         self._changes: list[Change] = []  # by the latest attempt
         self._after: Snapshot | None = None  # that attempt
-        self._has_used_network = self._has_changed_shared = self._has_retried = False
+        self._has_used_network = self._has_read = self._has_changed_shared = self._has_retried = False
         self._left: list[str] = []  # the paths of what may not have been undone
         self._readers: set[tuple[str, int]] = set()  # that were held when a read failed
         self._plain: PlainRetry | None = None
@@ -102,6 +102,8 @@ class Redo(Generic[T]):
             self.leftovers.append(Leftovers(left, paths_in_frames(error)))
             self._has_used_network |= has_used_network(self._row) and not left.has_finished_a_file
             self._readers = out_of_reach.readers_at_fault(self._around.holdings.walk, error)
+            has_moved_in_a_file = any(type(change.place) is FilePosition for change in self._changes)
+            self._has_read |= has_read_a_file(self._row) or has_moved_in_a_file or bool(self._readers)
         return self
 
     def attempt(self, work: Callable[[], T]) -> T:
@@ -224,6 +226,8 @@ class Redo(Generic[T]):
         assert self._checksums is not None
         if self._has_used_network and not tried.has_used_network:
             self._act_on(Finding.SKIPPED_FOR_SHARED if self._around.holdings.view.shared else Finding.SKIPPED_NETWORK)
+        if self._has_read and self._around.holdings.view.shared and not (tried.has_read or tried.has_used_network):
+            self._act_on(Finding.SKIPPED_FOR_SHARED)
         if (
             self._has_changed_shared
             and self._before
@@ -263,16 +267,18 @@ class Redo(Generic[T]):
         assert self._checksums is not None
         kept, rng = before.changes() if before else [], random_state.save()
         if before:
-            before.restore(for_good=False)
+            before.restore(sparing=kept)
         rest = OutOfReach(self._around.holdings.walk(), before)
         try:
             differs = (second := self._checksums(self._run(work)[0])) != expected
             if differs and touched and before and not (unseen or rest.changed()):
-                before.restore(for_good=False)
+                before.restore(sparing=kept)
                 noise = {field for field, _ in second.items() ^ self._checksums(self._run(work)[0]).items()}
                 unseen = touched[0] if {field for field, _ in second.items() ^ expected.items()} - noise else ""
         except Exception as error:
             if isinstance(error, Failure) or self._around.is_retryable(error):
+                for change in kept:
+                    drop(change)
                 raise
             differs, unseen = True, unseen or "the dataset"
         if (changed := rest.changed()) and (differs or not self._alone):  # Among threads, counters are not put back.

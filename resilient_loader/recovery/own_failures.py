@@ -65,7 +65,7 @@ class PlainRetry:
         for change in self._kept[:_TRIED_UNDONE] if may_be_fewer else ():
             fewer = [it for it in self._kept if it is not change]
             state, drawn = self._before.changes(), random_state.save()
-            self._before.go_to(fewer, self._rng)
+            self._before.go_to(fewer, self._rng, sparing=state)
             try:
                 result, self._kept = work(), fewer
             except Exception:

@@ -55,30 +55,30 @@ class Snapshot:
         assert self.rng and other.rng
         return self.rng.has_same_draws(other.rng) and (self.places is not other.places or self._values == other._values)
 
-    def restore(self, *, for_good: bool = True) -> list[Change]:
-        """Returns the changes that stay."""
+    def restore(self, *, sparing: Iterable[Change] = ()) -> list[Change]:
+        """Returns the changes that stay. `sparing` has those that may be made again."""
         if self.rng is not None:
             random_state.rewind(self.rng)
-        return self.undo(self.changes(), for_good=for_good)
+        return self.undo(self.changes(), sparing=sparing)
 
-    def go_to(self, changes: Iterable[Change], rng: GlobalRngState) -> None:
+    def go_to(self, changes: Sequence[Change], rng: GlobalRngState, *, sparing: Iterable[Change] = ()) -> None:
         """To a later state, which had these changes and these global generators."""
-        self.undo(self.changes(), for_good=False)
+        self.undo(self.changes(), sparing=[*changes, *sparing])
         redo(changes)
         random_state.rewind(rng)
 
-    def undo(self, changes: Iterable[Change], *, for_good: bool = True) -> list[Change]:
+    def undo(self, changes: Iterable[Change], *, sparing: Iterable[Change] = ()) -> list[Change]:
         """Returns those that stay. An import cannot be undone, so neither is what it may have registered."""
         imported = set(map(package_of, list(sys.modules)[self.modules :])) if len(sys.modules) > self.modules else ()
-        left = []
+        left, spared = [], {id(change.live) for change in sparing}
         for change in changes:
             if not (change.place.is_global and package_of(change.path) in imported):
                 try:
                     change.undo()
                 except CannotWrite:
                     left.append(change)
-                if for_good and type(change.live) is subprocess.Popen and (change.old is None or change.old is ABSENT):
-                    _hang_up_on(change.live)
+                if id(change.live) not in spared:
+                    drop(change)
         return left
 
 
@@ -88,8 +88,10 @@ def redo(changes: Iterable[Change]) -> None:
             change.redo()
 
 
-def _hang_up_on(program: subprocess.Popen[Any]) -> None:
-    """Unlike a connection, a helper program is not closed when it is dropped."""
+def drop(change: Change) -> None:
+    """It has been undone for good. Unlike a connection, a helper program that it has set does not end by itself."""
+    if type(program := change.live) is not subprocess.Popen or not (change.old is None or change.old is ABSENT):
+        return
     for pipe in filter(None, (program.stdin, program.stdout)):
         with contextlib.suppress(OSError):
             pipe.close()

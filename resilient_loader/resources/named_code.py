@@ -16,14 +16,9 @@ from importlib.machinery import EXTENSION_SUFFIXES
 from types import CodeType, FunctionType, MemberDescriptorType, ModuleType
 from typing import Any
 
+from resilient_loader.resources.adapters.packages import CLIENT_PACKAGES
 from resilient_loader.resources.edges import CACHED_FUNCTION, attributes_of, package_of
 
-# These look after their own state: no snapshot puts it back, and their code is not followed.
-CLIENT_PACKAGES = frozenset(
-    {"aiobotocore", "aiohttp", "azure", "boto3", "botocore", "fsspec", "gcsfs", "google", "grpc", "h5py", "httpcore"}
-    | {"httpcore2", "httpx", "httpx2", "lmdb", "minio", "paramiko", "psycopg", "psycopg2", "psycopg_pool", "pymongo"}
-    | {"pymysql", "redis", "requests", "s3fs", "smart_open", "sqlalchemy", "tqdm", "urllib3"}
-)
 _NOT_FOLLOWED = CLIENT_PACKAGES | sys.stdlib_module_names | {"numpy", "pandas", "pyarrow", "resilient_loader", "torch"}
 
 OF_PYTHON = {it for module in (builtins, types) for it in vars(module).values() if isinstance(it, type)}

@@ -10,7 +10,7 @@ put aside, and is walked only when someone asks for a class that lies in it.
 from __future__ import annotations
 
 from collections import Counter, deque
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from types import BuiltinFunctionType, CellType, FrameType, FunctionType, MemberDescriptorType, ModuleType
 from typing import Any, NamedTuple
@@ -191,6 +191,14 @@ class ObjectGraph:
         """`cls` is a class or a tuple of classes."""
         self.take_up(cls)
         return [node for node in self._seen.values() if issubclass(type(node.obj), cls)]
+
+    def branches(self, is_top: Callable[[Node], object]) -> set[Node]:
+        """The nodes that `is_top` accepts, and all to which the shortest path leads through one."""
+        found: set[Node] = set()
+        for node in self.nodes:
+            if node.parent in found or is_top(node):
+                found.add(node)
+        return found
 
     def path_of(self, obj: object) -> str | None:
         if id(obj) not in self._seen:

@@ -6,6 +6,7 @@ import contextlib
 import ctypes
 import gzip
 import io
+import itertools
 import mmap
 import multiprocessing.managers
 import queue
@@ -19,19 +20,18 @@ from typing import Any
 
 from resilient_loader.resources import per_worker
 from resilient_loader.resources.adapters.files import has_position
+from resilient_loader.resources.adapters.packages import THREAD_SAFE_PACKAGES
 from resilient_loader.resources.attachments import MAX_LENGTH, Attachments
 from resilient_loader.resources.edges import CODE, attributes_of, layout_of, package_of
 from resilient_loader.resources.file_offsets import Warn
 from resilient_loader.resources.isolation import connection_of
 from resilient_loader.resources.manager import call_adapter, waits_on_processes
-from resilient_loader.resources.named_code import CLIENT_PACKAGES, is_native_class
+from resilient_loader.resources.named_code import is_native_class
 from resilient_loader.resources.object_graph import Node, ObjectGraph
 from resilient_loader.resources.serial_calls import serialize_loaded_libraries
 
 _WALKING_SHARE = 0.02  # of the time, at most, goes into walks for which there is no cause
 _FEW_REFERENCES = 4096  # Looking at this many takes 0.2 ms.
-# Threads may share these packages' objects, unless an adapter says otherwise. Tokenizers take turns.
-_KNOWN_PACKAGES = CLIENT_PACKAGES | {"obstore", "s3torchconnector", "s3torchconnectorclient", "tokenizers"}
 _OR_ONE = ", or use concurrency=1"
 _POINTERS = (ctypes.c_void_p, ctypes._Pointer)
 _FILES = (io.FileIO, io.BufferedReader, io.BufferedRandom, io.TextIOWrapper, gzip.GzipFile)
@@ -154,19 +154,15 @@ def is_or_wraps_a_client(obj: object) -> bool:
 
 
 def _is_known(obj: object) -> bool:
-    return any(package_of(base.__module__) in _KNOWN_PACKAGES for base in type(obj).__mro__)
+    return any(package_of(base.__module__) in THREAD_SAFE_PACKAGES for base in type(obj).__mro__)
 
 
 def _unknown(graph: ObjectGraph) -> Node | None:
     """A native object, a queue or a bare connection. What a known client or another library holds is its own affair."""
-    inside: set[Node | None] = set()
-    for node in graph.nodes:
-        if node.parent in inside or _is_known(node.obj) or (node.is_global and node.package not in graph.own_packages):
-            inside.add(node)
-        elif node.is_shared and not node.adapter and _hides_its_state(node.obj):
-            return node
-    sockets = (node for node in graph.instances(socket.socket) if node.is_shared and node not in inside)
-    return next((node for node in sockets if not _is_listening(node.obj)), None) or _unrepeatable(graph)
+    inside = graph.branches(lambda it: _is_known(it.obj) or (it.is_global and it.package not in graph.own_packages))
+    natives = (node for node in graph.nodes if not node.adapter and node not in inside and _hides_its_state(node.obj))
+    sockets = (node for node in graph.instances(socket.socket) if node not in inside and not _is_listening(node.obj))
+    return next((node for node in itertools.chain(natives, sockets) if node.is_shared), None) or _unrepeatable(graph)
 
 
 def _is_listening(server: socket.socket) -> bool:

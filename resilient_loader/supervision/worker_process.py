@@ -53,6 +53,7 @@ from resilient_loader.transport.status import (
     ThreadState,
     Verdict,
     counters_in,
+    has_read_a_file,
     has_used_network,
     note_final_counters,
 )
@@ -130,6 +131,7 @@ class WorkerProcess:
         for row in rows:
             left = Writes.of((row[TASK], row[POSITION]), effects, counters_in(row), final, is_stream=is_stream)
             left = left._replace(has_used_network=has_used_network(row) and not (left.has_finished_a_file or is_stream))
+            left = left._replace(has_read=has_read_a_file(row) and not is_stream)
             if row[POSITION] >= 0 or row[POSITION] == WHOLE_BATCH:
                 found.append(left._replace(ended=final._replace(dirtied=0)) if final and has_dumped_core else left)
             elif left.files:

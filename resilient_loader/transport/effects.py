@@ -59,6 +59,7 @@ class Writes(NamedTuple):
     ended_at: int  # by the clock of files' times
     finished: frozenset[str] = frozenset()  # the files that it has renamed, or that the samples just before have closed
     has_used_network: bool = False
+    has_read: bool = False  # a file
 
     @classmethod
     def of(

@@ -50,9 +50,10 @@ _HEADER_CELLS = 23
 ) = range(_HEADER_CELLS)
 # A row's cells: the task's number, the position in it, a count of heartbeats, the kernel's id for its thread unless
 # that is the main one, an `Awaited`, and its nanoseconds in `watchdog_paused`.
-# Then come the latest position that has used the network, and the kernel's counters as its sample began.
-_ROW_CELLS = 10
-TASK, POSITION, BEATS, THREAD, AWAITED, PAUSED, ON_NETWORK, MARKED_AT, WRITTEN, DIRTIED = range(_ROW_CELLS)
+# Then come the latest positions that have used the network and opened a file to read it, and the kernel's counters as
+# its sample began.
+_ROW_CELLS = 11
+TASK, POSITION, BEATS, THREAD, AWAITED, PAUSED, ON_NETWORK, IN_A_FILE, MARKED_AT, WRITTEN, DIRTIED = range(_ROW_CELLS)
 # A position is that of a sample in its batch or stream, or else one of these.
 IDLE, BOOT, SETUP, WHOLE_BATCH, COLLATE = range(-1, -6, -1)
 
@@ -95,6 +96,10 @@ class Verdict(enum.IntEnum):
 
 def has_used_network(status_row: memoryview) -> bool:
     return status_row[ON_NETWORK] == status_row[POSITION] != IDLE
+
+
+def has_read_a_file(status_row: memoryview) -> bool:
+    return status_row[IN_A_FILE] == status_row[POSITION] != IDLE
 
 
 def counters_in(status_row: memoryview) -> Counters:
@@ -166,7 +171,7 @@ class StatusPage:
 
     def _reset_rows(self, first_position: int) -> StatusPage:
         for status_row in self.status_rows:
-            status_row[POSITION] = IDLE
+            status_row[POSITION] = status_row[ON_NETWORK] = status_row[IN_A_FILE] = IDLE
         self.status_rows[0][POSITION] = first_position
         return self
 

@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import io
+import os
 import pickle
 import random
 import signal
@@ -445,3 +446,47 @@ def test_threads_end_with_the_iterator_and_let_go_of_the_dataset():
     wait_for(lambda: set(threading.enumerate()) <= before)
     gc.collect()
     assert dataset() is None
+
+
+class Numbering:
+    calls = 0
+
+    def __call__(self, index):
+        self.calls += 1
+        return index, self.calls
+
+
+@pytest.mark.parametrize("fault", [reset, corrupt])
+def test_what_an_ordered_transform_keeps_is_put_back_for_another_try(fault, tmp_path):
+    def epoch(**options):
+        faults, transform = Faults(tmp_path, {5: fault, 21: fault}, None if fault is corrupt else 1), Numbering()
+        faults.rearm()
+        dataset = Indexed(32, lambda index: (dataset.transform(index), faults(index))[0])
+        dataset.transform = ordered(transform)
+        return run(DataLoader(dataset, 8, on_error="skip", **options)), transform.calls
+
+    assert epoch(concurrency=4) == epoch()
+
+
+def test_an_ordered_transform_does_not_count_the_samples_that_auto_takes_back():
+    def fetch(index):
+        time.sleep(0.005)
+        if index == 100:
+            os.chdir(".")
+        return dataset.transform(index)[1]
+
+    dataset = Indexed(128, fetch)
+    dataset.transform = ordered(Numbering())
+    assert torch.cat(list(DataLoader(dataset, 8, concurrency="auto"))).tolist() == list(range(1, 129))
+
+
+def test_a_counter_that_begins_in_mid_epoch_does_not_count_the_samples_that_auto_takes_back():
+    def fetch(index):
+        time.sleep(0.005)
+        if index >= 100:
+            dataset.late += 1
+        return dataset.late
+
+    dataset = Indexed(128, fetch)
+    dataset.late = 0
+    assert torch.cat(list(DataLoader(dataset, 8, concurrency="auto"))).tolist() == [0] * 100 + list(range(1, 29))

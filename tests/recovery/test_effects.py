@@ -17,6 +17,7 @@ import uuid
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 from torch.utils.data import IterableDataset
 
@@ -166,6 +167,24 @@ def test_a_workers_own_helper_is_replaced_with_it(fault, tmp_path):
         return helper_asker(helpers[0], between=faults)(index)
 
     assert samples(fetch, 1) == TENFOLD
+
+
+@pytest.mark.parametrize("failing_try", [None, 3])
+def test_a_helper_that_only_a_check_of_the_retry_has_started_is_ended(failing_try):
+    class Asking(Indexed):
+        helper = None
+
+        def __getitem__(self, index):
+            self.helper = self.helper or helper_program(bufsize=0)
+            answer = helper_asker(self.helper)(index)
+            return reset() if os.write(tries, b"1") and os.fstat(tries).st_size in (1, failing_try) else answer
+
+    earlier, tries = set(psutil.Process().children()), os.memfd_create("tries")
+    dataset = Asking(16, None)
+    assert list(DataLoader(dataset, None)) == TENFOLD
+    with dataset.helper:
+        assert [child.pid for child in set(psutil.Process().children()) - earlier] == [dataset.helper.pid]
+    os.close(tries)
 
 
 def test_a_hook_that_restarts_the_helper_is_a_cure(tmp_path):

@@ -7,6 +7,7 @@ import sqlite3
 import tempfile
 import time
 import urllib.request
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -157,17 +158,34 @@ def test_rows_of_a_table_and_lazy_images_recover_without_workers(tmp_path):
 
 
 @pytest.mark.parametrize(("workers", "fault"), [(0, reset), (1, reset), (1, kill)])
-def test_an_entry_of_shared_memory_that_is_marked_too_early_is_not_served(workers, fault, store, tmp_path):
+@pytest.mark.parametrize("is_remote", [True, False])
+def test_an_entry_of_shared_memory_that_is_marked_too_early_is_not_served(workers, fault, is_remote, store, tmp_path):
+    def read(index):
+        return requests.get(store.object_url(str(index))).content if is_remote else Path(__file__).read_bytes()
+
     def fetch(index):
         if not cache[index, 0]:
             cache[index, 0] = 1
-            cache[index, 1] = len(requests.get(store.object_url(str(index))).content)
+            cache[index, 1] = len(read(index))
             cache[index, 2] = faults(index) or 1
         return cache[index].tolist()
 
     cache, faults = torch.zeros(1000, 3).share_memory_(), Faults(tmp_path, {500: fault})
     with pytest.raises(ResourceError, match="shared memory that was half filled"):
         list(DataLoader(Indexed(1000, fetch), None, sampler=range(495, 505), num_workers=workers))
+
+
+@pytest.mark.parametrize(("workers", "fault"), [(0, reset), (1, reset), (1, kill)])
+def test_an_entry_of_shared_memory_that_is_marked_last_is_read_again(workers, fault, tmp_path):
+    def fetch(index):
+        if not cache[index]:
+            size = len(Path(__file__).read_bytes())
+            cache[index] = faults(index) or size
+        return int(cache[index])
+
+    cache, faults = torch.zeros(4000, dtype=torch.int).share_memory_(), Faults(tmp_path, {3000: fault})
+    samples = list(DataLoader(Indexed(4000, fetch), None, sampler=range(2995, 3005), num_workers=workers))
+    assert samples == [os.path.getsize(__file__)] * 10 and faults.struck()
 
 
 @pytest.mark.parametrize(("workers", "fault"), [(0, reset), (1, reset), (1, kill)])

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,7 +21,6 @@ from resilient_loader.resources.object_graph import Node, ObjectGraph
 from resilient_loader.resources.thread_safety import is_or_wraps_a_client
 
 _NO_CHANGES = (RandomGenerator, CacheSize, Shared)
-_CLIENT_SETTINGS = ("headers", "params", "_headers", "_params")  # of requests and httpx
 _MOST_ARRAYS = 16
 
 
@@ -42,15 +40,24 @@ class Hazard(NamedTuple):
 class DatasetChanges:
     """One thread at a time may use it."""
 
-    def __init__(self, dataset: Any) -> None:
+    def __init__(self, dataset: Any, graph: ObjectGraph) -> None:
         self._dataset, self._is_first = dataset, True
+        self._found: list[Change] = []
         self._clients: set[tuple[str, Any]] = set()  # the attributes that have been given one
-        self.accept()
+        self._begin(graph)
 
     def accept(self) -> None:
         """Take the objects as they are now for the starting point."""
-        graph = ObjectGraph({"dataset": self._dataset})
-        places, unshared = Places.of(graph), set(map(id, _unshared(graph)))
+        self._begin(ObjectGraph({"dataset": self._dataset}))
+
+    def undo(self) -> None:
+        """All that `look` has found, as far as it can be put back."""
+        self.snapshot.undo(reversed(self._found))
+        self._found.clear()
+        self.accept()
+
+    def _begin(self, graph: ObjectGraph) -> None:
+        places, unshared = Places.of(graph), {id(node.obj) for node in graph.branches(_is_unshared)}
         shared = [place for place in places.all if place.address not in unshared]
         self.generators = places.only(place for place in shared if type(place) is RandomGenerator)
         self.snapshot = Snapshot(places.only(place for place in shared if type(place) not in _NO_CHANGES))
@@ -71,6 +78,7 @@ class DatasetChanges:
         if len(others) < len(changes):  # There may be a note beside it of the process that has built it.
             others = [it for it in others if not _is_a_number(it)]
             self.accept()
+        self._found += others
         found = [Hazard(f"its samples change {it.path}", _damage_of(it)) for it in others]
         found += [Hazard(f"its samples change {path}") for path in edited]
         return max(found, key=lambda it: it.damage, default=None)
@@ -92,14 +100,10 @@ class DatasetChanges:
         return bool(objects) and all(map(is_or_wraps_a_client, objects))
 
 
-def _unshared(graph: ObjectGraph) -> Iterator[object]:
+def _is_unshared(node: Node) -> bool:
     """What each thread has for itself, what an `lru_cache` keeps whole, and what `ordered` has threads use in turn."""
-    below: set[Node | None] = set()
-    for node in graph.nodes:
-        is_guarded = node.parent is not None and type(node.parent.obj) in (CACHED_FUNCTION, _Ordered)
-        if is_guarded or node.parent in below or (node.adapter and node.adapter.one_thread_per_part):
-            below.add(node)
-            yield node.obj
+    is_guarded = node.parent is not None and type(node.parent.obj) in (CACHED_FUNCTION, _Ordered)
+    return is_guarded or bool(node.adapter and node.adapter.one_thread_per_part)
 
 
 def _mark_of(node: Node) -> object:
@@ -107,7 +111,7 @@ def _mark_of(node: Node) -> object:
     try:
         if node.adapter is None:
             return dict(checksums_of(node.obj))
-        settings: Any = map(attributes_of(node.obj).get, _CLIENT_SETTINGS)
+        settings: Any = map(attributes_of(node.obj).get, node.adapter.settings)
         return [list(it.items()) for it in settings if hasattr(it, "items")]
     except RuntimeError:  # Another thread is changing it.
         return object()

@@ -128,6 +128,7 @@ class Pacer:
             message = f'concurrency="auto" has given the dataset threads, but now {hazard.reason}. Use concurrency=1'
             raise self._way_out(ValueError(message), hazard.reason, is_in_time=True)
         if hazard:
+            self.watch.undo_changes()
             self._heed(hazard)
 
     def _heed(self, hazard: Hazard) -> None:

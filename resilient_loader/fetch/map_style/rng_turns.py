@@ -14,7 +14,9 @@ from resilient_loader.fetch.map_style.sample import SampleRun
 from resilient_loader.fetch.retrying.retrier import Retrier
 from resilient_loader.recovery.holdings import Holdings
 from resilient_loader.recovery.in_place import Origin
+from resilient_loader.recovery.inventory import Places
 from resilient_loader.recovery.snapshot import Snapshot
+from resilient_loader.recovery.values import RandomGenerator
 from resilient_loader.transport.messages import Advice
 from resilient_loader.transport.status import IDLE, POSITION, watchdog_paused
 
@@ -38,7 +40,8 @@ class RngTurns:
     def __init__(self, holdings: Holdings, report: Callable[[Advice], None]) -> None:
         self._holdings = holdings
         self.has_stray_draws = False
-        self.expected = holdings.draws()  # the generators as the latest turn left them
+        self._covered = Places(), Places()  # all of the holdings' places, and those of them that `snapshot` has
+        self.expected = self.snapshot()  # as the latest turn has left things
         self._report = report
         self.on_own_draws: Callable[[str], None] = lambda path: None  # for the dataset's own, drawn from out of turn
         self._lock = threading.Lock()
@@ -47,6 +50,15 @@ class RngTurns:
         self._cancelled: set[int] = set()
         self._all_cancelled = False
         self._waiting: dict[int, threading.Event] = {}
+
+    def snapshot(self) -> Snapshot:
+        """Of what only the sample with the turn may change: the generators, and all that `ordered` has been given."""
+        if (places := self._holdings.view.places) is not self._covered[0]:
+            wrapped = self._holdings.walk().branches(lambda node: type(node.obj) is ordering._Ordered)
+            addresses = {id(node.obj) for node in wrapped if not node.is_global}
+            kept = (it for it in places.all if it.address in addresses and not it.is_only_watched)
+            self._covered = places, places.only(dict.fromkeys([*self._holdings.view.generator_paths, *kept]))
+        return Snapshot(self._covered[1], random_state.save())
 
     def wait(self, ticket: int) -> None:
         with self._lock:
@@ -83,21 +95,24 @@ class RngTurns:
 
     def accept_draws(self) -> None:
         """The draws since the latest turn were in order."""
-        self.expected = self._holdings.draws()
+        self.expected = self.snapshot()
 
     def check_draws(self) -> Snapshot:
-        """Warn if a thread has drawn outside its turn. Returns the generators as they are now."""
-        now = self._holdings.draws()
-        if not now.has_same_draws(self.expected):
+        """Warn if a thread has drawn outside its turn. Returns a new `snapshot`."""
+        now = self.snapshot()
+        assert now.rng and self.expected.rng
+        if self.check_own_draws() or not now.rng.has_same_draws(self.expected.rng):
             self.has_stray_draws = True
-            self.check_own_draws()
             self._report(_STRAY_DRAWS)
         self.expected = now
         return now
 
-    def check_own_draws(self) -> None:
-        for change in self.expected.changes():
-            self.on_own_draws(change.path)
+    def check_own_draws(self) -> bool:
+        """Returns whether there are any."""
+        drawn = [change.path for change in self.expected.changes() if type(change.place) is RandomGenerator]
+        for path in drawn:
+            self.on_own_draws(path)
+        return bool(drawn)
 
     def _wake(self) -> None:
         cancelled = self._waiting if self._all_cancelled else self._cancelled
@@ -107,7 +122,7 @@ class RngTurns:
 
 
 class ThreadedRun(SampleRun):
-    """The attempts at one sample, among other threads. Only the draws that it makes in its turn can be undone.
+    """The attempts at one sample, among other threads. Only what it does in its turn can be undone.
 
     `on_read` is told when the latest attempt began, once the sample ends or has only its turn left to wait for.
     """
@@ -117,7 +132,7 @@ class ThreadedRun(SampleRun):
         super().__init__(
             status_row, Origin(alone=partial(self._hook_lock.exclusive, status_row)), _none, retrier.effects
         )
-        self._before: Snapshot | None = None  # the generators as its turn began
+        self._before: Snapshot | None = None  # from the start of its turn
         self.requests = 0  # that it has sent while too few others could
         ordering.current.take_turn = self._take_turn
 
@@ -136,6 +151,7 @@ class ThreadedRun(SampleRun):
         """As without threads, a lost sample keeps only what it has drawn from the dataset's own generators."""
         if self._before is not None and self._before.rng is not None:
             random_state.rewind(self._before.rng)
+            self._before.undo(change for change in self._before.changes() if change.place.is_edited)
             self._turns.accept_draws()
             self._before = self._turns.expected
 

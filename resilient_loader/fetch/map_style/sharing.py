@@ -85,9 +85,9 @@ class SharingWatch:
         self._lock, self._is_open = threading.RLock(), True
         self._has_changed = False
         self._rest: OutOfReach | None = None
-        self._changes = DatasetChanges(retrier.resources.user_objects["dataset"])
+        self._changes = DatasetChanges(retrier.resources.user_objects["dataset"], graph := self._walk())
         self._written, self._modules = self.written(), len(sys.modules)
-        imports_seeding = any(node.obj is function for node in self._walk().nodes for function in _SEEDING_FUNCTIONS)
+        imports_seeding = any(node.obj is function for node in graph.nodes for function in _SEEDING_FUNCTIONS)
         self.hazard = _SEEDS if imports_seeding else None
         _PATCHES.apply()
 
@@ -133,6 +133,11 @@ class SharingWatch:
                 found = [self.hazard, self._new_changes(), self._new_writes(), self._unknown_object()]
                 self.hazard = max(filter(None, found), key=lambda it: it.damage, default=None)
         return self.hazard
+
+    def undo_changes(self) -> None:
+        """Once threads have been given the dataset, a change is that of a sample which has not been delivered."""
+        with self._lock:
+            self._changes.undo()
 
     @contextlib.contextmanager
     def excused(self) -> Iterator[None]:

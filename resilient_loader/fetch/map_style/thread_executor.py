@@ -171,7 +171,7 @@ class ThreadExecutor:
 
     def snapshot(self) -> Snapshot:
         """What other threads have changed must stay."""
-        return self._serial.snapshot() if self._pacer.is_serial else self._serial.holdings.draws()
+        return self._serial.snapshot() if self._pacer.is_serial else self._turns.snapshot()
 
     def end(self, request: BatchRequest) -> None:
         if (batch := self._current) is None:

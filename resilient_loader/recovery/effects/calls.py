@@ -45,6 +45,8 @@ class Listener(Protocol):
 
     def stamp(self) -> Stamp: ...
 
+    def before_read(self) -> None: ...
+
     def on_read(self, target: Any) -> None: ...
 
     def on_write(self) -> None: ...
@@ -84,6 +86,7 @@ def _opened(original: Call, args: tuple[Any, ...], kwargs: dict[str, Any], targe
     if not flags & _WRITES and not flags & os.O_CREAT:
         steps.tell(Step.READ, target)
         second_try.on_path(target, Look.READ)
+        tracker.before_read()
         opened = original(*args, **kwargs)
         tracker.on_read(target)
         return opened

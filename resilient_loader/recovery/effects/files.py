@@ -19,7 +19,17 @@ from typing import Any
 
 from resilient_loader.compat import writes
 from resilient_loader.transport.effects import Effect, EffectKind, EffectTable, Stamp, Writes
-from resilient_loader.transport.status import DIRTIED, IDLE, MARKED_AT, ON_NETWORK, POSITION, TASK, WRITTEN, counters_in
+from resilient_loader.transport.status import (
+    DIRTIED,
+    IDLE,
+    IN_A_FILE,
+    MARKED_AT,
+    ON_NETWORK,
+    POSITION,
+    TASK,
+    WRITTEN,
+    counters_in,
+)
 
 METADATA_BYTES = 64 << 10  # that making a file, or adding a line to a log, may dirty
 IN_PLACE = "-1"  # in the place of the size of a file that is opened for an update
@@ -47,12 +57,12 @@ class FileLog:
 
     def mark(self, status_row: memoryview) -> None:
         """A sample begins."""
-        status_row[ON_NETWORK] = IDLE
+        status_row[ON_NETWORK] = status_row[IN_A_FILE] = IDLE
         status_row[MARKED_AT], status_row[WRITTEN], status_row[DIRTIED] = writes.own_counters(is_alone=self.is_alone)
 
     def mark_batch(self, status_row: memoryview) -> None:
         """While nothing is being written, batches in quick succession share a mark, as the samples of one do."""
-        status_row[ON_NETWORK] = IDLE
+        status_row[ON_NETWORK] = status_row[IN_A_FILE] = IDLE
         if (now := time.perf_counter()) >= self._quiet_until:
             before = status_row[WRITTEN]
             self.mark(status_row)

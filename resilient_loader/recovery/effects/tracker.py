@@ -29,6 +29,7 @@ from resilient_loader.transport.effects import Effect, EffectKind, Stamp, Writes
 from resilient_loader.transport.status import (
     HAS_WRITTEN,
     HTTP_PORT,
+    IN_A_FILE,
     MAY_TAKE_ITEMS,
     ON_NETWORK,
     POSITION,
@@ -83,7 +84,7 @@ class EffectTracker:
         self._abandoned = {it.name: it.detail for it in inherited if it.kind is EffectKind.BROKEN_FILE}
         self._abandoned_and_read: list[str] = []
         self._inherited, self._inherited_watch = list(map(Leftovers, writes)), contextlib.ExitStack()
-        self._is_watching_inherited = False
+        self._is_watching_inherited = self._has_read = False
         for effect in inherited:
             if effect.kind is EffectKind.SHARED_ANSWER and not self.channels.has_no_leftovers(effect):
                 raise Fatal(self.refusal(Finding.SHARED_ANSWER, effect.name, None))
@@ -197,8 +198,8 @@ class EffectTracker:
         second = self.files.unnamed_bytes() if has_finished else None
         if verdict := next(filter(None, [each.verdict(second) for each in due]), None):
             raise Fatal(self.refusal(*verdict, None))
-        has_skipped = has_finished and not self.has_used_network and any(each.writes.has_used_network for each in due)
-        if has_skipped and self.holds_shared_memory:
+        has_done_more = any(it.writes.has_used_network or (it.writes.has_read and not self._has_read) for it in due)
+        if has_finished and has_done_more and self.holds_shared_memory and not self.has_used_network:
             raise Fatal(self.refusal(Finding.SKIPPED_FOR_SHARED, "", None))
 
     def _is_redone(self, effect: Effect) -> bool:
@@ -208,8 +209,12 @@ class EffectTracker:
             return effect.stamp == (task, position)
         return self._is_stream or (effect.task == task and (position < 0 or effect.position == position))
 
+    def before_read(self) -> None:
+        row, self._has_read = self.row(), self._is_watching_inherited
+        row[IN_A_FILE] = row[POSITION]
+
     def on_read(self, target: Any) -> None:
-        """The dataset is about to open a file for reading."""
+        """The dataset has opened a file for reading."""
         if not self._is_stream:  # That may read ahead, so its file need not be that of the sample which fails.
             self.opened.on_open(target, sys._getframe(1), self.stamp())
         self.files.on_read(self.row(), target)

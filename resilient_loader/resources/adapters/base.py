@@ -46,6 +46,9 @@ class Adapter:
     connection: Callable[[Any], int] | None = None
     """The descriptor of a connection that cannot reconnect by itself, or -1 once it is closed."""
 
+    settings: tuple[str, ...] = ()
+    """The attributes with the mappings that it adds to every request, whichever thread has set them."""
+
     thread_unsafe: Callable[[Any], bool] | None = None
     """Whether two threads that use it at once may get wrong data or an error."""
 

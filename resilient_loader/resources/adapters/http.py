@@ -128,6 +128,7 @@ ADAPTERS = (
         after_fork=reset_manager,
         renew=renew_manager,
         widen=widen_manager,
+        settings=("headers",),
         reduce=lambda manager: by_state(manager, pools=_no_pools(manager)),
     ),
     Adapter(
@@ -136,13 +137,22 @@ ADAPTERS = (
         after_fork=lambda pool: swap(pool, pool=_empty_queue(pool)),
         renew=_renew_pool,
         widen=_widen_pool,
+        settings=("headers",),
         reduce=lambda pool: by_state(pool, pool=_empty_queue(pool)),
     ),
-    Adapter("requests", "Session", parts=lambda session: [*session.adapters.values(), session.cookies, session.auth]),
+    Adapter(
+        "requests",
+        "Session",
+        parts=lambda session: [*session.adapters.values(), session.cookies, session.auth],
+        settings=("headers", "params"),
+    ),
     Adapter(
         "requests.adapters", "HTTPAdapter", after_fork=_reset_transport, renew=_renew_transport, widen=_widen_transport
     ),
-    *(Adapter(module, "Client", parts=_httpx_parts) for module in ("httpx", "httpx2")),
+    *(
+        Adapter(module, "Client", parts=_httpx_parts, settings=("_headers", "_params"))
+        for module in ("httpx", "httpx2")
+    ),
     *(
         Adapter(
             module,
