@@ -90,9 +90,11 @@ def test_a_deadlock_is_proved_and_ended_at_once(kind, hang, tmp_path, caplog):
 
 
 @pytest.mark.slow
-def test_a_deadlock_among_threads_is_ended_too(tmp_path):
+@pytest.mark.parametrize("hedge", [False, True])
+def test_a_deadlock_among_threads_is_ended_too(hedge, tmp_path):
     faults, draw = Faults(tmp_path, {21: deadlock}), ordered(random.random)
-    loader = DataLoader(Indexed(60, lambda i: faults(i) or draw()), 4, num_workers=1, concurrency=4, **SOON)
+    dataset = Indexed(60, lambda i: faults(i) or draw())
+    loader = DataLoader(dataset, 4, num_workers=1, concurrency=4, hedge=hedge, **SOON)
     assert run(loader) == run(data.DataLoader(Indexed(60, lambda i: random.random()), 4, num_workers=1))
 
 

@@ -43,6 +43,7 @@ from resilient_loader.transport.status import (
 
 _LOOKS = 4  # for slow samples, in the time that makes a sample slow
 _FIRST_LOOK = 0.05  # seconds, while it is not known what is slow
+_LAST_LOOK = 7.0  # seconds, unless samples take longer. It outlasts the pause after a 429.
 _MANY_REQUESTS = 12  # in one call of `__getitems__`
 
 
@@ -293,12 +294,12 @@ class ThreadExecutor:
         return future
 
     def _look_after_threads(self, waited: float) -> float | None:
-        """Returns the seconds until the next look. They grow, so that the looks pass for no sign of life in a hang."""
+        """Returns the seconds until the next look. The looks come to an end, since they would hide a deadlock."""
         if (seconds := self._pacer.adjust()) or not self._hedger:
             return seconds
         self._hedger.hedge_slow_samples()
-        slow_after = self._hedger.slow_after
-        return max(_FIRST_LOOK if math.isinf(slow_after) else slow_after / _LOOKS, waited / _LOOKS)
+        first = _FIRST_LOOK if math.isinf(slow_after := self._hedger.slow_after) else slow_after / _LOOKS
+        return max(first, waited / _LOOKS) if waited < max(_LAST_LOOK, 2 * _LOOKS * first) else None
 
     def _run_job(self, job: _Job, race: Race | None, status_row: memoryview) -> bool:
         """On a thread of the pool. A second try is given the first one's `race`. Returns False if it has lost."""
