@@ -97,7 +97,7 @@ def _split(value: Any, *, is_column: bool) -> tuple[Mapping[Any, Any] | None, bo
     """The fields of a value, if it has any, and whether they are columns."""
     is_sequence = issubclass(type(value), (list, tuple))
     if is_sequence and value and (first := _parts_of(value[0])) and len(set(map(type, value))) == 1:
-        samples: Any = value if type(value[0]) is dict else list(map(_parts_of, value))
+        samples: Any = value if type(value[0]) in (dict, list, tuple) else list(map(_parts_of, value))
         if None not in samples and set(map(len, samples)) == {len(first)}:
             try:
                 return {key: list(map(itemgetter(key), samples)) for key in first}, True

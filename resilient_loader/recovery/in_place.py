@@ -32,7 +32,7 @@ from resilient_loader.resources.named_code import is_followed
 from resilient_loader.resources.object_graph import ObjectGraph
 from resilient_loader.retry.policy import Failure, Fatal
 from resilient_loader.retry.transient import is_file_system_fault
-from resilient_loader.transport.status import has_read_a_file, has_used_network
+from resilient_loader.transport.status import POSITION, has_read_a_file, has_used_network
 
 T = TypeVar("T")
 
@@ -75,6 +75,7 @@ class Redo(Generic[T]):
         self._before, self._catch_up, self._alone = origin
         self._checksums = checksums if around.verifies else None
         self._error: BaseException | None = None
+        self._failed_at: tuple[int | None, int] | None = None  # that error's signature, and its sample's position
         self._changes: list[Change] = []  # by the latest attempt
         self._after: Snapshot | None = None  # that attempt
         self._has_used_network = self._has_read = self._has_changed_shared = self._has_retried = False
@@ -92,6 +93,7 @@ class Redo(Generic[T]):
 
     def note_failure(self, error: BaseException) -> Redo[T]:
         self._error, self.signature, before = error, signature_of(error), self._before
+        self._failed_at = self.signature, self._row[POSITION]
         if before is not None:
             self._after = Snapshot(before.places)
             self._changes = before.changes(self._after)
@@ -179,8 +181,10 @@ class Redo(Generic[T]):
             raise
         except Exception as error:
             self._judge_files(None)
+            earlier = self._failed_at
             self.note_failure(error)
-            if may_go_plain and self._before and self._around.verifies and self._around.is_retryable(error):
+            may_go_plain &= earlier == self._failed_at and self._around.verifies
+            if may_go_plain and self._before and self._around.is_retryable(error):
                 is_self_made = may_count_failures(error, tried, self._before, self._changes)
                 if is_self_made and not self._effects.channels.channels:
                     self._plain = PlainRetry(self._before, self._changes, tried)
@@ -200,7 +204,7 @@ class Redo(Generic[T]):
                 raise
         else:
             if plain.has_done_the_same(tried):
-                result = plain.with_fewest_changes(work, result) if self._checksums else result
+                result = plain.with_fewest_changes(work, result, leaves_an_iterator=self._checksums is None)
                 self.finding = Finding.COUNTS_ITS_FAILURES if plain.is_needed else Finding.NOTHING
                 return result
         self._plain = None

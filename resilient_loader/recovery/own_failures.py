@@ -4,7 +4,8 @@
         self.failures += 1
         raise ConnectionResetError
 
-It fails again after every undo, with nothing from outside to cause that. So the plain retry is its faultless run.
+After every undo it fails again, at the same sample and line, with nothing from outside to cause that. So the plain
+retry is its faultless run.
 """
 
 from __future__ import annotations
@@ -13,6 +14,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from resilient_loader import random_state
+from resilient_loader.random_state import GlobalRngState
 from resilient_loader.recovery.effects.second_try import SecondTry
 from resilient_loader.recovery.places import Change
 from resilient_loader.recovery.snapshot import Snapshot
@@ -58,16 +60,31 @@ class PlainRetry:
         """False if it has gone round a file that the failure depends on."""
         return tried.paths >= self._paths
 
-    def with_fewest_changes(self, work: Callable[[], T], result: T) -> T:
-        """Undo each change without which the work succeeds too, such as an edit that it would otherwise make twice."""
+    def with_fewest_changes(self, work: Callable[[], T], result: T, *, leaves_an_iterator: bool) -> T:
+        """Undo all that the work succeeds without: the fault may have come from outside, or after an edit.
+
+        If the work `leaves_an_iterator`, which no snapshot has, its last run must be one that succeeds.
+        """
         assert self._rng is not None
-        may_be_fewer = not self.draws_fail and (len(self._kept) > 1 or self._paths)
-        for change in self._kept[:_TRIED_UNDONE] if may_be_fewer else ():
-            fewer = [it for it in self._kept if it is not change]
-            state, drawn = self._before.changes(), random_state.save()
-            self._before.go_to(fewer, self._rng, sparing=state)
-            try:
-                result, self._kept = work(), fewer
-            except Exception:
-                self._before.go_to(state, drawn)
+        if results := self._try_with([], self._before.rng or self._rng, work):
+            self.draws_fail = False
+            return results[0]
+        for change in self._kept[:_TRIED_UNDONE] if len(self._kept) > 1 and not self.draws_fail else ():
+            results = self._try_with([it for it in self._kept if it is not change], self._rng, work)
+            result = results[0] if results else result
+        if leaves_an_iterator and not results:
+            self._before.go_to(self._kept, self._rng)
+            return work()
         return result
+
+    def _try_with(self, fewer: list[Change], rng: GlobalRngState, work: Callable[[], T]) -> list[T]:
+        """The result, if there is one. Otherwise the dataset is put back as it was."""
+        state, drawn = self._before.changes(), random_state.save()
+        self._before.go_to(fewer, rng, sparing=state)
+        try:
+            result = work()
+        except Exception:
+            self._before.go_to(state, drawn)
+            return []
+        self._kept = fewer
+        return [result]

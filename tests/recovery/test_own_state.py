@@ -1,7 +1,9 @@
 """A dataset's generators and values, beyond the table: in later epochs, beside hooks, and under the script's hand."""
 
+import contextlib
 import itertools
 import json
+import os
 import random
 import time
 
@@ -181,6 +183,53 @@ class TestStateThatCausesTheFault:
         def compute(self, index):
             self.calls += 1
             return kill() if self.calls > 16 else index
+
+    @pytest.mark.parametrize("failing_calls", [(5, 6), (6, 11), (5, 10)], ids=["other sample", "other line", "same"])
+    def test_two_unseen_faults_are_not_taken_for_a_streams_own(self, failing_calls):
+        class Scaling(data.IterableDataset):
+            def __iter__(self):
+                for record in self.records:
+                    record[0] *= 10
+                    strike()
+                    number, record[0] = record[0], record[0] // 10
+                    strike()
+                    yield number
+
+        def strike():
+            if os.write(calls, b"1") and os.fstat(calls).st_size in failing_calls:
+                reset()
+
+        stream, calls = Scaling(), os.memfd_create("calls")
+        stream.records = [[number] for number in range(1, 9)]
+        with open(calls):
+            assert [batch.tolist() for batch in DataLoader(stream, 8, backoff=0)] == [list(range(10, 90, 10))]
+
+    @pytest.mark.parametrize("edits", [True, False])
+    def test_two_unseen_faults_in_one_sample_leave_no_edit_and_no_draw(self, edits):
+        def epoch(faults):
+            def fetch(index):
+                records[index] *= 10 if edits else 1
+                sample = records[index], random.random()
+                return reset() if index == 5 and os.write(calls, b"1") and os.fstat(calls).st_size <= faults else sample
+
+            seed_all(0)
+            records, calls = list(range(8)), os.memfd_create("calls")
+            with open(calls):
+                return epochs(DataLoader(Indexed(8, fetch), None, backoff=0), 1)
+
+        assert epoch(faults=2) == epoch(faults=0)
+
+    def test_faults_that_only_make_a_folder_are_not_taken_for_the_datasets_own(self, tmp_path):
+        def fetch(index):
+            records[index] *= 10
+            for turn in range(2 * (index == 5)):
+                with contextlib.suppress(FileExistsError):
+                    os.mkdir(f"{tmp_path}/{turn}")
+                    reset()
+            return records[index]
+
+        records = list(range(8))
+        assert list(DataLoader(Indexed(8, fetch), None, backoff=0)) == list(range(0, 80, 10))
 
     @pytest.mark.parametrize("workers", [0, 1])
     def test_two_failures_take_three_attempts_and_two_runs_of_the_hook(self, workers, tmp_path):

@@ -86,6 +86,7 @@ class AttemptLog:
         if self._entries:
             for key in [key for key in list(self._entries) if key[0] <= task]:
                 del self._entries[key]
+                self._inherited.pop(key, None)
 
     def to_carry(self) -> tuple[Attempts, ...]:
         return tuple(self._entries.copy().values())

@@ -195,7 +195,7 @@ class StreamFetcher:
             except Exception as error:
                 second_try = second_try or self._retrier.redo(self._origin(), None).note_failure(error)
                 with self._keeping_earlier_changes(before_work):
-                    again = self._leave if self._leaves_after_an_error() else lambda: self._noting_errors(work)
+                    again = self._leave if self._leaves_after_an_error() else lambda: self._once_more(work)
                     return self._retrier.retry(
                         error,
                         again,
@@ -233,6 +233,11 @@ class StreamFetcher:
     def _leave(self) -> Any:
         assert self._error is not None
         raise NeedsNewWorker(self._error, Finding.STREAM_ENDED, "", self._retrier.effects.stamp())
+
+    def _once_more(self, work: Callable[[], T]) -> T:
+        """From the same place, also after a try that has succeeded."""
+        self._reader, self._is_lost = None, True
+        return self._noting_errors(work)
 
     def _noting_errors(self, work: Callable[[], T]) -> T:
         self._retrier.effects.files.mark_batch(self._source.status_row)

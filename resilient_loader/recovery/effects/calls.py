@@ -112,7 +112,7 @@ def _rename(original: Call, /, *args: Any, **kwargs: Any) -> Any:
     steps.tell(Step.WRITE)
     second_try.on_path(args[0], Look.RENAME)
     original(*args, **kwargs)
-    tracker.on_write()
+    _has_changed_a_folder(tracker)
     tracker.files.on_rename(tracker.row(), *map(_absolute, args))
     return None
 
@@ -122,7 +122,7 @@ def _mkdir(original: Call, /, *args: Any, **kwargs: Any) -> None:
         steps.tell(Step.WRITE)
     original(*args, **kwargs)
     if (tracker := current.tracker) is not None and args:
-        tracker.on_write()
+        _has_changed_a_folder(tracker)
         tracker.files.on_new_folder(tracker.row(), _absolute(args[0]))
 
 
@@ -130,7 +130,12 @@ def _remove(original: Call, /, *args: Any, **kwargs: Any) -> None:
     steps.tell(Step.WRITE)
     original(*args, **kwargs)
     if (tracker := current.tracker) is not None:
-        tracker.on_write()
+        _has_changed_a_folder(tracker)
+
+
+def _has_changed_a_folder(tracker: Listener) -> None:
+    second_try.on_effect()
+    tracker.on_write()
 
 
 def _run_program(original: Call, /, *args: Any, **kwargs: Any) -> Any:
