@@ -37,8 +37,8 @@ _Top = Callable[[int], list[Any]]  # gives at most so many objects to begin a re
 class OutOfReach:
     """All that a new walk finds, and `covered` does not have. Among threads nothing is covered."""
 
-    def __init__(self, graph: ObjectGraph, covered: Snapshot | None) -> None:
-        places = Places.of(graph)
+    def __init__(self, graph: ObjectGraph, covered: Snapshot | None, *, deep: bool = False) -> None:
+        places = Places.of(graph, deep=deep)
         known = {(place.address, type(place)) for place in covered.places.all} if covered else set()
         ignored = (CacheSize, Shared) if covered else (CacheSize, Shared, RandomGenerator)
         others = (it for it in places.all if (it.address, type(it)) not in known and type(it) not in ignored)

@@ -1,4 +1,4 @@
-"""A healthy job keeps alive nothing that it would not on torch's loader."""
+"""A job keeps alive nothing that it would not on torch's loader."""
 
 import gc
 import weakref
@@ -9,7 +9,7 @@ import pytest
 
 from resilient_loader import DataLoader, StatefulDataLoader
 from tests.recovery.datasets import Base
-from tests.support.faults import Faults, reset
+from tests.support.faults import AugmentedStream, Faults, reset, wait_for
 
 pytestmark = [
     pytest.mark.parametrize("cls", [DataLoader, StatefulDataLoader]),
@@ -64,3 +64,11 @@ def test_a_finished_job_keeps_no_closure_of_its_dataset(cls, workers, tmp_path):
     table = job()
     gc.collect()
     assert table() is None
+
+
+def test_a_stream_that_has_used_up_its_attempts_is_not_kept_alive(cls, workers):
+    stream = AugmentedStream(Faults(None, {5: reset}, times=None))
+    with pytest.raises(ConnectionResetError):
+        list(cls(stream, 4, num_workers=workers, max_attempts=2, backoff=0))
+    stream = weakref.ref(stream)
+    wait_for(lambda: gc.collect() >= 0 and stream() is None, seconds=5)

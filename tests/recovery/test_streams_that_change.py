@@ -1,5 +1,6 @@
 """A stream's own counters and generators give the same bits through retries, restarts and checkpoints."""
 
+import contextlib
 import random
 from types import SimpleNamespace
 
@@ -190,3 +191,41 @@ def test_persistent_stream_with_a_per_worker_object_survives_a_kill(at, tmp_path
             return self.client.rows
 
     check_passes(WithAClient, "persistent", Faults(tmp_path, {at: kill}), batch_size=4)
+
+
+class HasManyRecords(data.IterableDataset):
+    """It edits each for a moment. The snapshot of the epoch's start has objects, and that of a batch only some."""
+
+    def __init__(self, faults, record, scale):
+        self.faults, self.scale, self.records = faults, scale, [record(number=number) for number in range(600)]
+
+    def __iter__(self):
+        for position, record in enumerate(self.records):
+            fields = record if type(record) is dict else vars(record)
+            fields["number"] *= self.scale
+            self.faults(position)
+            sample, fields["number"] = fields["number"], position
+            yield sample
+
+
+class Record(SimpleNamespace):
+    pass
+
+
+@pytest.mark.parametrize("record", [dict, Record])
+def test_what_the_failed_attempt_has_left_in_one_of_many_records_is_not_served(record, tmp_path):
+    samples = []
+    with contextlib.suppress(ReplayError):
+        for batch in DataLoader(HasManyRecords(Faults(tmp_path, {500: reset}), record, scale=10), 8):
+            samples += batch.tolist()
+    assert samples == list(range(0, 6000, 10))[: max(len(samples), 496)]
+
+
+@pytest.mark.parametrize("record", [dict, Record])
+def test_the_scripts_edit_of_one_of_many_records_outlives_a_replay(record, tmp_path):
+    stream, samples = HasManyRecords(Faults(tmp_path, {500: reset}), record, scale=1), []
+    for batch in DataLoader(stream, 8):
+        if not samples:
+            (stream.records[590] if record is dict else vars(stream.records[590]))["number"] = -1
+        samples += batch.tolist()
+    assert samples == [*range(590), -1, *range(591, 600)] and stream.faults.struck()

@@ -18,6 +18,7 @@ from resilient_loader.compat import torch_internals
 from resilient_loader.errors import annotate
 from resilient_loader.fetch.batch import BatchRequest, FetchedBatch, WorkLabel, stream_label
 from resilient_loader.fetch.config import FetchConfig
+from resilient_loader.fetch.streams.earlier_changes import EarlierChanges
 from resilient_loader.fetch.streams.reader import LingeringLoad, Outcome, StreamReader, StreamSource
 from resilient_loader.fetch.streams.repeats import OPENING, refuse_a_repeat
 from resilient_loader.fetch.streams.rng_jumps import RngJumps
@@ -30,8 +31,8 @@ from resilient_loader.recovery.holdings import How, uncarried
 from resilient_loader.recovery.in_place import Origin, Redo
 from resilient_loader.recovery.inventory import Places
 from resilient_loader.recovery.ladder import Finding, Step, TrialPlan
-from resilient_loader.recovery.places import Change
-from resilient_loader.recovery.snapshot import Snapshot, redo
+from resilient_loader.recovery.out_of_reach import OutOfReach
+from resilient_loader.recovery.snapshot import Snapshot
 from resilient_loader.retry.policy import Failure, Fatal, GaveUp
 from resilient_loader.transport.messages import SampleFailure
 from resilient_loader.transport.trials import Mismatch, Trial, Way
@@ -67,7 +68,7 @@ class StreamFetcher:
         self._progress, self._carried, self._noise = state.progress or StreamProgress(-1), state.carried, state.noise
         self._reader: StreamReader | None = None
         self._at_start: Snapshot | None = None  # the dataset as this epoch found it
-        self._earlier: list[Change] = []  # what the script had changed before the work that is being done again
+        self._earlier: EarlierChanges | None = None  # while a batch is being read again
         self._is_interrupted, self._is_noted = is_interrupted, False
         self._is_lost = is_interrupted or state.progress is not None  # It has to find its place.
         self._error: Exception | None = None  # the one that is being recovered from
@@ -116,7 +117,8 @@ class StreamFetcher:
             self._holdings.note(by_fetching=False)
         try:
             self._become_as_at_start()
-            outcome: Outcome = self._with_retries(self._advance)
+            before_batch = None if self._config.in_worker else self._holdings.snapshot()
+            outcome: Outcome = self._with_retries(self._advance, before_batch)
             if self._restarts_anew and isinstance(outcome, FetchedBatch):
                 self._follow_opening(outcome.batch)
         except Exception:
@@ -179,9 +181,7 @@ class StreamFetcher:
         if self._progress.ended:
             reader.read_batch()
 
-    def _with_retries(self, work: Callable[[], T]) -> T:
-        """Without workers, the script may have changed the dataset between batches. That must outlive a replay."""
-        before_work = None if self._config.in_worker else self._holdings.snapshot()
+    def _with_retries(self, work: Callable[[], T], before_batch: Snapshot | None = None) -> T:
         second_try: Redo[T] | None = None
         if self._retrier.attempts.has_inherited:
             second_try = self._retrier.redo(self._origin(), None)
@@ -194,7 +194,7 @@ class StreamFetcher:
                 raise
             except Exception as error:
                 second_try = second_try or self._retrier.redo(self._origin(), None).note_failure(error)
-                with self._keeping_earlier_changes(before_work):
+                with self._keeping_earlier_changes(before_batch):
                     again = self._leave if self._leaves_after_an_error() else lambda: self._once_more(work)
                     return self._retrier.retry(
                         error,
@@ -206,6 +206,7 @@ class StreamFetcher:
                         may_be_lost=False,
                     )
         except Failure as failure:
+            self._error = None  # Its traceback would keep the iterator alive.
             if isinstance(failure, GaveUp) and failure.exhausted:
                 annotate(failure.error, f"Raised for {self._label().name}, which ends with it.")
             raise failure.error from failure.error.__cause__
@@ -214,30 +215,42 @@ class StreamFetcher:
         return Origin(None if self._restarts_anew or self._leaves_after_an_error() else self._at_start)
 
     @contextlib.contextmanager
-    def _keeping_earlier_changes(self, before_work: Snapshot | None) -> Iterator[None]:
-        if before_work and self._at_start:
-            by_work = set(map(_place_of, before_work.changes()))
-            self._earlier = [change for change in self._at_start.changes() if _place_of(change) not in by_work]
+    def _keeping_earlier_changes(self, before_batch: Snapshot | None) -> Iterator[None]:
+        self._earlier = EarlierChanges(self._at_start, before_batch) if before_batch and self._at_start else None
         try:
             yield
         finally:
-            self._put_earlier_changes_back()
-            self._earlier = []
-
-    def _put_earlier_changes_back(self) -> None:
-        """Those that the replay has not made again."""
-        if self._earlier and self._at_start:
-            by_replay = set(map(_place_of, self._at_start.changes()))
-            redo(change for change in self._earlier if _place_of(change) not in by_replay)
+            earlier, self._earlier = self._earlier, None
+            if earlier:
+                earlier.put_all_back()
 
     def _leave(self) -> Any:
         assert self._error is not None
         raise NeedsNewWorker(self._error, Finding.STREAM_ENDED, "", self._retrier.effects.stamp())
 
     def _once_more(self, work: Callable[[], T]) -> T:
-        """From the same place, also after a try that has succeeded."""
-        self._reader, self._is_lost = None, True
-        return self._noting_errors(work)
+        """From the same place, also after a try that has succeeded.
+
+        If the failed attempt may have left something that cannot be undone, two tries must give the same batch.
+        """
+        self._reader, self._is_lost, at_start, earlier = None, True, self._at_start, self._earlier
+        if at_start is None or self._config.may_lose_items:
+            return self._noting_errors(work)
+        rest = OutOfReach(self._holdings.walk(), at_start, deep=True) if self._holdings.view.has_bulk else None
+        result, unclear = self._noting_errors(work), earlier.missing_unclear() if earlier else []
+        paths = [*(rest.changed_in_bulk() if rest else ()), *(change.path for change in unclear)]
+        if paths and isinstance(result, FetchedBatch):
+            first, self._reader = self._checksums_so_far(), None
+            at_start.restore()
+            with earlier.including(unclear) if earlier else contextlib.nullcontext():
+                result = self._noting_errors(work)
+            if not check.differences(first, self._checksums_so_far()).issubset(self._noise):
+                raise Fatal(self._retrier.effects.refusal(Finding.CANNOT_UNDO, paths[0], self._error))
+        return result
+
+    def _checksums_so_far(self) -> Checksums:
+        assert self._reader is not None
+        return self._reader.checksums
 
     def _noting_errors(self, work: Callable[[], T]) -> T:
         self._retrier.effects.files.mark_batch(self._source.status_row)
@@ -311,13 +324,14 @@ class StreamFetcher:
         self._reader, trial = self._way_back.follow(trial, self._progress)
         self._noise = tuple(sorted(trial.noise))
         self._trial = self._trial and self._trial._replace(noise=trial.noise)
+        if self._earlier:
+            self._earlier.put_back()
         return self._reader
 
     def _read_on(self, trial: Trial) -> Outcome:
         if not self._progress.batches and trial.way is not Way.UNCHECKED and (self._error or self._config.in_worker):
             return self._read_first_batch(trial)
         reader = self._come_back(trial)
-        self._put_earlier_changes_back()
         self._holdings.adopt(self._carried)
         if self._progress.batches or not self._config.in_worker:
             random_state.restore(self._rng_at_fetch)
@@ -407,7 +421,3 @@ class StreamFetcher:
         label = stream_label(self._progress.batches * (self._source.batch_size or 1))
         message = f"recovered at {label.name} {how}, unchecked: samples may be lost or repeated"
         self._retrier.report(SampleFailure(message, label.packed_index(), b"", kind="inexact"))
-
-
-def _place_of(change: Change) -> tuple[int, Any]:
-    return change.place.address, change.key
