@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,7 +14,7 @@ from resilient_loader.fetch.ordering import _Ordered
 from resilient_loader.recovery.holdings import fills
 from resilient_loader.recovery.inventory import Places
 from resilient_loader.recovery.places import Change, Extent, Items, Members
-from resilient_loader.recovery.snapshot import Snapshot
+from resilient_loader.recovery.snapshot import Snapshot, redo
 from resilient_loader.recovery.values import CacheSize, RandomGenerator, Shared
 from resilient_loader.resources.edges import CACHED_FUNCTION, SCALARS, attributes_of, package_of
 from resilient_loader.resources.named_code import native_packages
@@ -50,11 +51,17 @@ class DatasetChanges:
         """Take the objects as they are now for the starting point."""
         self._begin(ObjectGraph({"dataset": self._dataset}))
 
-    def undo(self) -> None:
-        """All that `look` has found, as far as it can be put back."""
-        self.snapshot.undo(reversed(self._found))
-        self._found.clear()
+    def undo(self, fetch_again: Callable[[], object] | None) -> None:
+        """All that `look` has found. With `fetch_again`, what that does not change too is the script's, and stays."""
+        found, self._found = self._found, []
+        self.snapshot.undo(reversed(found))
         self.accept()
+        if found and fetch_again:
+            fetch_again()
+            by_samples = {(it.place.address, it.key) for it in self.snapshot.changes()}
+            self.snapshot.restore()
+            redo(it for it in found if (it.place.address, it.key) not in by_samples)
+            self.accept()
 
     def _begin(self, graph: ObjectGraph) -> None:
         places, unshared = Places.of(graph), {id(node.obj) for node in graph.branches(_is_unshared)}

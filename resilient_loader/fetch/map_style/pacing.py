@@ -117,7 +117,7 @@ class Pacer:
             self._heed(hazard)
         return not self._is_refused
 
-    def check_damage(self) -> None:
+    def check_damage(self, fetch_again: Callable[[], object]) -> None:
         """After `can_trust` has said no, and the threads have left the dataset."""
         hazard = self.watch.compare()
         if hazard and (hazard.damage is Damage.DATASET or (hazard.damage is Damage.COUNTS and self._can_leave())):
@@ -128,7 +128,7 @@ class Pacer:
             message = f'concurrency="auto" has given the dataset threads, but now {hazard.reason}. Use concurrency=1'
             raise self._way_out(ValueError(message), hazard.reason, is_in_time=True)
         if hazard:
-            self.watch.undo_changes()
+            self.watch.undo_changes(fetch_again)
             self._heed(hazard)
 
     def _heed(self, hazard: Hazard) -> None:

@@ -134,10 +134,10 @@ class SharingWatch:
                 self.hazard = max(filter(None, found), key=lambda it: it.damage, default=None)
         return self.hazard
 
-    def undo_changes(self) -> None:
-        """Once threads have been given the dataset, a change is that of a sample which has not been delivered."""
+    def undo_changes(self, fetch_again: Callable[[], object]) -> None:
+        """Those of the samples that have been taken back. Without workers, the training loop may have made some."""
         with self._lock:
-            self._changes.undo()
+            self._changes.undo(None if self._in_worker else fetch_again)
 
     @contextlib.contextmanager
     def excused(self) -> Iterator[None]:

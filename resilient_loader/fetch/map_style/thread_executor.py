@@ -270,8 +270,17 @@ class ThreadExecutor:
             self._cancel(batch)
         for future in [future for batch in (current, *later) for future in batch.futures]:
             self._await(future)
-        self._pacer.check_damage()
+        self._pacer.check_damage(partial(self._fetch_again, [current, *later]))
         self._draws_before.restore()
+
+    def _fetch_again(self, batches: list[_StartedBatch]) -> None:
+        """The samples that the threads had begun, only to see what they change."""
+        for request, _, futures in batches:
+            indices = [request.item] if self._in_bulk else request.indices[-len(futures) :]
+            for index, future in zip(indices, futures, strict=True):
+                if not future.cancelled():
+                    with contextlib.suppress(Exception):
+                        self._samples.source[index]
 
     def _cancel(self, batch: _StartedBatch) -> None:
         self._turns.cancel(batch.tickets)
