@@ -12,7 +12,14 @@ from torch.utils.data import IterableDataset
 from resilient_loader.checkpoint import damage, format, main_process, notices, own_state, peers, ranks, resharding
 from resilient_loader.checkpoint.epoch_numbers import begins_a_later_epoch, numbers_of
 from resilient_loader.checkpoint.records import Checkpoint, Earlier, FirstBatch, LoaderSpec
-from resilient_loader.checkpoint.resume_policy import STREAM, check_compatible, length_of, rank_of, spec_of
+from resilient_loader.checkpoint.resume_policy import (
+    STREAM,
+    check_compatible,
+    check_own_epochs,
+    length_of,
+    rank_of,
+    spec_of,
+)
 from resilient_loader.checkpoint.rng_registry import GLOBAL, RngStates, epochs_in
 from resilient_loader.checkpoint.sampler_replay import SamplerReplay
 from resilient_loader.checkpoint.sampler_values import SamplerValues
@@ -144,6 +151,8 @@ class Resumable(_Loader):  # type: ignore[misc]
         if is_resharded := resharding.is_needed(saved, spec, replay):
             saved = format.decode(state_dict, 0)  # Of merged states, all ranks must go by the same one.
         check_compatible(saved, self, spec, replay)
+        if verifies:
+            check_own_epochs(saved, self, replay)
         if verifies and self._compares_ranks:
             ranks.compare_steps(saved)
         checks_subsets = verifies and saved.rank == rank and saved.subsets and saved.position
@@ -284,6 +293,8 @@ class Resumable(_Loader):  # type: ignore[misc]
     def _checkpoint(self, read_ahead: int = 0) -> Checkpoint:
         tracker = self._epoch_tracker
         replay = tracker.sampler_replay if tracker else self._sampler_replay()
+        if tracker is not None:
+            tracker.end_prefetchers_draws()
         if self._loader_spec is None or self._loader_spec.kind != STREAM:
             self._loader_spec = spec_of(self, replay)
         head = rank_of(replay), int(self.num_workers), self._loader_spec, replay.rngs.read(), replay.trace
@@ -309,6 +320,7 @@ class Resumable(_Loader):  # type: ignore[misc]
             epoch_numbers=tracker.epoch_numbers,
             subsets=self._subset_checksums,
             sampler_values=replay.values.save() if replay.values else (),
+            rngs_for_prefetcher=tracker.rngs_for_prefetcher() if read_ahead else None,
         )
 
     def _sampler_replay(self) -> SamplerReplay:

@@ -44,7 +44,7 @@ def to_format_2(body: Body) -> Body:
 def to_format_3(body: Body) -> Body:
     """Format 3 has a checksum for each field, any plain value that fetching has changed, and the last batch."""
     unknown: Body = {"earlier": {"epochs": 0, "batches": 0}, "epoch_numbers": {}, "subsets": {}, "sampler_values": []}
-    return {**_with_workers(body, _worker_in_format_3), **unknown}
+    return {**_with_workers(body, _worker_in_format_3), **unknown, "prefetcher": None}
 
 
 def _worker_in_format_3(state: Body) -> Body:

@@ -73,6 +73,8 @@ class Checkpoint(NamedTuple):
     epoch_numbers: Mapping[str, int] = {}  # as the epoch began, those that a `set_epoch` may have set
     subsets: Mapping[str, tuple[int, ...]] = {}  # by path, checksums of the indices: as a set, and in their order
     sampler_values: tuple[Carried, ...] = ()  # what has changed in the sampler: as its pass began, and now
+    # With `read_ahead`: the global generators as the prefetcher found them, for its own work on that batch.
+    rngs_for_prefetcher: RngStates | None = None
 
     @property
     def between_epochs(self) -> bool:

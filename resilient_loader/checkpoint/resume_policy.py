@@ -13,6 +13,7 @@ from resilient_loader.checkpoint.records import Checkpoint, LoaderSpec
 from resilient_loader.checkpoint.rng_registry import RngStates, global_states
 from resilient_loader.checkpoint.sampler_replay import SamplerReplay
 from resilient_loader.reporting import current_rank
+from resilient_loader.resources.edges import package_of
 
 STREAM = "iterable"
 _DATA_FIELDS = {"kind": "kind of dataset", "dataset_length": "dataset length", "drop_last": "drop_last"}
@@ -67,8 +68,22 @@ def check_compatible(checkpoint: Checkpoint, loader: DataLoader[Any], spec: Load
         )
 
 
+def check_own_epochs(checkpoint: Checkpoint, loader: DataLoader[Any], replay: SamplerReplay) -> None:
+    """A subclass may cut its epochs from one endless iterator, and would take a whole one from the saved place."""
+    has_own_loop = package_of(type(loader).__iter__.__module__) not in ("resilient_loader", "torch")
+    if not (has_own_loop and checkpoint.position) or checkpoint.spec.kind == STREAM or length_of(replay.sampler):
+        return
+    if (length := length_of(loader)) and (batches := checkpoint.position.batches % length):
+        raise ValueError(
+            f"{type(loader).__qualname__} counts its own epochs, over a sampler without a length. So it would not end "
+            f"the saved one after the {length - batches} batches that are left. Save at an epoch's end, or use a plain "
+            "loader with persistent_workers=True. If the job counts only steps, pass verify=False"
+        )
+
+
 def _generator_states(checkpoint: Checkpoint) -> Iterator[RngStates]:
-    yield from (checkpoint.rngs, checkpoint.rngs_before_prefetch or {}, checkpoint.trace.at_iter)
+    yield from (checkpoint.rngs, checkpoint.trace.at_iter)
+    yield from filter(None, (checkpoint.rngs_before_prefetch, checkpoint.rngs_for_prefetcher))
     yield from (entry.rng_states for entry in checkpoint.trace.rng_entries)
     for state in checkpoint.position.workers if checkpoint.position else ():
         snapshots = filter(None, (state.epoch_start, state.older, state.previous, state.latest))

@@ -312,5 +312,6 @@ CHECKPOINT = _record(
         "epoch_numbers": ("epoch_numbers", _by_name(_INTEGER)),
         "subsets": ("subsets", _by_name(_each(_COUNT))),
         "sampler_values": ("sampler_values", _each(_CARRIED)),
+        "prefetcher": ("rngs_for_prefetcher", _optional(_RNG_STATES)),
     },
 )

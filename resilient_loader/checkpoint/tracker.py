@@ -14,7 +14,7 @@ from resilient_loader import random_state
 from resilient_loader.checkpoint import own_state
 from resilient_loader.checkpoint.epoch_numbers import numbers_of
 from resilient_loader.checkpoint.records import Checkpoint, Earlier, EpochPosition, FirstBatch
-from resilient_loader.checkpoint.rng_registry import RngStates, epochs_in, global_states
+from resilient_loader.checkpoint.rng_registry import RngStates, changed, epochs_in, global_states
 from resilient_loader.checkpoint.sampler_replay import SamplerPosition, SamplerReplay
 from resilient_loader.iterators.context import EpochStart
 from resilient_loader.random_state import GlobalRngState
@@ -99,6 +99,7 @@ class EpochTracker:
         self.on_empty_resume: Callable[[], object] | None = None  # for a stream, whose end is not known before
         self.is_superseded = False  # A state has been loaded since, which this iterator would pass over in silence.
         self._rngs_before_batch: GlobalRngState | None = None
+        self._rngs_after_batch: GlobalRngState | None = None
         self.sampler_replay, self.snapshot_every = sampler_replay, snapshot_every
         self.history: deque[EpochPosition] = deque(maxlen=_HISTORY)
         self._num_workers = loader.num_workers
@@ -110,6 +111,8 @@ class EpochTracker:
         self._continues_workers = self._same_workers and loader.persistent_workers
         self._rngs_before_seed: RngStates = {}
         self._rngs_after_first_batch: RngStates = {}
+        self._rngs_for_prefetcher: RngStates = {}
+        self._rngs_after_prefetcher: RngStates = {}
         if resume is None:
             return
         if same_rank and not self._is_stream:
@@ -167,6 +170,7 @@ class EpochTracker:
 
     def _resume_mid_epoch(self, resume: Checkpoint, saved: EpochPosition, fresh: EpochPosition) -> EpochPosition:
         if self._same_workers:
+            self._rngs_for_prefetcher = resume.rngs_for_prefetcher or {}
             if resume.rngs_before_prefetch:
                 self._rngs_after_first_batch = self._rngs_before_seed
                 self.sampler_replay.rngs.set(resume.rngs_before_prefetch)
@@ -232,6 +236,23 @@ class EpochTracker:
         if self._rngs_after_first_batch:
             self.sampler_replay.rngs.set(self._rngs_after_first_batch)
             self._rngs_after_first_batch = {}
+        if self._rngs_for_prefetcher:
+            now, earlier, self._rngs_for_prefetcher = self.sampler_replay.rngs.read(), self._rngs_for_prefetcher, {}
+            self._rngs_after_prefetcher = {name: now[name] for name in earlier}
+            self.sampler_replay.rngs.set(earlier)
+        self._rngs_after_batch = random_state.save()
+
+    def end_prefetchers_draws(self) -> None:
+        """As a batch is asked for. After a resume, a prefetcher has now made its draws for the first one again."""
+        if self._rngs_after_prefetcher:
+            self.sampler_replay.rngs.set(self._rngs_after_prefetcher)
+            self._rngs_after_prefetcher = {}
+
+    def rngs_for_prefetcher(self) -> RngStates | None:
+        """The global generators that have moved since the last read, if that gave a batch, as they were then."""
+        if self._rngs_after_batch is None or self.history[-1].finished:
+            return None
+        return changed(global_states(self._rngs_after_batch), global_states(random_state.save())) or None
 
     def finished(self) -> None:
         self.history[-1] = self.history[-1]._replace(finished=True)

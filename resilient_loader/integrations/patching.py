@@ -72,7 +72,7 @@ def warn_once(topic: str, message: str) -> None:
 
 def warn_of_own_iterator(cls: type) -> None:
     name = f"{cls.__module__}.{cls.__qualname__}"
-    remedy = "Use resilient_loader's classes in its place"
+    remedy = "Use resilient_loader's classes in its place, unless it also sets its dataset up for each epoch"
     warn_once(name, f"{name} has an iterator of its own, so it is left alone and is not protected. {remedy}")
 
 

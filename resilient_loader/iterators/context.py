@@ -70,6 +70,8 @@ class Tracker(Protocol):
     ) -> None:
         """The sampler's `ordinal`th item since `begin` has been handed out; None if a stream's share has ended."""
 
+    def end_prefetchers_draws(self) -> None: ...
+
     def finished(self) -> None: ...
 
 

@@ -111,6 +111,8 @@ class MultiProcessIterator(BaseIterator):
 
     def next_batch(self) -> Any:
         self.profile.asked_at = time.perf_counter()
+        if self.tracker:
+            self.tracker.end_prefetchers_draws()
         received = self._next_result()
         try:
             batch = self._unpack_batch(received)

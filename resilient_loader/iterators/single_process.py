@@ -69,6 +69,7 @@ class SingleProcessIterator(BaseIterator):
     def next_batch(self) -> Any:
         if self.tracker is None:
             return self._next_batch()
+        self.tracker.end_prefetchers_draws()
         before, self._used_up = random_state.save(), None
         try:
             batch = self._next_batch()

@@ -12,6 +12,7 @@ from torch.utils import data
 from resilient_loader import StatefulDataLoader, check, install, uninstall
 from resilient_loader.errors import ReplayError, WorkerError
 from tests.support.faults import Augmented, AugmentedStream, Indexed, StatefulStream, plain, seed_all
+from tests.support.resuming import through_json
 
 
 def take(batches, count=None):
@@ -282,6 +283,49 @@ def test_a_librarys_own_loader_resumes_at_the_batch_after_the_one_that_was_train
     finally:
         uninstall()
     assert not hasattr(loader, "state_dict")
+
+
+@pytest.mark.parametrize("stop", [2, 5, 6])
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("kind", [Augmented, StatefulStream])
+def test_a_prefetcher_that_draws_for_each_batch_resumes_with_the_same_draws(kind, workers, stop):
+    def train(loader, states):
+        for _ in range(2):
+            for batch in prefetched((plain(batch), random.random(), torch.rand(()).item()) for batch in loader):
+                step = batch, torch.rand(()).item()
+                states.append(through_json(loader.state_dict(read_ahead=1)))
+                yield step
+
+    def make(seed):
+        seed_all(seed)
+        return StatefulDataLoader(kind(length=24), 4, shuffle=kind is Augmented, num_workers=workers)
+
+    unbroken = list(train(make(3), states := []))
+    (new := make(4)).load_state_dict(states[stop - 1])
+    assert list(train(new, [])) == unbroken[stop:]
+
+
+def test_a_loader_that_cuts_epochs_from_an_endless_iterator_resumes_only_between_them():
+    class Endless(StatefulDataLoader):
+        batches = None
+
+        def __len__(self):
+            return 4
+
+        def __iter__(self):
+            self.batches = self.batches or super().__iter__()
+            return itertools.islice(self.batches, 4)
+
+    class Repeats:
+        def __iter__(self):
+            return itertools.cycle(range(4))
+
+    loader, new = (Endless(range(4), None, sampler=Repeats()) for _ in range(2))
+    states = [loader.state_dict() for _ in loader]
+    with pytest.raises(ValueError, match="the 3 batches that are left"):
+        new.load_state_dict(states[0])
+    new.load_state_dict(states[-1])
+    assert list(new) == [0, 1, 2, 3]
 
 
 def test_a_librarys_iterator_from_before_the_load_raises():
