@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import dataclasses
 import os
 import time
 import weakref
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from torch.utils.data import DataLoader
@@ -32,6 +35,32 @@ from resilient_loader.transport.status import IDLE, POSITION, TASK
 from resilient_loader.transport.worker_state import WorkerState
 
 
+class _Finalizer:
+    """Calls `close` once: when it is called itself, dropped, or at exit.
+
+    `weakref.finalize` would keep the dataset alive, and with it the iterator, if the dataset holds a traceback.
+    """
+
+    def __init__(self, close: Callable[[], None]) -> None:
+        self._due = [close]
+        _finalizers.add(self)
+
+    def __call__(self) -> None:
+        if self._due:
+            self._due.pop()()
+
+    __del__ = __call__
+
+
+_finalizers: weakref.WeakSet[_Finalizer] = weakref.WeakSet()
+
+
+@atexit.register
+def _finalize_all() -> None:
+    for finalizer in list(_finalizers):
+        finalizer()
+
+
 class SingleProcessIterator(BaseIterator):
     """Runs the fetcher on the training loop's own thread.
 
@@ -52,7 +81,7 @@ class SingleProcessIterator(BaseIterator):
         self._used_up: int | None = None  # the number of the batch that the current call has used up
         fetchers: list[Fetcher] = []  # empty if it cannot be built
         dataset_state = self.history.state_of(self.dataset)
-        self._close = weakref.finalize(self, _close, os.getpid(), self._monitor, fetchers, dataset_state, config)
+        self._close = _Finalizer(partial(_close, os.getpid(), self._monitor, fetchers, dataset_state, config))
         start = self.settle_start(self.base_seed, [WorkerState()], epoch=0)
         self._depth = self.batches_in_flight()
         self._fetcher = _build(loader, config, dataset_state, self._monitor, self.reporter, start.states[0])

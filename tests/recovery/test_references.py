@@ -1,6 +1,7 @@
 """A job keeps alive nothing that it would not on torch's loader."""
 
 import gc
+import itertools
 import weakref
 
 import lmdb
@@ -72,3 +73,17 @@ def test_a_stream_that_has_used_up_its_attempts_is_not_kept_alive(cls, workers):
         list(cls(stream, 4, num_workers=workers, max_attempts=2, backoff=0))
     stream = weakref.ref(stream)
     wait_for(lambda: gc.collect() >= 0 and stream() is None, seconds=5)
+
+
+def test_a_dataset_that_keeps_an_error_is_not_kept_alive_after_a_break(cls, workers):
+    class KeepsAnError:
+        def __getitem__(self, index):
+            try:
+                reset()
+            except ConnectionResetError as error:
+                self.error = error  # Its traceback leads to the iterator.
+            return index
+
+    list(itertools.islice(cls(dataset := KeepsAnError(), 64, sampler=range(999), num_workers=workers), 3))
+    dataset = weakref.ref(dataset)
+    wait_for(lambda: gc.collect() >= 0 and dataset() is None, seconds=5)
