@@ -559,3 +559,19 @@ def test_a_worker_that_dies_in_its_retry_leaves_word_of_the_half_written_file(tm
 
     with pytest.raises(ResourceError, match=r"5\.bin was being written"):
         list(DataLoader(Indexed(8, fetch), None, num_workers=1, backoff=0))
+
+
+@pytest.mark.parametrize("at", [1, 9], ids=["in the first batch", "later"])
+def test_an_empty_file_that_a_dead_worker_has_left_is_named_if_the_dataset_fails_on_it(at, tmp_path):
+    class Cached(IterableDataset):
+        def __iter__(self):
+            for index in range(16):
+                if not (path := tmp_path / f"{index}.cached").exists():
+                    with open(path, "w") as file:
+                        file.write(str(index))
+                        faults(index)
+                yield int(path.read_text())
+
+    faults = Faults(tmp_path, {at: kill})
+    with pytest.raises(ReplayError, match=f"{at}.cached was being written"):
+        list(DataLoader(Cached(), 8, num_workers=1))

@@ -35,6 +35,7 @@ from resilient_loader.recovery.out_of_reach import OutOfReach
 from resilient_loader.recovery.snapshot import Snapshot
 from resilient_loader.retry.policy import Failure, Fatal, GaveUp
 from resilient_loader.transport.messages import SampleFailure
+from resilient_loader.transport.status import TASK
 from resilient_loader.transport.trials import Mismatch, Trial, Way
 from resilient_loader.transport.worker_state import Point, StreamProgress, StreamSnapshot, WorkerState
 
@@ -350,6 +351,8 @@ class StreamFetcher:
                 random_state.restore(self._rng_at_fetch)
             reader.refuse_a_lingering_load()
             outcome = self._read(reader)
+        if isinstance(outcome, Exception) and is_thrown_away:  # A file that has been left may be the cause.
+            self._retrier.effects.end_task(self._source.status_row[TASK], has_finished=False)
         if isinstance(outcome, Exception) and trial.way is not check.ways_for_stream(self.state(), self._options)[-1]:
             raise Mismatched(Mismatch())
         if not is_repeatable():

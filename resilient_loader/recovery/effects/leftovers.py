@@ -129,9 +129,9 @@ class Leftovers:
         self.end()
         for path, file in self._files.items():
             is_kept = not file.is_rewritten and (file.is_appended_to or signature_of(path) == file.signature)
-            if (
-                file.is_used and is_kept and (second is not None or not file.is_whole)
-            ):  # A whole file may just be a corrupt one.
+            # If the try has failed, a whole file may just be a corrupt one.
+            is_cut_short = not file.is_whole or (path in self._open and _is_empty(path))
+            if file.is_used and is_kept and (second is not None or is_cut_short):
                 return Finding.LEFTOVER_USED, path
         has_written = self.has_unnamed_file or not all(it.is_named or it.is_whole for it in self._files.values())
         if has_written and second is not None and second < self._unnamed:
@@ -168,6 +168,12 @@ class Leftovers:
 
     def _has_changed(self, info: os.stat_result) -> bool:
         return self.writes.began.time <= info.st_ctime_ns <= self.writes.ended_at
+
+
+def _is_empty(path: str) -> bool:
+    with contextlib.suppress(OSError):
+        return not os.path.getsize(path)
+    return False
 
 
 def paths_in_frames(error: BaseException) -> set[str]:
