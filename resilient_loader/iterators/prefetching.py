@@ -16,6 +16,7 @@ from resilient_loader.transport.messages import Payload
 _MOST_BATCHES = 32  # for each worker
 _BUDGET = 256 << 20  # bytes, in all the batches that torch's loader would not have asked for yet
 _SLOW_BATCH = 0.005  # seconds. Beside quicker ones, the training loop's own thread is what holds the workers up.
+_SLOW_PER_BYTE = 5e-9  # seconds more. A batch ahead takes a new buffer, which is dear to make and to free.
 _GIVEN = "_resilient_prefetch_factor"
 # These settle their whole order at the first index.
 _SETTLED = (data.SequentialSampler, data.SubsetRandomSampler, data.WeightedRandomSampler, data.DistributedSampler)
@@ -44,7 +45,7 @@ class PrefetchDepth:
 
     def grow(self) -> bool:
         """Returns whether it has."""
-        grows = self._slowest > _SLOW_BATCH and self.batches < self._most
+        grows = self._slowest > _SLOW_BATCH + _SLOW_PER_BYTE * self._largest and self.batches < self._most
         self.batches += grows
         return grows
 
