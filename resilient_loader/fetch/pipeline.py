@@ -119,6 +119,7 @@ def _close(mender: Mender, effects: EffectTracker) -> None:
 
 def _stream_fetcher(config: FetchConfig, host: Host, init: WorkerInit, retrier: Retrier) -> Fetcher:
     state, status_row = init.state, host.status.status_rows[0]
+    first_rng = random_state.save() if config.in_worker else None
     if state.rng is not None and config.in_worker:  # In the main process, the checkpoint decides about these.
         random_state.restore(state.rng)
     source = StreamSource(
@@ -129,6 +130,7 @@ def _stream_fetcher(config: FetchConfig, host: Host, init: WorkerInit, retrier: 
         retrier,
         status_row,
         host.profiler,
+        first_rng,
     )
 
     def make(source: StreamSource, serialize: Callable[[Any], Any]) -> Fetcher:

@@ -56,6 +56,7 @@ class Place:
     """`read` gives a value to compare with `==`. That of `Contents` is the same object until something changes."""
 
     is_edited = True  # If not, it is used up, and a lost sample keeps what it has taken.
+    is_whole = True  # If not, it is too large, and only some changes show.
     is_only_watched = False  # It is never put back, and a change need not reach the samples.
 
     def __init__(self, node: Node) -> None:
@@ -253,6 +254,8 @@ class Items(Contents):
 
 class Extent(Place):
     """A container that is too large to copy. What has been added at its end can be taken away again."""
+
+    is_whole = False
 
     def __init__(self, node: Node) -> None:
         super().__init__(node)

@@ -126,9 +126,18 @@ def attribute_edges(obj: Any) -> Iterator[Edge]:
     elif cls is property:
         yield "", obj.fget, None, None
     elif cls is CACHED_FUNCTION:
-        yield from (("()", held, None, None) for held in gc.get_referents(obj)[:MAX_ITEMS_READ])
+        yield from (("()", held, None, None) for held in _held_by_cache(obj)[:MAX_ITEMS_READ])
     else:
         yield from _instance_edges(obj, layout)
+
+
+def _held_by_cache(function: Any) -> list[Any]:
+    """Without the dict of a bounded one. That is tied to a linked list in C, and writing to it would corrupt memory."""
+    held = gc.get_referents(function)
+    if function.cache_info().maxsize is None:
+        return held
+    table = next(it for it in reversed(held) if type(it) is dict and it is not vars(function))
+    return [it for it in held if it is not table]
 
 
 def _instance_edges(obj: Any, layout: Layout) -> Iterator[Edge]:

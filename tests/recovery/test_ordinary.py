@@ -1,5 +1,7 @@
 """The datasets that most people write recover with no error, from a real server's faults."""
 
+import functools
+import gc
 import logging
 import os
 import random
@@ -19,6 +21,8 @@ from torch.utils import data
 
 from resilient_loader import DataLoader
 from resilient_loader.errors import ResourceError
+from resilient_loader.recovery.inventory import Places
+from resilient_loader.resources.object_graph import ObjectGraph
 from tests.support.faults import Faults, Indexed, kill, reset, run, seed_all
 from tests.support.store import payload
 
@@ -214,3 +218,15 @@ def test_a_retry_that_has_found_a_far_record_half_edited_is_not_delivered(tmp_pa
 
     with pytest.raises(ResourceError, match="records"):
         list(DataLoader(Indexed(8, fetch), None, backoff=0))
+
+
+@pytest.mark.parametrize("at", [0, 3], ids=["empty", "full"])
+def test_a_bounded_lru_cache_is_not_corrupted_by_a_retry(at, tmp_path):
+    def fetch(index):
+        return [shard(index), shard(index + 100), faults(index)][0]
+
+    shard, faults = functools.lru_cache(2)(lambda number: [number]), Faults(tmp_path, {at: reset})
+    places = Places.of(ObjectGraph({"fetch": fetch}), deep=True)
+    [cache] = [it for it in gc.get_referents(shard) if type(it) is dict and it is not vars(shard)]
+    assert id(cache) not in {place.address for place in places.all}
+    assert list(DataLoader(Indexed(8, fetch), None)) == [[index] for index in range(8)] and faults.struck()

@@ -19,7 +19,7 @@ class EarlierChanges:
     def __init__(self, at_start: Snapshot, before_batch: Snapshot) -> None:
         self._at_start = at_start
         by_batch = set(map(_key_of, before_batch.changes()))
-        covered = {(type(place), place.address) for place in before_batch.places.all}
+        covered = {(type(place), place.address) for place in before_batch.places.all if place.is_whole}
         self._clear: list[Change] = []
         self._unclear: list[Change] = []
         for change in at_start.changes():

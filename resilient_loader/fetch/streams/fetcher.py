@@ -27,7 +27,7 @@ from resilient_loader.fetch.streams.way_back import WayBack
 from resilient_loader.recovery import check, ladder
 from resilient_loader.recovery.check import Mismatched
 from resilient_loader.recovery.effects.tracker import NeedsNewWorker
-from resilient_loader.recovery.holdings import How, uncarried
+from resilient_loader.recovery.holdings import How, fills, uncarried
 from resilient_loader.recovery.in_place import Origin, Redo
 from resilient_loader.recovery.inventory import Places
 from resilient_loader.recovery.ladder import Finding, Step, TrialPlan
@@ -71,6 +71,7 @@ class StreamFetcher:
         self._at_start: Snapshot | None = None  # the dataset as this epoch found it
         self._earlier: EarlierChanges | None = None  # while a batch is being read again
         self._is_interrupted, self._is_noted = is_interrupted, False
+        self._may_lack_edits = False  # that earlier epochs have made in another process, out of a snapshot's reach
         self._is_lost = is_interrupted or state.progress is not None  # It has to find its place.
         self._error: Exception | None = None  # the one that is being recovered from
         self._furthest_sample = self._furthest_kept = self._restarts = 0
@@ -118,8 +119,9 @@ class StreamFetcher:
             self._holdings.note(by_fetching=False)
         try:
             self._become_as_at_start()
+            advance = self._advance_without_edits if self._may_lack_edits else self._advance
             before_batch = None if self._config.in_worker else self._holdings.snapshot()
-            outcome: Outcome = self._with_retries(self._advance, before_batch)
+            outcome: Outcome = self._with_retries(advance, before_batch)
             if self._restarts_anew and isinstance(outcome, FetchedBatch):
                 self._follow_opening(outcome.batch)
         except Exception:
@@ -165,19 +167,22 @@ class StreamFetcher:
     def _finish_inherited_epoch(self, state: WorkerState) -> None:
         """Leave the dataset as another process's last epoch did, since the next one may go on from there."""
         may_replay = state.epoch_start is not None and not self._config.may_lose_items
-        must_replay = bool(state.latest or (may_replay and uncarried(state.carried, How.REPEATEDLY, How.ALTERED)))
-        if self._restarts_anew or not must_replay:
-            must_replay = not self._with_retries(lambda: self._way_back.load(state.carried)) and may_replay
-        if must_replay:
+        must_replay = may_replay and bool(uncarried(state.carried, How.REPEATEDLY, How.ALTERED))
+        has_state = state.latest is not None and not self._restarts_anew
+        if not must_replay:
+            must_replay = not self._with_retries(lambda: self._way_back.load(state.carried, lasts=True)) and may_replay
+        # Through shared memory, `set_epoch` may have changed the stream since its state was taken.
+        is_checked = must_replay and not (has_state and self._holdings.view.shared)
+        if must_replay or has_state:
             self._become_as_at_start()
             with random_state.preserved(), self._holdings.as_the_script_had_set(self._snapshots.start.point.carried):
-                self._with_retries(lambda: self._run_to_the_end(is_checked=state.latest is None))
-            self._holdings.load(state.carried, resets=False)
+                self._with_retries(lambda: self._run_to_the_end(is_checked=is_checked))
+            self._way_back.load_the_rest(state.carried, has_made_all=is_checked)
+        self._may_lack_edits = may_replay and not is_checked
         self._holdings.adopt(state.carried)
         self._inherited = None
 
     def _run_to_the_end(self, *, is_checked: bool) -> None:
-        """A saved state is trusted here, because `set_epoch` may have changed the stream since it was taken."""
         reader = self._by_trials(self._come_back) if is_checked else self._come_back(Trial(Way.UNCHECKED))
         if self._progress.ended:
             reader.read_batch()
@@ -230,23 +235,26 @@ class StreamFetcher:
         raise NeedsNewWorker(self._error, Finding.STREAM_ENDED, "", self._retrier.effects.stamp())
 
     def _once_more(self, work: Callable[[], T]) -> T:
-        """From the same place, also after a try that has succeeded.
+        """From the same place, also after a try that has succeeded."""
+        self._reader, self._is_lost = None, True
+        return self._noting_errors(lambda: self._with_a_control(work))
 
-        If the failed attempt may have left something that cannot be undone, two tries must give the same batch.
-        """
-        self._reader, self._is_lost, at_start, earlier = None, True, self._at_start, self._earlier
+    def _with_a_control(self, work: Callable[[], T]) -> T:
+        """If earlier work may have changed what no snapshot puts back, two tries must give the same batch."""
+        at_start, earlier, noise = self._at_start, self._earlier, self._noise
         if at_start is None or self._config.may_lose_items:
-            return self._noting_errors(work)
+            return work()
         rest = OutOfReach(self._holdings.walk(), at_start, deep=True) if self._holdings.view.has_bulk else None
-        result, unclear = self._noting_errors(work), earlier.missing_unclear() if earlier else []
-        paths = [*(rest.changed_in_bulk() if rest else ()), *(change.path for change in unclear)]
-        if paths and isinstance(result, FetchedBatch):
-            first, self._reader = self._checksums_so_far(), None
+        result, unclear = work(), earlier.missing_unclear() if earlier else []
+        edited = rest.changed_in_bulk() if rest else []
+        if (edited or unclear) and isinstance(result, FetchedBatch):
+            first, self._reader, self._is_lost = self._checksums_so_far(), None, True
             at_start.restore()
             with earlier.including(unclear) if earlier else contextlib.nullcontext():
-                result = self._noting_errors(work)
-            if not check.differences(first, self._checksums_so_far()).issubset(self._noise):
-                raise Fatal(self._retrier.effects.refusal(Finding.CANNOT_UNDO, paths[0], self._error))
+                result = work()
+            if not check.differences(first, self._checksums_so_far()).issubset(noise if edited else self._noise):
+                path = edited[0] if edited else unclear[0].path
+                raise Fatal(self._retrier.effects.refusal(Finding.CANNOT_UNDO, path, self._error))
         return result
 
     def _checksums_so_far(self) -> Checksums:
@@ -298,6 +306,15 @@ class StreamFetcher:
         if self._reader is not None and self._at_start is not None:
             self._at_start.restore()
         return self._by_trials(self._read_on)
+
+    def _advance_without_edits(self) -> Outcome:
+        """If this batch edits a large array or container, so did the epochs that this process has not run."""
+        outcome = self._with_a_control(self._advance)
+        partial = {place.address for place in self._holdings.view.places.all if not place.is_whole}
+        for change in self._at_start.changes() if self._at_start else ():
+            if change.place.address in partial and change.place.is_whole and not fills(change):
+                raise Fatal(check.lacks_edits(change.path))
+        return outcome
 
     def _read(self, reader: StreamReader) -> Outcome:
         with contextlib.suppress(LingeringLoad):
@@ -396,7 +413,7 @@ class StreamFetcher:
         assert reader is not None
         if self._is_lost and self._options.stream_recovery != "exact" and (self._error or self._inherited):
             self._report_inexact_recovery()
-        self._is_lost = self._is_interrupted = False
+        self._is_lost = self._is_interrupted = self._may_lack_edits = False
         self._inherited = self._trial = self._error = None
         self._furthest_sample, self._furthest_kept = reader.samples, 0
         if self._rng_at_fetch != self._rng_after_batch and self._rng_at_fetch != now:

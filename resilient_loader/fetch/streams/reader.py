@@ -44,6 +44,7 @@ class StreamSource:
     retrier: Retrier
     status_row: memoryview
     profiler: Profiler
+    first_rng: GlobalRngState | None  # In a worker, the global generators as its start-up leaves them.
 
 
 class StreamReader:

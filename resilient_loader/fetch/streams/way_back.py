@@ -42,6 +42,7 @@ class WayBack:
         self.reader: StreamReader | None = None  # the latest
         self._shortcut: StreamSnapshot | None = None  # where to go on after an error in a replay
         self._takes_shortcuts = True
+        self._own: set[str] = set()
 
     @property
     def kept_samples(self) -> int:
@@ -64,17 +65,27 @@ class WayBack:
         reader.checksums, self._shortcut = goal.checksums, None
         return reader, trial
 
-    def load(self, carried: Carried) -> bool:
-        """Give a new process the generators and values. Returns False if a sample advances something else too."""
-        own, advancing = set[str](), set[str]()
-        once = {pattern for pattern, how in carried.changed.items() if not how & How.REPEATEDLY}
-        if once or self._holdings.lacks_generators(carried):
-            own, advancing = self._make_first_uses(once)
+    def load(self, carried: Carried, *, lasts: bool = False) -> bool:
+        """Give a new process the generators and values. Returns False if a sample advances something else too.
+
+        What it sets on first use is its own, such as the id of the process that has built a client. If that `lasts`,
+        because no trial will undo it, later loads leave it alone too.
+        """
+        own, advancing = set(self._own), set[str]()
+        if (once := _changed_once(carried) - own) or self._holdings.lacks_generators(carried):
+            first_uses, advancing = self._make_first_uses(once)
+            own |= first_uses
+        self._own = own if lasts else self._own
         if uncarried(carried, How.REPEATEDLY):  # A flag or a container may then stand for data that is missing here.
             numbers = {path: it for path, it in carried.values.items() if type(it) in (int, float)}
             carried = carried._replace(values=numbers)
         self._holdings.load(carried, lambda pattern: pattern not in own)
         return not any(carried.changed.get(pattern, 0) & How.UNCARRIED for pattern in advancing)
+
+    def load_the_rest(self, carried: Carried, *, has_made_all: bool) -> None:
+        """After a replay, which may have made all the first uses."""
+        own = _changed_once(carried) if has_made_all else self._own
+        self._holdings.load(carried, lambda pattern: pattern not in own, resets=False)
 
     def _without_sizes(self, carried: Carried) -> Carried:
         """A number beside a container may be its size, or a key in it."""
@@ -173,11 +184,17 @@ class WayBack:
     def _changed_by_a_sample(self) -> set[str]:
         try:
             with random_state.preserved():
+                if self._source.first_rng:  # What it draws on first use is then what the first worker drew.
+                    random_state.restore(self._source.first_rng)
                 next(iter(self._dataset_state.dataset), None)
         except Exception as error:
             if isinstance(error, Failure) or self._retrier.policy.is_retryable(error):
                 raise
         return set(self._holdings.note(by_fetching=True))
+
+
+def _changed_once(carried: Carried) -> set[str]:
+    return {pattern for pattern, how in carried.changed.items() if not how & How.REPEATEDLY}
 
 
 def _within_the_epoch(snapshot: StreamSnapshot, kept: Snapshots) -> Carried:
