@@ -1,5 +1,6 @@
 """One rule for every dataset of the table: torch's data, or an error. How it is written changes nothing."""
 
+import contextlib
 import itertools
 import json
 
@@ -7,7 +8,7 @@ import pytest
 from torch.utils import data
 
 from resilient_loader import DataLoader, StatefulDataLoader
-from resilient_loader.errors import ResourceError, WorkerError
+from resilient_loader.errors import ReplayError, ResourceError, WorkerError
 from tests.recovery import datasets
 from tests.recovery.datasets import IN_PLACE, KILL, NEW_WORKER, RESUME, SITUATIONS
 from tests.recovery.rewriting import rewritten
@@ -68,6 +69,53 @@ def test_outcomes(name, is_rewritten, installed, tmp_path):
     kind, raises = (installed if is_rewritten else datasets).TABLE[name]
     outcomes = {situation: outcome(kind, situation, tmp_path / situation) for situation in SITUATIONS}
     assert outcomes == {situation: "raises" if situation in raises else "torch's data" for situation in SITUATIONS}
+
+
+class AsAStream(data.IterableDataset):
+    def __init__(self, dataset):
+        self.dataset, self.position, self.start = dataset, 0, 0
+
+    def __iter__(self):
+        self.position, self.start = self.start, 0
+        return map(self.read, range(self.position, len(self.dataset)))
+
+    def read(self, index):
+        sample, self.position = self.dataset[index], index + 1
+        return sample
+
+
+class WithItsPosition(AsAStream):
+    """The state leaves out all that the dataset keeps."""
+
+    def state_dict(self):
+        return {"position": self.position}
+
+    def load_state_dict(self, state):
+        self.position = self.start = state["position"]
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("stream", [AsAStream, WithItsPosition])
+@pytest.mark.parametrize(
+    "name",
+    ["OpensBehindAFlag", "Cycles", "SeedsForEachProcess", "DrawsItsSeed", "EditsOneOfManyBoxes", "HasAnLruCache"],
+)
+def test_a_stream_that_fails_in_a_later_epochs_first_batch(name, stream, workers, tmp_path):
+    def epochs(cls, faults):
+        seed_all(0)
+        loader = cls(stream(datasets.TABLE[name][0](faults)), 3, num_workers=workers, persistent_workers=bool(workers))
+        for _ in range(2):
+            yield from map(plain, loader)
+            faults.rearm()
+
+    expected, batches = list(epochs(data.DataLoader, Faults(tmp_path))), []
+    faults = Faults(tmp_path, {1: reset})
+    with pytest.raises(ConnectionResetError):
+        faults(1)  # The first epoch is spared.
+    with pytest.raises(ReplayError) if workers and name == "EditsOneOfManyBoxes" else contextlib.nullcontext():
+        batches.extend(epochs(DataLoader, faults))
+        assert len(batches) == len(expected)
+    assert batches == expected[: max(len(batches), 8)]
 
 
 def test_the_rewritten_datasets_have_other_names_and_no_source(installed):
