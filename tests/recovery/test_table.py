@@ -112,7 +112,11 @@ def test_a_stream_that_fails_in_a_later_epochs_first_batch(name, stream, workers
     faults = Faults(tmp_path, {1: reset})
     with pytest.raises(ConnectionResetError):
         faults(1)  # The first epoch is spared.
-    with pytest.raises(ReplayError) if workers and name == "EditsOneOfManyBoxes" else contextlib.nullcontext():
+    with (
+        pytest.raises(ReplayError)
+        if name == ("EditsOneOfManyBoxes" if workers else "Cycles")
+        else contextlib.nullcontext()
+    ):
         batches.extend(epochs(DataLoader, faults))
         assert len(batches) == len(expected)
     assert batches == expected[: max(len(batches), 8)]

@@ -172,7 +172,7 @@ class StreamFetcher:
         if not must_replay:
             must_replay = not self._with_retries(lambda: self._way_back.load(state.carried, lasts=True)) and may_replay
         # Through shared memory, `set_epoch` may have changed the stream since its state was taken.
-        is_checked = must_replay and not (has_state and self._holdings.view.shared)
+        is_checked = must_replay and not (has_state and (self._holdings.view.shared or self._holdings.view.shares))
         if must_replay or has_state:
             self._become_as_at_start()
             with random_state.preserved(), self._holdings.as_the_script_had_set(self._snapshots.start.point.carried):
