@@ -61,7 +61,8 @@ def signature_of(error: BaseException) -> int | None:
     """The same for all network errors at one place in the dataset's code. None for a fault of a file system."""
     frames = traceback.walk_tb(error.__traceback__)
     path = [(frame.f_code.co_filename, line) for frame, line in frames if is_followed(frame.f_globals.get("__name__"))]
-    return None if is_file_system_fault(error) else checksum_of(path)
+    # An error that is raised a second time keeps its earlier frames.
+    return None if is_file_system_fault(error) else checksum_of(list(dict.fromkeys(path)))
 
 
 class Redo(Generic[T]):
