@@ -158,9 +158,10 @@ def test_a_process_that_is_starved_of_a_core_is_not_waiting_for_io(workers):
     [(Indexed, {}), (Indexed, {"num_workers": 2}), (Indexed, {"concurrency": 4}), (Stream, {"num_workers": 2})],
 )
 def test_sample_times_show_the_median_and_the_slow_end(kind, options):
-    report = run(kind(40, lambda index: time.sleep(0.3 if index == 21 else 0.01)), **options)
+    """Only batches of over 41 ms are all timed."""
+    report = run(kind(40, lambda index: time.sleep(0.3 if index == 21 else 0.02)), **options)
     median, slow, longest = report.sample_seconds
-    assert 0.009 < median < 0.05 and 0.28 < slow <= longest < 1, report
+    assert 0.018 < median < 0.1 and 0.28 < slow <= longest < 1, report
 
 
 def test_a_samples_time_leaves_out_its_wait_for_a_turn():
