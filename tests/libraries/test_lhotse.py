@@ -35,7 +35,7 @@ def test_every_epoch_keeps_its_order_through_a_fault(sampler, loader, fault, at,
     check_passes(lambda faults: stream(sampler, faults), loader, Faults(tmp_path, {at: fault}), batch_size=None)
 
 
-@pytest.mark.parametrize("sampler", SAMPLERS)
 @pytest.mark.parametrize("loader", LOADERS)
-def test_every_epoch_keeps_its_order_through_a_checkpoint(sampler, loader):
-    check_resumed_passes(lambda faults: stream(sampler, faults), loader, batch_size=None)
+def test_every_epoch_keeps_its_order_through_a_checkpoint(loader):
+    """Since Lhotse 2, the other sampler gives no state for cuts in memory."""
+    check_resumed_passes(lambda faults: stream(SimpleCutSampler, faults), loader, batch_size=None)
