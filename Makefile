@@ -62,6 +62,9 @@ $(VENV)/.torch:
 	$(BIN)/pip install --quiet $(TORCH)
 	touch $@
 
+# Each module is read once, since a new access time can pass for a write: see docs/limits.md.
 $(VENV)/.dev $(VENV)/.libraries $(VENV)/.demo $(VENV)/.bench: $(VENV)/.%: $(VENV)/.torch setup.cfg
 	$(BIN)/pip install --quiet $(TORCH) --editable ".[$*]"
+	find $(VENV) "$$($(BIN)/python -c 'import sysconfig; print(sysconfig.get_path("stdlib"))')" -type f -print0 \
+		| xargs -0 head -c 1 > /dev/null
 	touch $@

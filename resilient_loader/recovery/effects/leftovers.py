@@ -184,10 +184,12 @@ def paths_in_frames(error: BaseException) -> set[str]:
 
 
 def without_bytecode(left: Writes, *, imported: int) -> Writes:
-    """Leave out what Python has cached for the modules after the first so many."""
+    """Leave out what Python has cached for the modules after the first so many, and their new access times."""
     began = left.began
     for module in list(sys.modules.values())[imported:]:
         with contextlib.suppress(KeyError, OSError, TypeError):
             if (info := os.stat(vars(module)["__cached__"])).st_mtime_ns >= began.time:
                 began = began._replace(written=began.written + info.st_size, dirtied=began.dirtied + METADATA_BYTES)
+            elif info.st_atime_ns >= began.time:
+                began = began._replace(dirtied=began.dirtied + METADATA_BYTES)
     return left._replace(began=began)
