@@ -25,7 +25,9 @@ class Rows:
 
 class OnTheConnection(Rows):
     def query(self, index):
-        return self.connection.execute("select ?", [index]).fetchone()[0]
+        result = self.connection.execute("select ?", [index])
+        time.sleep(0.01)  # Another thread's query now comes in between, unless something prevents that.
+        return result.fetchone()[0]
 
 
 class OnCursors(Rows):
