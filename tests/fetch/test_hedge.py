@@ -10,6 +10,7 @@ import multiprocessing
 import os
 import queue
 import socket
+import tempfile
 import threading
 import time
 from pathlib import Path
@@ -56,9 +57,16 @@ class Straggler:
 
 
 @pytest.fixture
-def straggler(tmp_path):
+def markers():
+    """A folder in memory. On a disk a new name may dirty a page, and a write keeps samples from being hedged."""
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
+        yield Path(folder)
+
+
+@pytest.fixture
+def straggler(markers):
     before = set(threading.enumerate())
-    yield (straggler := Straggler(tmp_path))
+    yield (straggler := Straggler(markers))
     straggler.release()
     gc.collect()
     wait_for(lambda: set(threading.enumerate()) <= before)
@@ -76,8 +84,8 @@ def read(dataset, workers=0, **options):
 
 @pytest.mark.slow
 @with_and_without_workers
-def test_a_loser_that_never_returns_holds_up_nothing_and_is_no_hang(workers, straggler, tmp_path, caplog):
-    later_fault, began = Faults(tmp_path, {300: reset}), time.monotonic()
+def test_a_loser_that_never_returns_holds_up_nothing_and_is_no_hang(workers, straggler, markers, caplog):
+    later_fault, began = Faults(markers, {300: reset}), time.monotonic()
     dataset = Indexed(COUNT, lambda index: straggler.lag(index) or later_fault(index) or index)
     samples, hedged = read(dataset, workers, reinit_fn=len, watchdog_timeout=1, backoff=2.5)
     assert samples == list(range(COUNT)) and SLOW in hedged
@@ -128,8 +136,8 @@ def test_an_error_of_both_tries_is_the_samples():
     assert samples == [index for index in range(COUNT) if index != SLOW] and SLOW in hedged
 
 
-def test_a_hook_that_waits_for_the_slow_sample_does_not_keep_its_second_try_out(straggler, tmp_path):
-    fault, began = Faults(tmp_path, {SLOW + 1: reset}), time.monotonic()
+def test_a_hook_that_waits_for_the_slow_sample_does_not_keep_its_second_try_out(straggler, markers):
+    fault, began = Faults(markers, {SLOW + 1: reset}), time.monotonic()
     dataset = Indexed(COUNT, lambda index: straggler.lag(index) or fault(index) or index)
     assert read(dataset, reinit_fn=len, backoff=0)[0] == list(range(COUNT))
     assert time.monotonic() - began < 20
@@ -272,8 +280,8 @@ def test_a_loser_does_not_write_the_cache_again(straggler, tmp_path):
 
 
 @pytest.mark.parametrize("make", [queue.Queue, multiprocessing.SimpleQueue])
-def test_no_item_of_a_queue_is_lost_to_a_second_try(make, tmp_path, caplog):
-    items, straggler = make(), Straggler(tmp_path, 0.4)
+def test_no_item_of_a_queue_is_lost_to_a_second_try(make, markers, caplog):
+    items, straggler = make(), Straggler(markers, 0.4)
     for item in range(COUNT + 20):
         items.put(item)
 
@@ -285,16 +293,16 @@ def test_no_item_of_a_queue_is_lost_to_a_second_try(make, tmp_path, caplog):
     assert "hedge has no effect" in caplog.text
 
 
-def test_no_item_of_a_list_is_lost_to_a_second_try(tmp_path, caplog):
-    straggler = Straggler(tmp_path, 0.4)
+def test_no_item_of_a_list_is_lost_to_a_second_try(markers, caplog):
+    straggler = Straggler(markers, 0.4)
     dataset = Indexed(COUNT, lambda index: (dataset.items.pop(0), straggler.lag(index))[0])
     dataset.items = list(range(COUNT + 20))
     assert sorted(read(dataset)[0]) == list(range(COUNT))
     assert "hedge has no effect" in caplog.text and "dataset.items" in caplog.text
 
 
-def test_a_loser_does_not_edit_the_row_that_the_dataset_keeps_and_has_returned(tmp_path, caplog):
-    rows, straggler, transform = [{} for _ in range(COUNT)], Straggler(tmp_path, 0.4), ordered(str)
+def test_a_loser_does_not_edit_the_row_that_the_dataset_keeps_and_has_returned(markers, caplog):
+    rows, straggler, transform = [{} for _ in range(COUNT)], Straggler(markers, 0.4), ordered(str)
 
     def fetch(index):
         rows[index]["image"] = straggler.lag(index) or index
@@ -312,8 +320,8 @@ def test_samples_that_are_new_dicts_are_hedged(straggler):
 
 
 @pytest.mark.parametrize("kept", [False, True])
-def test_a_sample_with_a_connection_of_its_own_is_not_run_twice(kept, tmp_path, caplog):
-    straggler = Straggler(tmp_path, 0.4)
+def test_a_sample_with_a_connection_of_its_own_is_not_run_twice(kept, markers, caplog):
+    straggler = Straggler(markers, 0.4)
     with socket.create_server(("127.0.0.1", 0), backlog=2 * COUNT) as server:
         address = server.getsockname()
         own = per_worker(lambda: socket.create_connection(address), per_thread=True)
@@ -326,8 +334,8 @@ def test_a_sample_with_a_connection_of_its_own_is_not_run_twice(kept, tmp_path, 
     assert "hedge has no effect" in caplog.text
 
 
-def test_a_sample_that_has_posted_is_not_run_twice(store, tmp_path):
-    http, straggler = urllib3.PoolManager(), Straggler(tmp_path, 0.4)
+def test_a_sample_that_has_posted_is_not_run_twice(store, markers):
+    http, straggler = urllib3.PoolManager(), Straggler(markers, 0.4)
 
     def fetch(index):
         if index == SLOW:
@@ -338,9 +346,9 @@ def test_a_sample_that_has_posted_is_not_run_twice(store, tmp_path):
 
 
 @pytest.mark.parametrize("retried_by", ["the loader", "the client"])
-def test_nothing_is_hedged_while_the_server_throttles(retried_by, store, tmp_path):
+def test_nothing_is_hedged_while_the_server_throttles(retried_by, store, markers):
     retries = urllib3.Retry(0 if retried_by == "the loader" else 1, status_forcelist=[503])
-    http, straggler = urllib3.PoolManager(retries=retries), Straggler(tmp_path, 0.4)
+    http, straggler = urllib3.PoolManager(retries=retries), Straggler(markers, 0.4)
     store.fail(200)
 
     def fetch(index):
