@@ -561,6 +561,19 @@ def test_a_worker_that_dies_in_its_retry_leaves_word_of_the_half_written_file(tm
         list(DataLoader(Indexed(8, fetch), None, num_workers=1, backoff=0))
 
 
+def test_an_empty_file_is_named_although_the_worker_died_before_it_could_note_that(tmp_path):
+    def fetch(index):
+        if not (path := tmp_path / f"{index}.cached").exists():
+            os.mknod(path)
+            faults(index)
+            path.write_text(str(index))
+        return int(path.read_text())
+
+    faults = Faults(tmp_path, {5: kill})
+    with pytest.raises(ResourceError, match=r"5\.cached was being written"):
+        list(DataLoader(Indexed(8, fetch), 2, num_workers=1))
+
+
 @pytest.mark.parametrize("at", [1, 9], ids=["in the first batch", "later"])
 def test_an_empty_file_that_a_dead_worker_has_left_is_named_if_the_dataset_fails_on_it(at, tmp_path):
     class Cached(IterableDataset):

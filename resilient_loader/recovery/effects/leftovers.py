@@ -130,7 +130,7 @@ class Leftovers:
         for path, file in self._files.items():
             is_kept = not file.is_rewritten and (file.is_appended_to or signature_of(path) == file.signature)
             # If the try has failed, a whole file may just be a corrupt one.
-            is_cut_short = not file.is_whole or (path in self._open and _is_empty(path))
+            is_cut_short = not file.is_whole or ((path in self._open or not file.is_named) and _is_empty(path))
             if file.is_used and is_kept and (second is not None or is_cut_short):
                 return Finding.LEFTOVER_USED, path
         has_written = self.has_unnamed_file or not all(it.is_named or it.is_whole for it in self._files.values())
