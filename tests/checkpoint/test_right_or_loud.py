@@ -4,6 +4,7 @@ import itertools
 import json
 import logging
 import random
+import time
 
 import pytest
 import torch
@@ -12,7 +13,7 @@ from torch.utils import data
 from resilient_loader import StatefulDataLoader, check, install, uninstall
 from resilient_loader.errors import ReplayError, WorkerError
 from tests.support.faults import Augmented, AugmentedStream, Indexed, StatefulStream, plain, seed_all
-from tests.support.resuming import through_json
+from tests.support.resuming import Moment, check_resumes, through_json
 
 
 def take(batches, count=None):
@@ -351,6 +352,11 @@ class LeavesItsBufferOut(StatefulStream):
             yield from reversed(buffer)
 
 
+class CannotLoadItsState(StatefulStream):
+    def load_state_dict(self, state):
+        raise IndexError
+
+
 @pytest.mark.parametrize(("stream", "times"), [(AugmentedStream, 1), (StatefulStream, 0)])
 def test_the_first_checkpoint_tells_of_a_replay(stream, times, caplog):
     for _ in itertools.islice(loader := StatefulDataLoader(stream(), 2), 3):
@@ -364,6 +370,7 @@ def test_the_first_checkpoint_tells_of_a_replay(stream, times, caplog):
         (Unseeded, "the stream cannot be resumed"),
         (AugmentedStream, "a resume"),
         (LeavesItsBufferOut, "a resume"),
+        (CannotLoadItsState, "a resume"),
         (StatefulStream, None),
     ],
 )
@@ -391,3 +398,24 @@ def test_a_state_without_end_is_refused_at_once(words):
     state["rank0"][0]["dice"] = part or state
     with pytest.raises(ValueError, match=words):
         loader.load_state_dict(state)
+
+
+class KeepsOneShard(data.Dataset):
+    shard = None
+
+    def __len__(self):
+        return 24
+
+    def __getitem__(self, index):
+        time.sleep(0.01)  # The dataset is then looked at after each sample.
+        if self.shard != index // 4:
+            self.shard, self.rows = index // 4, [index // 4] * 1000
+        return self.rows[index], index
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_shards_number_is_no_counter_although_the_last_batch_has_moved_on(workers):
+    def make(cls):
+        return cls(KeepsOneShard(), 3, num_workers=workers)
+
+    check_resumes(make, [Moment(0, 2), Moment(0, 3)], epochs=1)

@@ -43,6 +43,12 @@ def resume_warnings(loader: DataLoader[Any], options: Options) -> Iterator[str]:
             )
             return checkpoint, [_without_floats(it) for it in itertools.islice(batches, _BATCHES * copy.num_workers)]
 
+    def goes_on_from_its_state(checkpoint: Checkpoint, expected: list[Checksums]) -> bool:
+        try:
+            return read(checkpoint, replace(options, stream_recovery="approximate"))[1] == expected
+        except Exception:  # It has just given these batches twice, so it cannot load its own state.
+            return False
+
     options = replace(options, sync_ranks=False)
     # Any other error is the dataset's own, which the scan reports if it comes so far.
     with random_state.preserved(), contextlib.suppress(Exception):
@@ -54,8 +60,7 @@ def resume_warnings(loader: DataLoader[Any], options: Options) -> Iterator[str]:
         except ReplayError:
             yield f"the stream cannot be resumed exactly, because it does not repeat its samples. Seed it. {REMEDY}"
             return
-        lacks_state = stream_notice(checkpoint.position.workers, options) is not None
-        if lacks_state or read(checkpoint, replace(options, stream_recovery="approximate"))[1] != expected:
+        if stream_notice(checkpoint.position.workers, options) or not goes_on_from_its_state(checkpoint, expected):
             yield f"{NEEDS_REPLAY}. {REMEDY}"
 
 

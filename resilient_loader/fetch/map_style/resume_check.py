@@ -8,8 +8,8 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Iterable
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple
 
 from resilient_loader import random_state
 from resilient_loader.checksum import VERSION, Checksums
@@ -26,6 +26,7 @@ from resilient_loader.recovery.holdings import How, pattern_of, uncarried
 from resilient_loader.recovery.inventory import Places
 from resilient_loader.recovery.ladder import TrialPlan
 from resilient_loader.recovery.out_of_reach import OutOfReach
+from resilient_loader.recovery.places import ABSENT
 from resilient_loader.recovery.snapshot import Snapshot
 from resilient_loader.transport.batches import unpack
 from resilient_loader.transport.exceptions import pack_error, unpack_error
@@ -46,8 +47,13 @@ _OTHER_DATA = Advice(
 class _Refetched(NamedTuple):
     checksums: Checksums
     error: Exception | None
-    changed: set[str]  # patterns
+    changed: set[str]  # patterns, also those that have come back to where they were
+    values: Mapping[str, Any]  # by path, as it has left them
     draws: Snapshot
+
+    def moved_since(self, earlier: _Refetched) -> set[str]:
+        moved = (path for path, value in self.values.items() if earlier.values.get(path, ABSENT) != value)
+        return self.changed.intersection(map(pattern_of, moved))
 
 
 class CheckedRestore:
@@ -168,7 +174,7 @@ class CheckedRestore:
                 self._fetch_again(record, takes)
 
     def _find_counters(self, last: Record, trial: Trial) -> tuple[Takes, Mismatch]:
-        """A counter changes again when the same batch is fetched again. A note on what has been loaded does not."""
+        """A counter moves on when the same batch is fetched again. A note on what has been loaded ends as before."""
         carried, known, counters = self._state.carried, self._state.carried.changed, set[str]()
 
         def takes(pattern: str) -> bool:
@@ -189,7 +195,7 @@ class CheckedRestore:
         for record in self._state.first_uses:
             if untouched.intersection(record.first_changed):
                 pairs.append((self._fetch_again(record, takes), self._fetch_again(record, takes)))
-        counters.update(*(second.changed for _, second in pairs))
+        counters.update(*(second.moved_since(first) for first, second in pairs))
         counters -= {pattern for pattern, how in known.items() if how & How.UNCARRIED or not how & How.REPEATEDLY}
         keeps_state = edits_again or not all(first.draws.has_same_draws(second.draws) for first, second in pairs)
         final, pairs = warm, [pair for pair in pairs if not counters & pair[1].changed]
@@ -240,7 +246,7 @@ class CheckedRestore:
                 fetcher.checksum_version = VERSION
             changed = set(self._holdings.note(by_fetching=True))
         self._made_here |= changed
-        return _Refetched(fetcher.checksums or {}, error, changed, self._holdings.draws())
+        return _Refetched(fetcher.checksums or {}, error, changed, self._holdings.save().values, self._holdings.draws())
 
     def _load(self, point: Point, takes: Takes) -> None:
         self._holdings.load(point.carried, takes)
