@@ -101,15 +101,16 @@ class RngTurns:
         """Warn if a thread has drawn outside its turn. Returns a new `snapshot`."""
         now = self.snapshot()
         assert now.rng and self.expected.rng
-        if self.check_own_draws() or not now.rng.has_same_draws(self.expected.rng):
+        has_own = self.check_own_draws(now if now.places is self.expected.places else None)
+        if has_own or not now.rng.has_same_draws(self.expected.rng):
             self.has_stray_draws = True
             self._report(_STRAY_DRAWS)
         self.expected = now
         return now
 
-    def check_own_draws(self) -> bool:
+    def check_own_draws(self, now: Snapshot | None = None) -> bool:
         """Returns whether there are any."""
-        drawn = [change.path for change in self.expected.changes() if type(change.place) is RandomGenerator]
+        drawn = [change.path for change in self.expected.changes(now) if type(change.place) is RandomGenerator]
         for path in drawn:
             self.on_own_draws(path)
         return bool(drawn)

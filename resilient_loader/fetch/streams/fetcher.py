@@ -10,17 +10,14 @@ import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
-import torch
-
 from resilient_loader import random_state
-from resilient_loader.checksum import Checksums, checksum_of, checksums_of
-from resilient_loader.compat import torch_internals
+from resilient_loader.checksum import Checksums, checksum_of
 from resilient_loader.errors import annotate
 from resilient_loader.fetch.batch import BatchRequest, FetchedBatch, WorkLabel, stream_label
 from resilient_loader.fetch.config import FetchConfig
 from resilient_loader.fetch.streams.earlier_changes import EarlierChanges
 from resilient_loader.fetch.streams.reader import LingeringLoad, Outcome, StreamReader, StreamSource
-from resilient_loader.fetch.streams.repeats import OPENING, refuse_a_repeat
+from resilient_loader.fetch.streams.restarts import Restarts
 from resilient_loader.fetch.streams.rng_jumps import RngJumps
 from resilient_loader.fetch.streams.snapshots import Snapshots
 from resilient_loader.fetch.streams.way_back import WayBack
@@ -64,7 +61,8 @@ class StreamFetcher:
     ) -> None:
         self._source, self._config, self._serialize, self._trial = source, config, serialize, trial
         self._dataset_state, self._retrier, self._options = source.dataset_state, source.retrier, config.options
-        self._holdings, self._restarts_anew = source.dataset_state.holdings, config.options.stream_recovery == "restart"
+        self._holdings, restarts_anew = source.dataset_state.holdings, config.options.stream_recovery == "restart"
+        self._restarts = Restarts(source.dataset_state.dataset, config) if restarts_anew else None
         self._inherited = state if state.progress else None  # until this process has caught up
         self._progress, self._carried, self._noise = state.progress or StreamProgress(-1), state.carried, state.noise
         self._reader: StreamReader | None = None
@@ -74,8 +72,7 @@ class StreamFetcher:
         self._may_lack_edits = False  # that earlier epochs have made in another process, out of a snapshot's reach
         self._is_lost = is_interrupted or state.progress is not None  # It has to find its place.
         self._error: Exception | None = None  # the one that is being recovered from
-        self._furthest_sample = self._furthest_kept = self._restarts = 0
-        self._anew: list[Checksums] | None = None  # of the first batches since a restart
+        self._furthest_sample = self._furthest_kept = 0
         self._rng_at_fetch = self._rng_after_batch = state.rng or random_state.save()
         start = state.epoch_start or StreamSnapshot(0, 0, {}, Point(_AS_THEY_ARE, None, state.carried))
         self._set_snapshots(Snapshots(start, state.older, state.previous, state.latest))
@@ -97,7 +94,9 @@ class StreamFetcher:
         try:
             if self._inherited is not None:
                 self._finish_inherited_epoch(self._inherited)
-            self._is_lost, self._anew = self._is_interrupted, None
+            if self._restarts:
+                self._restarts.begin_epoch()
+            self._is_lost = self._is_interrupted
             self._progress, self._reader, self._error, self._furthest_sample = StreamProgress(epoch), None, None, 0
             self._holdings.note(by_fetching=self._config.in_worker)
             self._carried = self._holdings.save()
@@ -111,7 +110,7 @@ class StreamFetcher:
         self._rng_after_batch = random_state.save()
 
     def fetch(self, request: BatchRequest) -> FetchedBatch | None:
-        if self._progress.ended or self._has_had_its_length():
+        if self._progress.ended or (self._restarts and self._restarts.is_epoch_over(self._progress.batches)):
             self._progress = self._progress._replace(ended=True)
             return None
         self._rng_at_fetch = random_state.save()
@@ -122,8 +121,8 @@ class StreamFetcher:
             advance = self._advance_without_edits if self._may_lack_edits else self._advance
             before_batch = None if self._config.in_worker else self._holdings.snapshot()
             outcome: Outcome = self._with_retries(advance, before_batch)
-            if self._restarts_anew and isinstance(outcome, FetchedBatch):
-                self._follow_opening(outcome.batch)
+            if self._restarts and isinstance(outcome, FetchedBatch):
+                self._progress = self._restarts.follow(self._progress, outcome.batch)
         except Exception:
             self._progress = self._progress._replace(ended=True)
             random_state.rewind(self._rng_at_fetch)
@@ -157,9 +156,7 @@ class StreamFetcher:
         """In a new process, whose dataset has not been iterated."""
         if self._at_start is None:
             carried = (
-                self._inherited.carried
-                if self._restarts_anew and self._inherited
-                else self._snapshots.start.point.carried
+                self._inherited.carried if self._restarts and self._inherited else self._snapshots.start.point.carried
             )
             self._with_retries(lambda: self._way_back.load(carried))
             self._at_start = self._take_snapshot()
@@ -168,7 +165,7 @@ class StreamFetcher:
         """Leave the dataset as another process's last epoch did, since the next one may go on from there."""
         may_replay = state.epoch_start is not None and not self._config.may_lose_items
         must_replay = may_replay and bool(uncarried(state.carried, How.REPEATEDLY, How.ALTERED))
-        has_state = state.latest is not None and not self._restarts_anew
+        has_state = state.latest is not None and not self._restarts
         if not must_replay:
             must_replay = not self._with_retries(lambda: self._way_back.load(state.carried, lasts=True)) and may_replay
         # Through shared memory, `set_epoch` may have changed the stream since its state was taken.
@@ -218,7 +215,7 @@ class StreamFetcher:
             raise failure.error from failure.error.__cause__
 
     def _origin(self) -> Origin:
-        return Origin(None if self._restarts_anew or self._leaves_after_an_error() else self._at_start)
+        return Origin(None if self._restarts or self._leaves_after_an_error() else self._at_start)
 
     @contextlib.contextmanager
     def _keeping_earlier_changes(self, before_batch: Snapshot | None) -> Iterator[None]:
@@ -282,7 +279,7 @@ class StreamFetcher:
 
     def _open_epoch(self) -> None:
         """If anything has failed, the first batch opens the stream, and checks it."""
-        if not self._is_lost or self._restarts_anew:
+        if not self._is_lost or self._restarts:
             self._reader = self._open_here()
             self._reader.refuse_a_lingering_load()
         elif not self._config.in_worker:  # As on torch, `__iter__` has run before the training loop draws.
@@ -300,8 +297,10 @@ class StreamFetcher:
     def _advance(self) -> Outcome:
         if not self._is_lost and self._reader is not None:
             return self._read(self._reader)
-        if self._restarts_anew:
-            self._reader = self._reader or self._restart()
+        if self._restarts:
+            if self._reader is None:
+                self._restarts.add(self._progress)
+                self._reader = self._open_here()
             return self._read(self._reader)
         if self._reader is not None and self._at_start is not None:
             self._at_start.restore()
@@ -378,36 +377,6 @@ class StreamFetcher:
             check.compare(trial, None, Mismatch(checksums=(self._reader or reader).checksums), is_repeatable)
         return outcome
 
-    def _restart(self) -> StreamReader:
-        self._restarts, self._anew = self._restarts + 1, []
-        if (worker := torch.utils.data.get_worker_info()) is not None:
-            # A stream that takes its seed from `get_worker_info` would otherwise give the same samples again.
-            place = [self._config.base_seed, self._progress.epoch, self._progress.batches, self._restarts]
-            torch_internals.become_worker(worker.id, worker.num_workers, checksum_of(place) % 2**62, worker.dataset)
-        return self._open_here()
-
-    def _follow_opening(self, batch: Any) -> None:
-        progress, anew = self._progress, self._anew
-        if anew is None and len(progress.opening) == progress.batches < OPENING:
-            self._progress = progress._replace(
-                opening=(*progress.opening, checksums_of(batch, progress.checksum_version))
-            )
-        elif anew is not None and len(anew) < OPENING and self._options.verify:
-            anew.append(checksums_of(batch, progress.checksum_version))
-            refuse_a_repeat(progress.opening or (progress.first_checksums,), anew)
-
-    def _has_had_its_length(self) -> bool:
-        """A restart must not lengthen an epoch that webdataset's `with_epoch` has fixed: ranks that differ deadlock."""
-        dataset = self._dataset_state.dataset
-        if not self._restarts_anew or not any(
-            cls.__module__.startswith("webdataset.") for cls in type(dataset).__mro__
-        ):
-            return False
-        length, size, batches = vars(dataset).get("nsamples"), self._source.batch_size or 1, self._progress.batches
-        if not isinstance(length, int) or length <= 0:
-            return False
-        return (batches + 1) * size > length if self._source.drop_last else batches * size >= length
-
     def _record(self, outcome: Outcome) -> None:
         reader, progress, now = self._reader, self._progress, random_state.save()
         assert reader is not None
@@ -426,7 +395,7 @@ class StreamFetcher:
         is_due = outcome is not None and not reader.batches % self._config.snapshot_every and self._dataset_state.is_due
         is_due &= not (self._holdings.may_skip_note and self._snapshots.latest and not self._config.may_lose_items)
         self._is_noted = True
-        if is_due and not self._restarts_anew and (snapshot := reader.snapshot(now)):
+        if is_due and not self._restarts and (snapshot := reader.snapshot(now)):
             self._snapshots.add(snapshot)
             self._carried = snapshot.point.carried
         elif outcome is None or self._config.persistent or self._holdings.is_note_due:
@@ -437,7 +406,7 @@ class StreamFetcher:
 
     def _report_inexact_recovery(self) -> None:
         how = "from its latest state_dict()" if self._snapshots.latest else "by reading as many samples again"
-        how = "by starting anew" if self._restarts_anew else how
+        how = "by starting anew" if self._restarts else how
         label = stream_label(self._progress.batches * (self._source.batch_size or 1))
         message = f"recovered at {label.name} {how}, unchecked: samples may be lost or repeated"
         self._retrier.report(SampleFailure(message, label.packed_index(), b"", kind="inexact"))
