@@ -64,7 +64,7 @@ class HealthCheck:
     def is_stuck_at_start(self, alarm: Alarm) -> bool:
         """Whether the worker hangs at its start, as a fork does that has inherited a held lock.
 
-        Ask before the stack is dumped, because that wakes the process.
+        Ask before the stack is dumped, because that may wake the process.
         """
         on_a_lock = alarm.condition in (Condition.ALONE, Condition.DEADLOCKED)
         return self._worker.is_at_start() and (on_a_lock or self._worker.waits_on_lock())

@@ -416,7 +416,7 @@ class WorkerSlot:
     def _handle_alarm(self, alarm: Alarm, worker: WorkerProcess, health: HealthCheck) -> None:
         """Ask for the worker's stack, and go on once it is there."""
         policy, thread = self._policy, alarm.thread_state
-        # These come first, because the signal that asks for the stack wakes the process.
+        # These come first, because asking for the stack may wake the process.
         stopped, at_start = worker.is_stopped(), health.is_stuck_at_start(alarm)
         what, tasks = wording.alarmed(alarm, stopped=stopped), [task.number for task in policy.pending]
         described, dump = self._outbox.describe(what, policy.unit_at(thread)), worker.dump_stack()

@@ -1,4 +1,4 @@
-"""Turn faulthandler's dump into a stack that shows the user's lines."""
+"""Get a dump of a worker's threads, and turn it into a stack that shows the user's lines."""
 
 import linecache
 import os
@@ -6,28 +6,43 @@ import re
 import time
 from collections.abc import Callable, Iterable
 
+from resilient_loader.transport.status import WANTS_DUMP, StatusPage
+
 _FRAME = re.compile(r'  File "(.*)", line (\d+) in (.*)')
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _STANDARD_LIBRARY = os.path.dirname(linecache.__file__) + os.sep
 _MAX_FRAMES, _MAX_THREADS = 25, 3
+_MONITOR_SECONDS, _DUMP_SECONDS = 0.6, 1.5  # for the monitor thread to answer, and in all
 _QUIET_SECONDS = 0.02  # A dump has no end mark, so it counts as complete when it has not grown for this long.
 
 Frame = tuple[str, int, str]
 
 
 class StackDump:
-    """A dump that another process is writing. `read` returns what has been added since its last call."""
+    """A dump that a worker is writing. Its monitor thread is asked first, and `insist` is called if that is silent.
 
-    def __init__(self, read: Callable[[], str], timeout: float) -> None:
-        self._read, self._dump = read, ""
-        self._grew_at = time.monotonic()
-        self._deadline = self._grew_at + timeout
+    faulthandler's signal ends a wait in C, and may crash on the frames of a thread that runs. It is for a call that
+    holds the GIL, so that none does. Without `status`, the worker cannot answer.
+    """
+
+    def __init__(self, status: StatusPage | None = None, insist: Callable[[], object] = int) -> None:
+        self._status, self._insist, self._dump = status, [insist], ""
+        self._asked_at = self._grew_at = time.monotonic()
+        if status:
+            status.header[WANTS_DUMP] = 1
 
     def is_complete(self) -> bool:
         now = time.monotonic()
-        if more := self._read():
+        if self._status is None:
+            return True
+        if not self._insist and (more := self._status.take_dump()):
             self._dump, self._grew_at = self._dump + more, now
-        return now >= self._deadline or (bool(self._dump) and now - self._grew_at >= _QUIET_SECONDS)
+        if not (self._dump or self._status.header[WANTS_DUMP]):
+            self._dump = self._status.stacks()
+            return True
+        if self._insist and now - self._asked_at >= _MONITOR_SECONDS:
+            self._insist.pop()()
+        return now - self._asked_at >= _DUMP_SECONDS or (bool(self._dump) and now - self._grew_at >= _QUIET_SECONDS)
 
     def text(self) -> str:
         return format_dump(self._dump)

@@ -45,7 +45,6 @@ from resilient_loader.transport.status import (
     TCP_BYTES,
     THREAD,
     VERDICT,
-    WANTS_DUMP,
     WHOLE_BATCH,
     WRITTEN_AT_START,
     Awaited,
@@ -58,7 +57,6 @@ from resilient_loader.transport.status import (
     note_final_counters,
 )
 
-_DUMP_SECONDS = 1.0  # for a worker to write its stack
 _DEATH_SECONDS = 1.5  # for SIGKILL to take effect, after which the process is abandoned
 _TEMPLATE_SECONDS = 5.5  # This is long, because a new template would see a dataset that may have changed.
 
@@ -245,15 +243,13 @@ class WorkerProcess:
         return main is not None and main.wait is thread_waits.Wait.LOCK
 
     def dump_stack(self) -> StackDump:
-        """Ask for its stack. faulthandler answers from a signal handler, so this works while a hang holds the GIL."""
-        if self.status.header[STARTED] and not self.is_stopped():
+        can_answer = self.status.header[STARTED] and not self.is_stopped()
+        return StackDump(self.status, self._ask_faulthandler) if can_answer else StackDump()
+
+    def _ask_faulthandler(self) -> None:
+        if linux.STACK_SIGNAL is not None and self.process.is_alive():
             with contextlib.suppress(ProcessLookupError):
-                if linux.STACK_SIGNAL is None:
-                    self.status.header[WANTS_DUMP] = 1
-                else:
-                    os.kill(self.pid, linux.STACK_SIGNAL)
-                return StackDump(self.status.take_dump, _DUMP_SECONDS)
-        return StackDump(lambda: "", 0)
+                os.kill(self.pid, linux.STACK_SIGNAL)
 
     def crash_stack(self) -> str:
         """The stack that faulthandler wrote if the worker crashed."""

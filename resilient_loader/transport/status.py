@@ -32,7 +32,7 @@ _HEADER_CELLS = 23
     FINAL_DIRTIED,
     VERDICT,  # a `Verdict` for a worker that stands by
     STARTED,  # set once the worker can dump its stacks
-    WANTS_DUMP,  # set by the main process, where no signal can ask for the stacks
+    WANTS_DUMP,  # set by the main process, until the monitor thread has shown the stacks
     FINISHED_A_TASK,
     FINISHED_A_SAMPLE,  # on one of the threads of `concurrency`, whose positions do not show that
     MONITOR_THREAD,  # the kernel's ids for the loader's own threads, which are no sign of life
@@ -222,11 +222,15 @@ class StatusPage:
     def awaited(self, row: int) -> Awaited:
         return Awaited(self.status_rows[row][AWAITED])
 
-    def add_dump(self, text: str) -> None:
-        """In the worker. A dump that does not fit is left out, as faulthandler's would be."""
-        data, start = text.encode(errors="replace"), self._memory.find(b"\0", self._dump_start)
-        if start + len(data) < len(self._memory):
-            self._memory[start : start + len(data)] = data
+    def show_stacks(self, text: str) -> None:
+        """In the worker, as the answer to `WANTS_DUMP`."""
+        data, start = text.encode(errors="replace")[1 - _DUMP_SPACE :] + b"\0", _stacks_offset(self._threads)
+        self._memory[start : start + len(data)] = data
+        self.header[WANTS_DUMP] = 0
+
+    def stacks(self) -> str:
+        start = _stacks_offset(self._threads)
+        return self._memory[start : self._memory.find(b"\0", start)].decode(errors="replace")
 
     @property
     def dumped_bytes(self) -> int:
@@ -234,7 +238,7 @@ class StatusPage:
         return self._dump_start - _dump_offset(self._threads)
 
     def take_dump(self) -> str:
-        """The stack dumps that the worker has written since the last call."""
+        """The stack dumps that faulthandler has written since the last call."""
         end = self._memory.find(b"\0", self._dump_start)
         text = self._memory[self._dump_start : max(end, 0)]
         self._dump_start += len(text)
@@ -250,5 +254,9 @@ def _cells_size(threads: int) -> int:
     return 8 * (_HEADER_CELLS + _ROW_CELLS * threads)
 
 
-def _dump_offset(threads: int) -> int:
+def _stacks_offset(threads: int) -> int:
     return _cells_size(threads) + TABLE_SIZE
+
+
+def _dump_offset(threads: int) -> int:
+    return _stacks_offset(threads) + _DUMP_SPACE

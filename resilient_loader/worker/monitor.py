@@ -49,8 +49,7 @@ def monitor(endpoints: WorkerEndpoints, status: StatusPage, workers: list[Stoppa
                 with contextlib.suppress(OSError):
                     _show_connections(status)
         if status.header[WANTS_DUMP]:
-            status.header[WANTS_DUMP] = 0
-            status.add_dump(_dump_threads())
+            status.show_stacks(_dump_threads())
     if workers and linux.AVAILABLE:
         workers[0].stop()
     wait([endpoints.lifeline])
@@ -69,7 +68,7 @@ def _show_connections(status: StatusPage) -> None:
 
 
 def _dump_threads() -> str:
-    """In faulthandler's format, for a system that has no signal by which to ask faulthandler."""
+    """In faulthandler's format."""
 
     def lines(top: FrameType) -> Iterator[str]:
         for frame, number in traceback.walk_stack(top):

@@ -4,6 +4,7 @@ A test that takes `limit` runs on a scaled clock, where that many seconds stand 
 run on the real defaults, with a `timeout` that a minute's wait would exceed.
 """
 
+import ctypes
 import itertools
 import multiprocessing
 import os
@@ -180,6 +181,12 @@ def test_a_wait_for_a_file_lock_is_never_ended(limit, tmp_path):
         threading.Timer(3 * limit, holder.communicate, [b"\n"]).start()
         loader = DataLoader(Indexed(2, fetch), None, num_workers=1)
         assert (list(loader), loader.stats.restarts) == ([0, 1], 0)
+
+
+def test_asking_for_a_slow_samples_stack_sends_it_no_signal(limit, caplog):
+    """That would end this wait, and its handler may crash on the frames of a thread that is running."""
+    loader = DataLoader(Indexed(1, lambda _: ctypes.CDLL(None).usleep(int(1.75e6 * limit))), None, num_workers=1)
+    assert list(loader) == [0] and "usleep" in caplog.text
 
 
 def sleep_past_the_limit():

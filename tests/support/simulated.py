@@ -114,7 +114,7 @@ class SimulatedWorker:
         return []
 
     def dump_stack(self):
-        return StackDump(lambda: "", 0)
+        return StackDump()
 
     def crash_stack(self):
         return ""
