@@ -12,7 +12,7 @@ import random
 import sys
 import threading
 import traceback
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from multiprocessing import context
 from multiprocessing.reduction import ForkingPickler
 from types import FrameType
@@ -132,3 +132,17 @@ def package_of(frame: FrameType) -> str:
 
 # Python 3.10's pathlib has its own references to the functions of `os`, on this object.
 PATHLIB_CALLS = getattr(pathlib, "_normal_accessor", None)
+
+
+def cache_table(function: Any) -> dict[Any, Any]:
+    """The dict of an `lru_cache`, oldest first. Never write to a bounded one's, which is tied to a list in C."""
+    return next(it for it in reversed(gc.get_referents(function)) if type(it) is dict and it is not vars(function))
+
+
+def cached_arguments(key: Any, *, is_typed: bool) -> tuple[Sequence[Any], dict[str, Any]]:
+    """A key has the positional arguments, then a mark and the others with their names, and then the types of all."""
+    parts = key if type(key) is tuple else (key,)
+    if (mark := next((at for at, part in enumerate(parts) if type(part) is object), None)) is None:
+        return parts[: len(parts) // (1 + is_typed)], {}
+    named = parts[mark + 1 :][: 2 * ((len(parts) - mark - 1 - mark * is_typed) // (2 + is_typed))]
+    return parts[:mark], dict(zip(named[::2], named[1::2], strict=True))

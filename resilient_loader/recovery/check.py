@@ -70,7 +70,7 @@ def watch_control(
         yield lambda: False
         return
     holdings = around.holdings
-    rest = None if is_thrown_away else OutOfReach(holdings.walk(), Snapshot(holdings.view.places))
+    rest = None if is_thrown_away else OutOfReach(holdings.walk(), Snapshot(holdings.all_places()))
     shared, places = holdings.shared_checksum(), holdings.view.places.all
 
     def is_repeatable() -> bool:
@@ -129,9 +129,11 @@ def refusal(
     if is_stream:
         after = f" after {describe(cause)}" if cause else ""
         remedy = stream_remedy(has_state=bool(state.latest or (state.epoch_start and state.epoch_start.point.saved)))
+        kept = ", ".join(uncarried(state.carried, How.REPEATEDLY, How.ALTERED)[:_NAMED])
+        earlier = f", and not from what earlier epochs have left in {kept}" if kept else ""
         error = ReplayError(
             f"the stream cannot go on where it was{after}, because it did not give the same samples again. "
-            f"Make its order and content follow from the seed. {remedy}"
+            f"Make its order and content follow from the seed{earlier}. {remedy}"
         )
     else:
         error = WorkerError(

@@ -26,7 +26,7 @@ from resilient_loader.recovery import plain
 from resilient_loader.recovery.inventory import Places
 from resilient_loader.recovery.places import ABSENT, CannotWrite, Change, Contents, Extent, Items, Members, Place
 from resilient_loader.recovery.snapshot import Snapshot
-from resilient_loader.recovery.values import CacheSize, OtherIterator, RandomGenerator, Shared
+from resilient_loader.recovery.values import CacheEntries, OtherIterator, Position, RandomGenerator, Shared
 from resilient_loader.resources.edges import SCALARS
 from resilient_loader.resources.object_graph import ObjectGraph
 from resilient_loader.transport.worker_state import Carried
@@ -37,6 +37,7 @@ _FREE_WALKS = 4  # after a new object has been attached; later ones must be paid
 _SHARE = 0.03  # of the time, at most, goes into walks, and as much into snapshots that could be spared
 _CHEAP_NOTE = 200e-6  # seconds
 _INDEX = re.compile(r"\[.*?\]")
+_ONE_OF_A_CACHE = "()#"  # in the path of an `lru_cache`'s entry, which may be another in the next process
 _NUMBERS = (bool, int, float)
 _SHARED = (BaseProxy, Connection, Queue, SimpleQueue)
 _UNSET = object()  # the first value of an attribute that did not exist
@@ -117,6 +118,12 @@ class Holdings:
         view = self.view
         return Snapshot(view.places if self.cost <= _SHARE * seconds else view.near, rng)
 
+    def all_places(self) -> Places:
+        """As of the latest `note`, whatever a walk costs. Two trials must not differ by when the last one was made."""
+        if self.view.is_stale:
+            self._walk_again()
+        return self.view.places
+
     def draws(self) -> Snapshot:
         """A snapshot of the generators alone."""
         return Snapshot(self.view.only_generators, random_state.save())
@@ -142,7 +149,21 @@ class Holdings:
             yield
         finally:
             view, now = self.view, Snapshot(self.view.places)
-            view.is_stale, view.baseline = view.is_stale or any(map(_attaches, view.baseline.changes(now))), now
+            changes, view.baseline = view.baseline.changes(now), now
+            view.is_stale = view.is_stale or any(map(_attaches, changes)) or any(map(_detaches, changes))
+
+    def undoer(self) -> Callable[[], None]:
+        """What puts all the objects back as they are now, and forgets what has been noted since."""
+        before = Snapshot(Places.of(self.walk(), deep=True))
+        books = dict(self.changed), dict(self._values), dict(self._generators)
+
+        def undo() -> None:
+            with self.unnoted():
+                before.restore()
+            self.changed, self._values, self._generators = map(dict, books)
+            self._noted = {}
+
+        return undo
 
     def note_within_batch(self) -> None:
         """So that the next snapshot covers what the samples have built. The next `note` returns these changes too."""
@@ -173,11 +194,16 @@ class Holdings:
     def _note_fetched(self, change: Change, noted: dict[str, bool]) -> None:
         view, place = self.view, change.place
         if type(place) is RandomGenerator:
-            self._generators.setdefault(view.generator_paths[place], change.old)
-            return
-        if type(place) is Shared or type(place) is CacheSize:
+            self._generators.setdefault(path := view.generator_paths[place], change.old)
+            if _ONE_OF_A_CACHE not in path:
+                return
+        if type(place) is Shared:
             return
         pattern = pattern_of(path := view.path_of(change))
+        if type(place) is CacheEntries:  # Another process has to make the entries, which may be changed later.
+            if pattern not in self.changed or not change.old[0]:
+                self.changed[pattern], noted[pattern] = How.UNCARRIED, True
+            return
         how, only_fills = self.changed.get(pattern, How.ONCE), fills(change)
         # The script may have emptied it since, as `set_epoch` does to ask for a new draw.
         is_first = noted.get(
@@ -185,7 +211,8 @@ class Holdings:
         )
         how |= (How.ONCE if is_first else How.REPEATEDLY) | (How.ONCE if only_fills else How.ALTERED)
         how |= How.USED_UP if type(place) is OtherIterator else How.ONCE
-        if not how & How.UNCARRIED and (path in self._values or _frozen(place.value(change.key)) is not ABSENT):
+        may_be_carried = not (how & How.UNCARRIED or _ONE_OF_A_CACHE in path)
+        if may_be_carried and (path in self._values or _frozen(place.value(change.key)) is not ABSENT):
             self._values.setdefault(path, _first_value(change))
         else:
             how |= How.UNCARRIED
@@ -196,7 +223,7 @@ class Holdings:
         if if_due and self._walks >= _FREE_WALKS and time.perf_counter() < self._next_walk:
             return
         began, old = time.thread_time(), self.view
-        self._view = view = _View(self.walk(), old.lasting)
+        self._view = view = _View(self.walk(), old.lasting | {it.address for it in old.positions})
         known = {place.address for place in old.generator_paths}
         for place, path in view.generator_paths.items():
             if place.address not in known:
@@ -223,8 +250,7 @@ class Holdings:
     def load(self, carried: Carried, takes: Callable[[str], bool] = lambda _: True, *, resets: bool = True) -> None:
         """Set the generators, and the values whose patterns `takes` accepts. It `resets` what `carried` lacks."""
         self.note(by_fetching=True)
-        if self.view.is_stale:
-            self._walk_again()
+        self.all_places()
         with self.unnoted():
             self._load(carried, takes, resets=resets)
 
@@ -246,6 +272,10 @@ class Holdings:
     def lacks_generators(self, carried: Carried) -> bool:
         """Whether some are yet to be built, on first use."""
         return not all(map(self.view.generator_at, carried.generators))
+
+    def lacks_values(self, carried: Carried) -> bool:
+        """After `load`: whether some have found no place."""
+        return any(self.view.value_at(path) is ABSENT for path in carried.values)
 
     def adopt(self, carried: Carried) -> None:
         """After a restore: what the earlier process has seen counts, and what the trials have changed does not."""
@@ -282,12 +312,13 @@ class _View:
         self.places, self.has_bulk = found.only(found.all), bool(found.bulk)
         addresses = {place.address for place in found.all}
         self.lasting = addresses if lasting is None else lasting & addresses  # those of the first view's objects
-        hides_state = any(type(place) in (CacheSize, OtherIterator) for place in found.all)
+        hides_state = any(type(place) in (CacheEntries, OtherIterator) for place in found.all)
         self.is_whole = graph.is_whole and not (found.opaque or found.bulk or hides_state)
         # What goes through a queue, a pipe or a Manager's proxy is not seen.
         self.shares = any(issubclass(type(node.obj), _SHARED) and not node.in_handle for node in graph.handles)
         self.baseline, self.is_stale = Snapshot(self.places), False
         self.shared = [place for place in self.places.all if type(place) is Shared]
+        self.positions = [place for place in self.places.all if isinstance(place, Position)]  # These get replaced.
         self.generators: dict[str, Place] = {}
         for place in self.places.all:
             if isinstance(place, RandomGenerator):
@@ -387,9 +418,16 @@ def fills(change: Change) -> bool:
 
 def _attaches(change: Change) -> bool:
     """Whether there may be places now that the walk has not seen."""
+    if type(change.place) is CacheEntries:
+        return True
     if type(change.place) is Items:
         return len(change.new) > 2 * plain.MAX_ITEMS or _holds_objects(change.new)
     return isinstance(change.place, Contents) and type(change.new) not in SCALARS and change.new is not ABSENT
+
+
+def _detaches(change: Change) -> bool:
+    """Whether a path may now lead to a place that the objects no longer have."""
+    return isinstance(change.place, Members) and type(change.old) not in SCALARS and change.old is not ABSENT
 
 
 def _holds_objects(container: Any) -> bool:

@@ -27,7 +27,7 @@ from resilient_loader.recovery.out_of_reach import OutOfReach
 from resilient_loader.recovery.own_failures import PlainRetry, may_count_failures
 from resilient_loader.recovery.places import Change
 from resilient_loader.recovery.snapshot import Snapshot, drop, redo
-from resilient_loader.recovery.values import FilePosition, RandomGenerator, Shared
+from resilient_loader.recovery.values import CacheEntries, FilePosition, RandomGenerator, Shared
 from resilient_loader.resources.named_code import is_followed
 from resilient_loader.resources.object_graph import ObjectGraph
 from resilient_loader.retry.policy import Failure, Fatal
@@ -95,10 +95,8 @@ class Redo(Generic[T]):
     def note_failure(self, error: BaseException) -> Redo[T]:
         self._error, self.signature, before = error, signature_of(error), self._before
         self._failed_at = self.signature, self._row[POSITION]
-        if before is not None:
-            self._after = Snapshot(before.places)
-            self._changes = before.changes(self._after)
-            self._has_changed_shared |= any(type(change.place) is Shared for change in self._changes)
+        self._note_changes()
+        self._has_changed_shared |= any(type(change.place) is Shared for change in self._changes)
         if self._around.verifies:
             left = self._effects.files.so_far(self._row)
             left = without_bytecode(left, imported=before.modules if before else len(sys.modules))
@@ -108,6 +106,11 @@ class Redo(Generic[T]):
             has_moved_in_a_file = any(type(change.place) is FilePosition for change in self._changes)
             self._has_read |= has_read_a_file(self._row) or has_moved_in_a_file or bool(self._readers)
         return self
+
+    def _note_changes(self) -> None:
+        if self._before is not None:
+            self._after = Snapshot(self._before.places)
+            self._changes = self._before.changes(self._after)
 
     def attempt(self, work: Callable[[], T]) -> T:
         """Raises what `work` does, or `Fatal`, or `NeedsNewWorker`."""
@@ -160,8 +163,12 @@ class Redo(Generic[T]):
         changes = [change for change in self._changes if change[:2] not in by_hooks]
         self._left += [change.path for change in self._changes if change.key is None and change[:2] in by_hooks]
         left, rng = before.undo(changes), before.rng
+        has_drawn = rng is not None and random_state.moved_since(rng)
         if rng is not None:
             random_state.rewind(rng)
+        cached = [change for change in changes if type(change.place) is CacheEntries]
+        if self._around.verifies and (has_drawn or len(cached) < len(changes)):
+            self._redo_cached_calls(cached)
         places = _with_new_objects(before.places, self._around.holdings.walk()) if by_hooks else before.places
         if self._catch_up is not None:
             self._catch_up()
@@ -169,6 +176,20 @@ class Redo(Generic[T]):
         self._before = self._after = Snapshot(places, rng)
         self._changes = []
         return left
+
+    def _redo_cached_calls(self, cached: list[Change]) -> None:
+        """An entry stays in its `lru_cache`, so what its call has changed must too. A draw cannot keep its place."""
+        for change in cached:
+            assert type(change.place) is CacheEntries
+            draws, is_unclear = self._around.holdings.draws(), False
+            try:
+                change.place.compute_again(since=change.old)
+            except Exception as error:
+                if isinstance(error, Failure) or self._around.is_retryable(error):
+                    raise
+                is_unclear = True
+            if is_unclear or not draws.has_same_draws(self._around.holdings.draws()):
+                self._act_on(Finding.CANNOT_UNDO, f"the cache of {change.path}")
 
     def _run(self, work: Callable[[], T], *, may_go_plain: bool = False) -> tuple[T, SecondTry]:
         """One watched try. The files that earlier ones have left are judged by it."""
@@ -188,7 +209,7 @@ class Redo(Generic[T]):
             if may_go_plain and self._before and self._around.is_retryable(error):
                 is_self_made = may_count_failures(error, tried, self._before, self._changes)
                 if is_self_made and not self._effects.channels.channels:
-                    self._plain = PlainRetry(self._before, self._changes, tried)
+                    self._plain = PlainRetry(self._before, self._changes, tried, self._around.is_retryable)
             raise
         self._judge_files(self._effects.files.unnamed_bytes() - written)
         self._effects.files.forget_set_aside(self._row)
@@ -206,8 +227,12 @@ class Redo(Generic[T]):
         else:
             if plain.has_done_the_same(tried):
                 result = plain.with_fewest_changes(work, result, leaves_an_iterator=self._checksums is None)
-                self.finding = Finding.COUNTS_ITS_FAILURES if plain.is_needed else Finding.NOTHING
-                return result
+                if plain.is_needed:
+                    self.finding = Finding.COUNTS_ITS_FAILURES
+                    return result
+                self._plain = self._failed_at = None  # Those runs are undone and checked, as failed ones are.
+                self._note_changes()
+                return self.attempt(work)
         self._plain = None
         self.note_failure(error)
         raise error

@@ -121,12 +121,13 @@ class _Finder:
         self._closed: set[Node | None] = set()  # Nothing below these has a place.
         self._native: set[Node | None] = set()  # Below these, only generators have.
         self._held = held = set[int]()  # the addresses of the objects that their places keep alive anyway
-        self.keeps: places.Keeps = lambda obj: id(obj) in held or is_light(obj, of_any_size=deep)
+        self._datasets = datasets = set[int]()  # those that have been there from the start
+        self.keeps: places.Keeps = lambda obj: id(obj) in held or is_light(obj, of_any_size=deep, alive=datasets)
 
     def add(self, node: Node) -> None:
         obj, found = node.obj, self._places_of(node)
         if found and not can_be_weak(obj):
-            if not (self._lasting is None or id(obj) in self._lasting or is_light(obj)):
+            if not (self._lasting is None or id(obj) in self._lasting or is_light(obj, alive=self._datasets)):
                 self.bulk.append(node)
                 return
             self._held.add(id(obj))
@@ -161,7 +162,7 @@ class _Finder:
 
     def _of_code(self, node: Node) -> list[Place]:
         if type(node.obj) is CACHED_FUNCTION:
-            return [values.CacheSize(node)]
+            return [values.CacheEntries(node)]
         if type(node.obj) is not FunctionType or not is_followed(node.obj.__module__):
             return []
         kinds = [places.Slots] * bool(node.obj.__closure__), [places.Members] * bool(vars(node.obj))
@@ -217,6 +218,8 @@ class _Finder:
         obj, layout = node.obj, layout_of(type(node.obj))
         members, found = attributes_of(obj), list[Place]()
         is_dataset = node.parent is None or any(map(hasattr, itertools.repeat(type(obj)), ("__getitem__", "__iter__")))
+        if is_dataset and layout.container is None and (self._lasting is None or id(obj) in self._lasting):
+            self._datasets.add(id(obj))
         is_client = issubclass(type(obj), (io.IOBase, *_OF_A_CLIENT)) or node.adapter is not None
         if not (is_dataset or is_client):
             is_client = any(issubclass(type(member), _OF_A_CLIENT) for member in list(members.values()))
@@ -227,7 +230,7 @@ class _Finder:
         is_native = is_native_class(type(obj)) or (is_beside_native_code and not callable(obj))
         if is_native and not is_dataset and layout.container is None:  # Likewise, with that code's.
             self._native.add(node)
-            return [] if callable(obj) else self._add_opaque(node)
+            return [] if callable(obj) else [*self._add_opaque(node), *[values.Numbers(node)] * bool(members)]
         if layout.get_dict is not None:
             found.append(places.Members(node, self.keeps))
         if is_followed(type(obj).__module__) and places.Slots.of(obj):

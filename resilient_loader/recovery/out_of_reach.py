@@ -20,7 +20,7 @@ from resilient_loader.compat import linux
 from resilient_loader.recovery.inventory import Places
 from resilient_loader.recovery.places import Items
 from resilient_loader.recovery.snapshot import Snapshot
-from resilient_loader.recovery.values import CacheSize, RandomGenerator, Shared
+from resilient_loader.recovery.values import CacheEntries, RandomGenerator, Shared
 from resilient_loader.resources.edges import CODE, GENERATORS, SCALARS, attributes_of, layout_of, package_of
 from resilient_loader.resources.isolation import descriptors_of
 from resilient_loader.resources.named_code import is_followed
@@ -40,7 +40,7 @@ class OutOfReach:
     def __init__(self, graph: ObjectGraph, covered: Snapshot | None, *, deep: bool = False) -> None:
         places = Places.of(graph, deep=deep)
         known = {(place.address, type(place)) for place in covered.places.all} if covered else set()
-        ignored = (CacheSize, Shared) if covered else (CacheSize, Shared, RandomGenerator)
+        ignored = (CacheEntries, Shared) if covered else (CacheEntries, Shared, RandomGenerator)
         others = (it for it in places.all if (it.address, type(it)) not in known and type(it) not in ignored)
         self.opaque, self._snapshot = places.opaque, Snapshot(places.only(others))
         self._nodes, self._shards = {id(node.obj) for node in graph.nodes}, set(map(id, graph.shards_put_aside))

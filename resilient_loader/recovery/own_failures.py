@@ -38,8 +38,10 @@ def may_count_failures(error: BaseException, tried: SecondTry, before: Snapshot,
 class PlainRetry:
     """Retries that go on from what the failures have left. `changes` are those of `failed`, which began at `before`."""
 
-    def __init__(self, before: Snapshot, changes: list[Change], failed: SecondTry) -> None:
-        self._before, self._paths = before, failed.paths
+    def __init__(
+        self, before: Snapshot, changes: list[Change], failed: SecondTry, is_retryable: Callable[[Exception], bool]
+    ) -> None:
+        self._before, self._paths, self._is_retryable = before, failed.paths, is_retryable
         self.draws_fail = all(type(change.place) is RandomGenerator for change in changes)
         self._kept: list[Change] = []
         self._rng = before.rng
@@ -83,7 +85,9 @@ class PlainRetry:
         self._before.go_to(fewer, rng, sparing=state)
         try:
             result = work()
-        except Exception:
+        except Exception as error:
+            if not fewer and not self._is_retryable(error):  # That is no count of failures. The undo was partial.
+                raise
             self._before.go_to(state, drawn)
             return []
         self._kept = fewer

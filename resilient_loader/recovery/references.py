@@ -6,17 +6,17 @@ Dropping a file flushes it, dropping an LMDB environment lets it be opened again
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from enum import Enum
-from itertools import islice
+from itertools import count, islice
 from types import FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
 import torch
 
-from resilient_loader.resources.edges import GENERATORS, SCALARS, attributes_of, items_of, layout_of, package_of
-from resilient_loader.resources.named_code import is_followed
+from resilient_loader.resources.edges import GENERATORS, SCALARS, attribute_edges, items_of, layout_of, package_of
+from resilient_loader.resources.named_code import is_followed, is_native_class
 
 _LIGHT_BYTES, _LIGHT_ITEMS = 1 << 20, 4096
 _SEEN_ITEMS, _DEPTH = 4, 3
@@ -47,12 +47,15 @@ def reference_to(obj: object) -> Callable[[], Any]:
     return weakref.ref(obj) if can_be_weak(obj) else lambda: obj
 
 
-def is_light(obj: Any, *, of_any_size: bool = False, depth: int = _DEPTH) -> bool:
-    """Whether nobody could notice that it lives a little longer. A container is judged by its first items."""
+def is_light(obj: Any, *, of_any_size: bool = False, alive: Container[int] = (), depth: int = _DEPTH) -> bool:
+    """Whether nobody could notice that it lives a little longer. A container is judged by its first items.
+
+    `alive` has the addresses of objects that count for nothing inside another, as a dataset does in its cache's keys.
+    """
     cls = type(obj)
     if cls in SCALARS:
         return of_any_size or cls not in (bytes, str) or len(obj) <= _LIGHT_BYTES
-    if cls is object or issubclass(cls, _ALWAYS_LIGHT) or package_of(cls.__module__) in _OF_VALUES:
+    if cls is object or cls is count or issubclass(cls, _ALWAYS_LIGHT) or package_of(cls.__module__) in _OF_VALUES:
         return True
     if cls is np.ndarray or cls is torch.Tensor:
         whole = obj.base if cls is np.ndarray else obj._base
@@ -62,12 +65,16 @@ def is_light(obj: Any, *, of_any_size: bool = False, depth: int = _DEPTH) -> boo
     if base is not None and (of_any_size or base.__len__(obj) <= _LIGHT_ITEMS):
         parts = items_of(obj, 0, _SEEN_ITEMS)[1]
     elif base is None and (is_followed(cls.__module__) or cls is SimpleNamespace):
-        parts = list(attributes_of(obj).values())
+        edges = ((it, holder) for _, it, holder, _ in attribute_edges(obj) if type(it) is not cls)  # It may be a link.
+        parts = [it for it, holder in edges if holder is not None and not (holder is obj and is_native_class(cls))]
     else:
         return False
     if hasattr(cls, "__del__") or not (parts or base):
         return False
-    return not parts or (depth > 0 and all(is_light(it, of_any_size=of_any_size, depth=depth - 1) for it in parts))
+    return all(
+        id(it) in alive or (depth > 0 and is_light(it, of_any_size=of_any_size, alive=alive, depth=depth - 1))
+        for it in parts
+    )
 
 
 def _outline_of(obj: Any) -> object:

@@ -7,6 +7,7 @@ import ctypes
 import gc
 import itertools
 from collections import deque
+from collections.abc import Callable
 from types import GeneratorType
 from typing import Any
 
@@ -14,8 +15,11 @@ import numpy as np
 import torch
 
 from resilient_loader import random_state
+from resilient_loader.compat import cpython
 from resilient_loader.recovery.places import ABSENT, CannotWrite, Place
 from resilient_loader.recovery.plain import MAX_BYTES
+from resilient_loader.resources.edges import CACHED_FUNCTION, attributes_of
+from resilient_loader.resources.named_code import is_followed
 from resilient_loader.resources.object_graph import Node
 
 _PROBED_BYTES = 256  # at the start of a large array, which show a shuffle
@@ -120,6 +124,7 @@ class _Replaceable(Position):
         if any(holder is None or issubclass(type(holder), tuple) for holder, _ in self._node.holders):
             raise CannotWrite
         self._node.replace(new)
+        self.address = id(new)
 
 
 class IteratorPosition(_Replaceable):
@@ -178,12 +183,45 @@ class OtherIterator(Place):
         return marks
 
 
-class CacheSize(Place):
-    """The size of a `functools.lru_cache`, which can only be emptied. Its entries are whole, so they stay."""
+class CacheEntries(Place):
+    """The size of a `functools.lru_cache`, and its newest key. It can only be emptied, and its entries are whole."""
 
-    def read(self) -> int:
-        return 0 if (function := self.get()) is None else int(function.cache_info().currsize)
+    def __init__(self, node: Node) -> None:
+        super().__init__(node)
+        self._table = cpython.cache_table(node.obj)
+        self._newest: Callable[[], Any] = lambda: ABSENT  # A function is compared without any of the user's code.
 
-    def write(self, key: Any, state: int) -> None:
-        if state == 0 and (function := self.get()) is not None:
-            function.cache_clear()
+    def read(self) -> tuple[int, Callable[[], Any]]:
+        if self.get() is None:
+            self._table = {}
+        with contextlib.suppress(RuntimeError):  # Another thread is adding an entry.
+            if (key := next(reversed(self._table), ABSENT)) is not self._newest():
+                self._newest = lambda: key
+        return len(self._table), self._newest
+
+    def write(self, key: Any, state: tuple[int, Any]) -> None:
+        if not state[0] and (function := self.get()) is not None:
+            CACHED_FUNCTION.cache_clear(function)
+
+    def compute_again(self, since: tuple[int, Callable[[], Any]]) -> None:
+        """Call the function, past the cache, for each entry that has been added since that reading."""
+        function = self.get()
+        if function is None or not is_followed(function.__module__) or self._is_unbounded():
+            return
+        added = list(itertools.takewhile(lambda key: key is not since[1](), reversed(list(self._table))))
+        for key in reversed(added):
+            args, named = cpython.cached_arguments(key, is_typed=function.cache_parameters()["typed"])
+            function.__wrapped__(*args, **named)
+
+    def _is_unbounded(self) -> bool:
+        """Its table is then a place like any other dict."""
+        return CACHED_FUNCTION.cache_info(self.get()).maxsize is None
+
+
+class Numbers(Place):
+    """The numbers among the attributes of an object whose other contents are native."""
+
+    is_only_watched = True
+
+    def read(self) -> list[tuple[str, int]]:
+        return [item for item in list(attributes_of(self.get()).items()) if type(item[1]) is int]

@@ -25,6 +25,7 @@ import numpy as np
 import torch
 
 from resilient_loader.class_cache import per_class
+from resilient_loader.compat.cpython import cache_table
 
 _NUMPY_GENERATORS = (np.random.RandomState, np.random.Generator, np.random.BitGenerator, np.random.SeedSequence)
 GENERATORS = (random.Random, *_NUMPY_GENERATORS, torch.Generator)
@@ -132,12 +133,9 @@ def attribute_edges(obj: Any) -> Iterator[Edge]:
 
 
 def _held_by_cache(function: Any) -> list[Any]:
-    """Without the dict of a bounded one. That is tied to a linked list in C, and writing to it would corrupt memory."""
-    held = gc.get_referents(function)
-    if function.cache_info().maxsize is None:
-        return held
-    table = next(it for it in reversed(held) if type(it) is dict and it is not vars(function))
-    return [it for it in held if it is not table]
+    """Without the table of a bounded one, which must not be written to."""
+    table = None if CACHED_FUNCTION.cache_info(function).maxsize is None else cache_table(function)
+    return [it for it in gc.get_referents(function) if it is not table]
 
 
 def _instance_edges(obj: Any, layout: Layout) -> Iterator[Edge]:

@@ -32,7 +32,7 @@ from resilient_loader.transport import class_refs
 
 _Reducer = Callable[[Any], Reduction | None]
 
-_PICKLING_METHODS = ("__getstate__", "__reduce__", "__reduce_ex__")
+PICKLING_METHODS = ("__getstate__", "__reduce__", "__reduce_ex__")
 
 
 def dumps(
@@ -142,7 +142,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         for base in cls.__mro__:
             if base in self._adapters:
                 return self._adapters[base].reduce
-            if any(name in vars(base) for name in _PICKLING_METHODS):
+            if any(name in vars(base) for name in PICKLING_METHODS):
                 break
         # An instance that took its class's name, as `botocore.UNSIGNED` did, is compared by identity.
         return self._reduce_singleton if type(_look_up(cls.__module__, cls.__qualname__)) is cls else None

@@ -1,11 +1,13 @@
 """Jobs that could come back on the wrong samples go on with the right ones, or raise."""
 
+import functools
 import itertools
 import json
 import logging
 import random
 import time
 
+import numpy as np
 import pytest
 import torch
 from torch.utils import data
@@ -419,3 +421,18 @@ def test_a_shards_number_is_no_counter_although_the_last_batch_has_moved_on(work
         return cls(KeepsOneShard(), 3, num_workers=workers)
 
     check_resumes(make, [Moment(0, 2), Moment(0, 3)], epochs=1)
+
+
+@pytest.mark.parametrize("size", [128, None])
+@pytest.mark.parametrize("step", [2, 6])
+def test_edits_of_cached_rows_do_not_pass_for_noise(size, step):
+    def make(cls):
+        def fetch(index):
+            (row := load(dataset, index // 4))[:] += random.random()
+            return row.copy()
+
+        load = functools.lru_cache(size)(lambda _, number: np.full(4, float(number)))
+        return cls(dataset := Indexed(32, fetch), 4, shuffle=True)
+
+    with pytest.raises(WorkerError, match="cannot be carried over"):
+        check_resumes(make, [Moment(1, step)])

@@ -1,6 +1,10 @@
 """`concurrency="auto"` in a loader. Its decisions are in test_tuning.py."""
 
+import contextlib
+import io
+import signal
 import sqlite3
+import sys
 import threading
 import time
 import urllib.error
@@ -145,3 +149,20 @@ def test_a_handle_that_is_opened_on_first_use_keeps_it_at_one(workers, caplog):
 def test_other_values_are_refused(value, error):
     with pytest.raises(error, match='from 1 to 1024, or "auto"'):
         DataLoader(range(4), concurrency=value)
+
+
+def set_a_handler():
+    signal.signal(signal.SIGUSR2, signal.getsignal(signal.SIGUSR2))
+
+
+def silence_a_library():
+    with contextlib.redirect_stdout(io.StringIO()):
+        time.sleep(0.001)
+
+
+@pytest.mark.parametrize("on_error", ["raise", "skip"])
+@pytest.mark.parametrize(("work", "words"), [(set_a_handler, "fail on other threads"), (silence_a_library, "redirect")])
+def test_samples_that_need_the_process_to_themselves_keep_it_at_one(work, words, on_error, caplog):
+    dataset, stdout = Indexed(48, lambda index: time.sleep(0.005) or work() or index), sys.stdout
+    assert torch.cat(list(DataLoader(dataset, 8, concurrency="auto", on_error=on_error))).tolist() == list(range(48))
+    assert words in caplog.text and sys.stdout is stdout

@@ -508,6 +508,37 @@ class HasAnLruCache(Base):
         return self.read_shard(index // 8)[index % 8], random.random()
 
 
+@entry()
+class DrawsBeforeItsLruCache(Base):
+    def set_up(self):
+        self.label = functools.lru_cache(2, typed=True)(lambda number, scale: number * scale)
+
+    def compute(self, index):
+        return random.random(), self.label(index, scale=2)
+
+
+@entry(IN_PLACE)
+class DrawsInsideItsLruCache(Base):
+    def set_up(self):
+        self.label = functools.lru_cache(2)(lambda number: random.random())
+
+    def compute(self, index):
+        return self.label(index)
+
+
+@entry()
+class CountsInsideItsLruCache(Base):
+    def set_up(self):
+        self.label, self.labels = functools.lru_cache(2)(self.new_label), 0
+
+    def new_label(self, number):
+        self.labels += 1
+        return self.labels
+
+    def compute(self, index):
+        return self.label(index)
+
+
 # Generators.
 
 

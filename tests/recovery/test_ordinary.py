@@ -230,3 +230,36 @@ def test_a_bounded_lru_cache_is_not_corrupted_by_a_retry(at, tmp_path):
     [cache] = [it for it in gc.get_referents(shard) if type(it) is dict and it is not vars(shard)]
     assert id(cache) not in {place.address for place in places.all}
     assert list(DataLoader(Indexed(8, fetch), None)) == [[index] for index in range(8)] and faults.struck()
+
+
+def test_an_lru_cache_may_wrap_another_kind_of_cache():
+    def inner(index):
+        return index
+
+    inner.cache_info = dict
+    assert list(DataLoader(Indexed(4, functools.lru_cache(2)(inner)), None)) == [0, 1, 2, 3]
+
+
+def test_a_cache_whose_keys_hold_the_dataset_gets_back_what_the_failed_attempt_has_evicted(tmp_path):
+    class Cached(Indexed):
+        def __getitem__(self, index):
+            cache[self, index] = index
+            if len(cache) > 2:
+                del cache[next(iter(cache))]
+            return faults(index) or index
+
+    cache, faults = {}, Faults(tmp_path, {5: reset})
+    assert list(DataLoader(Cached(8, len), None, backoff=0)) == list(range(8))
+
+
+def test_two_faults_inside_a_cached_function_do_not_leave_an_entry_with_other_draws(monkeypatch):
+    def load(index):
+        if index == 5 and os.environ["FAULTS"]:  # The loader sees no trace of this cause.
+            os.environ["FAULTS"] = os.environ["FAULTS"][1:]
+            reset()
+        return random.random()
+
+    monkeypatch.setenv("FAULTS", "!!")
+    label = functools.lru_cache(4)(load)
+    with pytest.raises(ResourceError, match="the cache of"):
+        list(DataLoader(Indexed(8, lambda index: (random.random(), label(index))), None, backoff=0))

@@ -1,18 +1,21 @@
 """A stream's own counters and generators give the same bits through retries, restarts and checkpoints."""
 
 import contextlib
+import functools
+import itertools
 import random
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from scipy.stats import qmc
 from torch.utils import data
 
 from resilient_loader import DataLoader, per_worker
 from resilient_loader.errors import ReplayError
 from tests.support.faults import NO_FAULTS, Faults, kill, reset
 from tests.support.passes import LOADERS, RECOVERIES, check_passes, check_resumed_passes
-from tests.support.resuming import surprises
+from tests.support.resuming import Moment, check_resumes, surprises
 
 
 class Base(data.IterableDataset):
@@ -92,6 +95,31 @@ class SeededForEachEpoch(CountsAtTheStart):
         return (self.rng.randrange(1000) for _ in range(20))
 
 
+class ShufflesALazyList(Base):
+    files = None
+
+    def samples(self):
+        self.files = self.files or list(range(20))
+        random.shuffle(self.files)
+        return self.files
+
+
+class SeededByAnIterator(Base):
+    def __init__(self, faults=NO_FAULTS):
+        self.faults, self.seeds = faults, itertools.count()
+
+    def samples(self):
+        return random.Random(next(self.seeds)).sample(range(20), 20)
+
+
+class CachesItsGenerator(Base):
+    def __init__(self, faults=NO_FAULTS):
+        self.faults, self.rng = faults, functools.lru_cache(1)(lambda: random.Random(5))
+
+    def samples(self):
+        return self.rng().sample(range(20), 20)
+
+
 class OnlyItsPositionInTheState(DeepGenerator):
     position = epoch = 0
 
@@ -114,6 +142,7 @@ class OnlyItsPositionInTheState(DeepGenerator):
 KINDS = [
     *(CountsAtTheStart, CountsAtTheEnd, ShowsItsEpochLate, DeepGenerator),
     *(LazyGenerator, SeededOnce, SeededForEachEpoch, OnlyItsPositionInTheState),
+    *(ShufflesALazyList, SeededByAnIterator, CachesItsGenerator),
 ]
 
 
@@ -229,3 +258,40 @@ def test_the_scripts_edit_of_one_of_many_records_outlives_a_replay(record, tmp_p
             (stream.records[590] if record is dict else vars(stream.records[590]))["number"] = -1
         samples += batch.tolist()
     assert samples == [*range(590), -1, *range(591, 600)] and stream.faults.struck()
+
+
+class ShufflesCachedShards(Base):
+    def __init__(self, size=2):
+        self.faults, self.shard = NO_FAULTS, functools.lru_cache(size)(lambda number: list(range(number, 20, 2)))
+
+    def samples(self):
+        for rows in map(self.shard, range(2)):
+            random.shuffle(rows)
+            yield from rows
+
+
+class DrawsFromCachedGenerators(Base):
+    def __init__(self):
+        self.faults, self.rng = NO_FAULTS, functools.lru_cache(2)(lambda number: random.Random(number))
+
+    def samples(self):
+        return (self.rng(row // 10).random() for row in reversed(range(20)))
+
+
+class AdvancesANativeObject(Base):
+    def __init__(self):
+        self.faults, self.points = NO_FAULTS, qmc.Halton(1, seed=0)
+
+    def samples(self):
+        return self.points.random(20)
+
+
+@pytest.mark.parametrize("loader", LOADERS)
+@pytest.mark.parametrize("epoch", [1, 2])
+@pytest.mark.parametrize(
+    "make",
+    [ShufflesCachedShards, lambda: ShufflesCachedShards(None), DrawsFromCachedGenerators, AdvancesANativeObject],
+)
+def test_state_that_cannot_be_carried_into_the_next_epoch_is_made_again_or_raises(make, epoch, loader):
+    with contextlib.suppress(ReplayError):
+        check_resumes(lambda cls: cls(make(), 4, **LOADERS[loader]), [Moment(epoch, None)], epochs=3)

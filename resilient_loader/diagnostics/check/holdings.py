@@ -23,12 +23,12 @@ from resilient_loader.resources.isolation import connection_of, descriptors_of
 from resilient_loader.resources.manager import call_adapter
 from resilient_loader.resources.object_graph import Node, ObjectGraph
 from resilient_loader.resources.pickled_objects import PickledObjects
+from resilient_loader.resources.pickler import PICKLING_METHODS
 
 _SAFE, _UNKNOWN = "safe", "unknown"
 _SHOWN_UNSEEN = 5
 _ITEM = re.compile(r"\[[^\]]*\]")
 _REFUSAL = re.compile(r"not forked: (.*)\. Let each worker", re.DOTALL)
-_PICKLING_METHODS = ("__getstate__", "__reduce__", "__reduce_ex__")
 _PLAIN_PACKAGES = frozenset(
     {"builtins", "collections", "datetime", "decimal", "functools", "itertools", "numpy", "operator", "re", "torch"}
     | {"types", "weakref", "_abc"}
@@ -155,9 +155,7 @@ def _is_foreign(node: Node) -> bool:
 
 
 def _pickles_itself(cls: type) -> bool:
-    return any(
-        name in vars(base) for base in cls.__mro__ if base.__module__ != "builtins" for name in _PICKLING_METHODS
-    )
+    return any(name in vars(base) for base in cls.__mro__ if base.__module__ != "builtins" for name in PICKLING_METHODS)
 
 
 def _ancestors(node: Node) -> Iterator[Node]:

@@ -23,7 +23,6 @@ from resilient_loader.recovery import check
 from resilient_loader.recovery.check import Mismatched
 from resilient_loader.recovery.dataset_state import DatasetState
 from resilient_loader.recovery.holdings import How, pattern_of, uncarried
-from resilient_loader.recovery.inventory import Places
 from resilient_loader.recovery.ladder import TrialPlan
 from resilient_loader.recovery.out_of_reach import OutOfReach
 from resilient_loader.recovery.places import ABSENT
@@ -99,12 +98,11 @@ class CheckedRestore:
         return self._fetch_as_a_control if needs_control else None
 
     def _in_this_process(self) -> None:
-        state, before = self._state, Snapshot(Places.of(self._holdings.walk(), deep=True))
+        state, undo_changes = self._state, self._holdings.undoer()
         plan = TrialPlan(check.ways_for_batches(state, self._config.options), state.noise, is_resume=True)
 
         def undo() -> None:
-            with self._holdings.unnoted():
-                before.restore()
+            undo_changes()
             self._made_here.clear()
 
         with random_state.preserved():
@@ -185,7 +183,7 @@ class CheckedRestore:
             before.undo(change for change in before.changes() if pattern_of(change.path) in last.first_changed)
             return self._fetch_again(last, takes)
 
-        before = Snapshot(self._holdings.view.places)
+        before = Snapshot(self._holdings.all_places())
         cold, is_strict = fetch_last(), trial.can_replay or not self._reads_each_record_once()
         view = self._holdings.view
         rest = OutOfReach(self._holdings.walk(), Snapshot(view.places)) if view.has_bulk and is_strict else None

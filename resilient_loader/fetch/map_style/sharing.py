@@ -45,6 +45,7 @@ _SEEDING_FUNCTIONS = [getattr(module, name) for module, names in _SEEDING.items(
 
 _SEEDS = Hazard("its samples seed a global random generator, or set its state, outside resilient_loader.ordered()")
 _MOVES = Hazard("its samples change the working directory")
+_REDIRECTS = Hazard("its samples redirect the standard output")
 _WRITES = Hazard("its samples write to files")
 
 
@@ -57,6 +58,8 @@ _PATCHES = Patches(
     lambda: (
         *(Patch(module, name, functools.partial(_tell, _SEEDS)) for module in _SEEDING for name in _SEEDING[module]),
         Patch(os, "chdir", functools.partial(_tell, _MOVES)),
+        Patch(contextlib.redirect_stdout, "__enter__", functools.partial(_tell, _REDIRECTS)),
+        Patch(contextlib.redirect_stderr, "__enter__", functools.partial(_tell, _REDIRECTS)),
     )
 )
 
@@ -103,6 +106,11 @@ class SharingWatch:
         """From one of the dataset's own generators, outside `ordered`. A number has another warning for that."""
         if self._is_strict:
             self.note(Hazard(f"its samples draw from {path}"))
+
+    def note_refused_threads(self) -> None:
+        """No sample has yet succeeded on a thread, and one has raised, as code does that needs the main thread."""
+        if self._is_strict:
+            self.note(Hazard("its samples fail on other threads"))
 
     def written(self) -> Written:
         counters = writes.own_counters(is_alone=True)

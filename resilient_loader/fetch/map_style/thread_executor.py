@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 from resilient_loader.fetch.batch import BatchRequest
 from resilient_loader.fetch.config import FetchConfig
-from resilient_loader.fetch.losses import limit_losses
+from resilient_loader.fetch.losses import Lost, limit_losses
 from resilient_loader.fetch.map_style.bulk import SERIAL_REQUESTS, fetch_whole
 from resilient_loader.fetch.map_style.executors import SerialExecutor
 from resilient_loader.fetch.map_style.hedging import Candidate, Hedger
@@ -30,6 +30,7 @@ from resilient_loader.recovery.effects.steps import Step
 from resilient_loader.recovery.in_place import Origin
 from resilient_loader.recovery.snapshot import Snapshot
 from resilient_loader.resources import per_worker
+from resilient_loader.retry.policy import GaveUp
 from resilient_loader.retry.transient import THROTTLING_STATUSES
 from resilient_loader.transport.status import (
     EARLIER_TASK,
@@ -101,6 +102,7 @@ class ThreadExecutor:
         self._submitting = threading.Lock()
         self._current: _StartedBatch | None = None
         self._gathered = self._is_timed = False
+        self._works_on_threads: bool | None = None  # until a sample has shown it
         self._is_first_batch, self._previous = True, EARLIER_TASK
         self._opened_in: set[int] = set()  # the undelivered batches whose samples have opened a file or a connection
         self._wakeups: queue.SimpleQueue[None] = queue.SimpleQueue()
@@ -259,6 +261,8 @@ class ThreadExecutor:
         return run_alone()
 
     def _can_trust(self) -> bool:
+        if self._works_on_threads is False:
+            self._pacer.watch.note_refused_threads()
         return self._pacer.can_trust(self._status_row, has_opened=bool(self._opened_in))
 
     def _take_back(self, current: _StartedBatch) -> None:
@@ -324,6 +328,7 @@ class ThreadExecutor:
             outcome, error = None, raised
         if self._hedger and isinstance(run, RacingRun) and not self._hedger.finish(run):
             return False
+        self._note_outcome(outcome.failure if type(outcome) is Lost else error)
         if error is None:
             self._header[FINISHED_A_SAMPLE] = 1
             run.finish()
@@ -333,6 +338,12 @@ class ThreadExecutor:
             run.finish()
             future.set_exception(error)
         return True
+
+    def _note_outcome(self, failure: BaseException | None) -> None:
+        if failure is None:
+            self._works_on_threads = True
+        elif self._works_on_threads is None and isinstance(failure, GaveUp) and not failure.exhausted:
+            self._works_on_threads = False
 
     def _begin_run(self, job: _Job, race: Race | None, status_row: memoryview) -> ThreadedRun:
         ticket, on_read = job.tickets[0], self._pacer.add_sample

@@ -66,7 +66,7 @@ class WayBack:
         return reader, trial
 
     def load(self, carried: Carried, *, lasts: bool = False) -> bool:
-        """Give a new process the generators and values. Returns False if a sample advances something else too.
+        """Give a new process the generators and values. Returns False if the stream has more state than that.
 
         What it sets on first use is its own, such as the id of the process that has built a client. If that `lasts`,
         because no trial will undo it, later loads leave it alone too.
@@ -80,7 +80,8 @@ class WayBack:
             numbers = {path: it for path, it in carried.values.items() if type(it) in (int, float)}
             carried = carried._replace(values=numbers)
         self._holdings.load(carried, lambda pattern: pattern not in own)
-        return not any(carried.changed.get(pattern, 0) & How.UNCARRIED for pattern in advancing)
+        has_all = not (self._holdings.lacks_generators(carried) or self._holdings.lacks_values(carried))
+        return has_all and advancing <= set(map(pattern_of, carried.values))
 
     def load_the_rest(self, carried: Carried, *, has_made_all: bool) -> None:
         """After a replay, which may have made all the first uses."""
@@ -98,8 +99,8 @@ class WayBack:
     def _make_first_uses(self, once: set[str]) -> tuple[set[str], set[str]]:
         """Open the stream twice. Returns what only the first time changes, which stays, and what the second does."""
         self._holdings.note(by_fetching=False)
-        before, first = Snapshot(self._holdings.view.places), self._changed_by_a_sample()
-        between, second = Snapshot(self._holdings.view.places), self._changed_by_a_sample()
+        before, first = Snapshot(self._holdings.all_places()), self._changed_by_a_sample()
+        between, second = Snapshot(self._holdings.all_places()), self._changed_by_a_sample()
         own = (first - second) & once
         with self._holdings.unnoted():
             between.restore()
