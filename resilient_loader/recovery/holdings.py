@@ -203,6 +203,8 @@ class Holdings:
         if type(place) is CacheEntries:  # Another process has to make the entries, which may be changed later.
             if pattern not in self.changed or not change.old[0]:
                 self.changed[pattern], noted[pattern] = How.UNCARRIED, True
+            elif change.new[0] <= change.old[0]:  # It evicts, so its first entries are no first use.
+                self.changed[pattern] = How.REPEATEDLY
             return
         how, only_fills = self.changed.get(pattern, How.ONCE), fills(change)
         # The script may have emptied it since, as `set_epoch` does to ask for a new draw.

@@ -140,7 +140,7 @@ def test_another_thread_that_holds_the_gil_does_not_change_the_verdict(bottlenec
 def test_a_process_that_is_starved_of_a_core_is_not_waiting_for_io(workers):
     def fetch(index):
         time.sleep(0.0001)  # It does sleep, so that only the time in the run queue can tell.
-        burn(0.01)
+        burn(0.03)
 
     with contextlib.ExitStack() as stack:
         stack.callback(os.sched_setaffinity, 0, allowed := os.sched_getaffinity(0))
@@ -149,7 +149,7 @@ def test_a_process_that_is_starved_of_a_core_is_not_waiting_for_io(workers):
             hog = stack.enter_context(subprocess.Popen([sys.executable, "-S", "-c", "while True: pass"]))
             stack.callback(hog.kill)
         report = run(Indexed(16, fetch), num_workers=workers)
-    assert report.sample_seconds[0] > 0.02 and report.bottleneck == "compute", report
+    assert report.sample_seconds[0] > 0.036 and report.bottleneck == "compute", report
     assert report.shares["io"] < 0.15 and report.setting is None
 
 

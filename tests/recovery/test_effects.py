@@ -22,6 +22,7 @@ import pytest
 from torch.utils.data import IterableDataset
 
 from resilient_loader import DataLoader, options, per_worker
+from resilient_loader.compat.linux import anonymous_file
 from resilient_loader.errors import ReplayError, ResourceError
 from resilient_loader.testing import FaultProxy
 from resilient_loader.transport.channel import Channel
@@ -179,7 +180,7 @@ def test_a_helper_that_only_a_check_of_the_retry_has_started_is_ended(failing_tr
             answer = helper_asker(self.helper)(index)
             return reset() if os.write(tries, b"1") and os.fstat(tries).st_size in (1, failing_try) else answer
 
-    earlier, tries = set(psutil.Process().children()), os.memfd_create("tries")
+    earlier, tries = set(psutil.Process().children()), anonymous_file(0)
     dataset = Asking(16, None)
     assert list(DataLoader(dataset, None)) == TENFOLD
     with dataset.helper:

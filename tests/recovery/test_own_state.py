@@ -12,6 +12,7 @@ import torch
 from torch.utils import data
 
 from resilient_loader import DataLoader, StatefulDataLoader, ordered, per_worker
+from resilient_loader.compat.linux import anonymous_file
 from resilient_loader.errors import ResourceError, WorkerError
 from tests.recovery import datasets
 from tests.recovery.datasets import LENGTH, Base, Counts, HasEveryGenerator, Jitter, ShufflesOnFirstUse
@@ -199,7 +200,7 @@ class TestStateThatCausesTheFault:
             if os.write(calls, b"1") and os.fstat(calls).st_size in failing_calls:
                 reset()
 
-        stream, calls = Scaling(), os.memfd_create("calls")
+        stream, calls = Scaling(), anonymous_file(0)
         stream.records = [[number] for number in range(1, 9)]
         with open(calls):
             assert [batch.tolist() for batch in DataLoader(stream, 8, backoff=0)] == [list(range(10, 90, 10))]
@@ -213,7 +214,7 @@ class TestStateThatCausesTheFault:
                 return reset() if index == 5 and os.write(calls, b"1") and os.fstat(calls).st_size <= faults else sample
 
             seed_all(0)
-            records, calls = list(range(8)), os.memfd_create("calls")
+            records, calls = list(range(8)), anonymous_file(0)
             with open(calls):
                 return epochs(DataLoader(Indexed(8, fetch), None, backoff=0), 1)
 

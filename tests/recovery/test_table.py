@@ -98,7 +98,16 @@ class WithItsPosition(AsAStream):
 @pytest.mark.parametrize("stream", [AsAStream, WithItsPosition])
 @pytest.mark.parametrize(
     "name",
-    ["OpensBehindAFlag", "Cycles", "SeedsForEachProcess", "DrawsItsSeed", "EditsOneOfManyBoxes", "HasAnLruCache"],
+    [
+        "OpensBehindAFlag",
+        "Cycles",
+        "SeedsForEachProcess",
+        "DrawsItsSeed",
+        "EditsOneOfManyBoxes",
+        "HasAnLruCache",
+        "CountsInsideItsLruCache",
+        "DrawsInsideItsLruCache",
+    ],
 )
 def test_a_stream_that_fails_in_a_later_epochs_first_batch(name, stream, workers, tmp_path):
     def epochs(cls, faults):
@@ -114,7 +123,7 @@ def test_a_stream_that_fails_in_a_later_epochs_first_batch(name, stream, workers
         faults(1)  # The first epoch is spared.
     with (
         pytest.raises(ReplayError)
-        if name == ("EditsOneOfManyBoxes" if workers else "Cycles")
+        if name in (["EditsOneOfManyBoxes"] if workers else ["Cycles", "DrawsInsideItsLruCache"])
         else contextlib.nullcontext()
     ):
         batches.extend(epochs(DataLoader, faults))
