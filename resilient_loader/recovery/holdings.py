@@ -26,7 +26,15 @@ from resilient_loader.recovery import plain
 from resilient_loader.recovery.inventory import Places
 from resilient_loader.recovery.places import ABSENT, CannotWrite, Change, Contents, Extent, Items, Members, Place
 from resilient_loader.recovery.snapshot import Snapshot
-from resilient_loader.recovery.values import CacheEntries, OtherIterator, Position, RandomGenerator, Shared
+from resilient_loader.recovery.values import (
+    Array,
+    CacheEntries,
+    Numbers,
+    OtherIterator,
+    Position,
+    RandomGenerator,
+    Shared,
+)
 from resilient_loader.resources.edges import SCALARS
 from resilient_loader.resources.object_graph import ObjectGraph
 from resilient_loader.transport.worker_state import Carried
@@ -37,7 +45,7 @@ _FREE_WALKS = 4  # after a new object has been attached; later ones must be paid
 _SHARE = 0.03  # of the time, at most, goes into walks, and as much into snapshots that could be spared
 _CHEAP_NOTE = 200e-6  # seconds
 _INDEX = re.compile(r"\[.*?\]")
-_ONE_OF_A_CACHE = "()#"  # in the path of an `lru_cache`'s entry, which may be another in the next process
+_ORDINAL = re.compile(r"#\d+")
 _NUMBERS = (bool, int, float)
 _SHARED = (BaseProxy, Connection, Queue, SimpleQueue)
 _UNSET = object()  # the first value of an attribute that did not exist
@@ -194,9 +202,8 @@ class Holdings:
     def _note_fetched(self, change: Change, noted: dict[str, bool]) -> None:
         view, place = self.view, change.place
         if type(place) is RandomGenerator:
-            self._generators.setdefault(path := view.generator_paths[place], change.old)
-            if _ONE_OF_A_CACHE not in path:
-                return
+            self._generators.setdefault(view.generator_paths[place], change.old)
+            return
         if type(place) is Shared:
             return
         pattern = pattern_of(path := view.path_of(change))
@@ -206,6 +213,9 @@ class Holdings:
             elif change.new[0] <= change.old[0]:  # It evicts, so its first entries are no first use.
                 self.changed[pattern] = How.REPEATEDLY
             return
+        if type(place) is Numbers or place.is_cached:
+            self._note_hidden(change, _ORDINAL.sub("", pattern), noted)
+            return
         how, only_fills = self.changed.get(pattern, How.ONCE), fills(change)
         # The script may have emptied it since, as `set_epoch` does to ask for a new draw.
         is_first = noted.get(
@@ -213,12 +223,20 @@ class Holdings:
         )
         how |= (How.ONCE if is_first else How.REPEATEDLY) | (How.ONCE if only_fills else How.ALTERED)
         how |= How.USED_UP if type(place) is OtherIterator else How.ONCE
-        may_be_carried = not (how & How.UNCARRIED or _ONE_OF_A_CACHE in path)
-        if may_be_carried and (path in self._values or _frozen(place.value(change.key)) is not ABSENT):
+        if not how & How.UNCARRIED and (path in self._values or _frozen(place.value(change.key)) is not ABSENT):
             self._values.setdefault(path, _first_value(change))
         else:
             how |= How.UNCARRIED
         self.changed[pattern], noted[pattern] = how, is_first
+
+    def _note_hidden(self, change: Change, pattern: str, noted: dict[str, bool]) -> None:
+        """No other process can be given this. An edit may be state, and so may a number, unless it is set back too."""
+        is_number = type(change.old) is type(change.new) is int
+        if is_number and change.new < change.old:
+            self.changed[pattern] = How.REPEATEDLY
+        elif is_number or (type(change.place) in (Array, Items) and not fills(change)):
+            self.changed.setdefault(pattern, How.UNCARRIED)
+            noted[pattern] = False
 
     def _walk_again(self, *, if_due: bool = False) -> None:
         """A generator that fetching has built counts as changed."""
@@ -252,7 +270,8 @@ class Holdings:
     def load(self, carried: Carried, takes: Callable[[str], bool] = lambda _: True, *, resets: bool = True) -> None:
         """Set the generators, and the values whose patterns `takes` accepts. It `resets` what `carried` lacks."""
         self.note(by_fetching=True)
-        self.all_places()
+        if self.view.is_stale:
+            self._walk_again()
         with self.unnoted():
             self._load(carried, takes, resets=resets)
 
@@ -274,10 +293,6 @@ class Holdings:
     def lacks_generators(self, carried: Carried) -> bool:
         """Whether some are yet to be built, on first use."""
         return not all(map(self.view.generator_at, carried.generators))
-
-    def lacks_values(self, carried: Carried) -> bool:
-        """After `load`: whether some have found no place."""
-        return any(self.view.value_at(path) is ABSENT for path in carried.values)
 
     def adopt(self, carried: Carried) -> None:
         """After a restore: what the earlier process has seen counts, and what the trials have changed does not."""

@@ -181,14 +181,13 @@ class Redo(Generic[T]):
         """An entry stays in its `lru_cache`, so what its call has changed must too. A draw cannot keep its place."""
         for change in cached:
             assert type(change.place) is CacheEntries
-            draws, is_unclear = self._around.holdings.draws(), False
+            draws = self._around.holdings.draws()
             try:
                 change.place.compute_again(since=change.old)
             except Exception as error:
                 if isinstance(error, Failure) or self._around.is_retryable(error):
-                    raise
-                is_unclear = True
-            if is_unclear or not draws.has_same_draws(self._around.holdings.draws()):
+                    raise  # Any other is from a call that works only once, as `lmdb.open` does.
+            if not draws.has_same_draws(self._around.holdings.draws()):
                 self._act_on(Finding.CANNOT_UNDO, f"the cache of {change.path}")
 
     def _run(self, work: Callable[[], T], *, may_go_plain: bool = False) -> tuple[T, SecondTry]:

@@ -175,7 +175,7 @@ class TrialPlan:
             # The same indices give other data than they did, and no state of the dataset's is the cause.
             self.trial, self._later = Trial(Way.UNCHECKED, mismatch.noise, mismatch), []
         else:
-            if mismatch.needs_replay:
+            if mismatch.needs_replay or mismatch.counts_misses:
                 self._later = [way for way in self._later if way not in (Way.VALUES, Way.NO_VALUES)]
             if not self._later:
                 return None

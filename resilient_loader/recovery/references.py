@@ -15,8 +15,16 @@ from typing import Any
 import numpy as np
 import torch
 
-from resilient_loader.resources.edges import GENERATORS, SCALARS, attribute_edges, items_of, layout_of, package_of
-from resilient_loader.resources.named_code import is_followed, is_native_class
+from resilient_loader.resources.edges import (
+    GENERATORS,
+    SCALARS,
+    attribute_edges,
+    attributes_of,
+    items_of,
+    layout_of,
+    package_of,
+)
+from resilient_loader.resources.named_code import is_followed
 
 _LIGHT_BYTES, _LIGHT_ITEMS = 1 << 20, 4096
 _SEEN_ITEMS, _DEPTH = 4, 3
@@ -65,8 +73,7 @@ def is_light(obj: Any, *, of_any_size: bool = False, alive: Container[int] = (),
     if base is not None and (of_any_size or base.__len__(obj) <= _LIGHT_ITEMS):
         parts = items_of(obj, 0, _SEEN_ITEMS)[1]
     elif base is None and (is_followed(cls.__module__) or cls is SimpleNamespace):
-        edges = ((it, holder) for _, it, holder, _ in attribute_edges(obj) if type(it) is not cls)  # It may be a link.
-        parts = [it for it, holder in edges if holder is not None and not (holder is obj and is_native_class(cls))]
+        parts = list(attributes_of(obj).values()) or _in_a_link(obj)
     else:
         return False
     if hasattr(cls, "__del__") or not (parts or base):
@@ -75,6 +82,12 @@ def is_light(obj: Any, *, of_any_size: bool = False, alive: Container[int] = (),
         id(it) in alive or (depth > 0 and is_light(it, of_any_size=of_any_size, alive=alive, depth=depth - 1))
         for it in parts
     )
+
+
+def _in_a_link(obj: object) -> list[Any]:
+    """What the slots of a linked list's node hold, apart from its neighbours. For any other object, nothing."""
+    slots = [it for _, it, holder, _ in attribute_edges(obj) if holder is obj]
+    return [it for it in slots if type(it) is not type(obj)] if type(obj) in map(type, slots) else []
 
 
 def _outline_of(obj: Any) -> object:

@@ -7,7 +7,7 @@ import ctypes
 import gc
 import itertools
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import GeneratorType
 from typing import Any
 
@@ -16,7 +16,7 @@ import torch
 
 from resilient_loader import random_state
 from resilient_loader.compat import cpython
-from resilient_loader.recovery.places import ABSENT, CannotWrite, Place
+from resilient_loader.recovery.places import ABSENT, CannotWrite, Change, Place
 from resilient_loader.recovery.plain import MAX_BYTES
 from resilient_loader.resources.edges import CACHED_FUNCTION, attributes_of
 from resilient_loader.resources.named_code import is_followed
@@ -206,16 +206,16 @@ class CacheEntries(Place):
     def compute_again(self, since: tuple[int, Callable[[], Any]]) -> None:
         """Call the function, past the cache, for each entry that has been added since that reading."""
         function = self.get()
-        if function is None or not is_followed(function.__module__) or self._is_unbounded():
-            return
+        if (
+            function is None
+            or not is_followed(function.__module__)
+            or CACHED_FUNCTION.cache_info(function).maxsize is None
+        ):
+            return  # The table of an unbounded one is put back like any other dict.
         added = list(itertools.takewhile(lambda key: key is not since[1](), reversed(list(self._table))))
         for key in reversed(added):
             args, named = cpython.cached_arguments(key, is_typed=function.cache_parameters()["typed"])
             function.__wrapped__(*args, **named)
-
-    def _is_unbounded(self) -> bool:
-        """Its table is then a place like any other dict."""
-        return CACHED_FUNCTION.cache_info(self.get()).maxsize is None
 
 
 class Numbers(Place):
@@ -223,5 +223,12 @@ class Numbers(Place):
 
     is_only_watched = True
 
-    def read(self) -> list[tuple[str, int]]:
-        return [item for item in list(attributes_of(self.get()).items()) if type(item[1]) is int]
+    def __init__(self, node: Node) -> None:
+        super().__init__(node)
+        self.path += ".<numbers>"
+
+    def read(self) -> dict[str, int]:
+        return {name: it for name, it in list(attributes_of(self.get()).items()) if type(it) is int}
+
+    def changes(self, old: dict[str, int], new: dict[str, int]) -> Iterator[Change]:
+        return (Change(self, None, old[name], it) for name, it in new.items() if old.get(name, it) != it)

@@ -36,6 +36,7 @@ class Mismatch(NamedTuple):
     keeps_state: bool = False  # A second fetch of the batch has drawn other numbers, or edited a large array again.
     unsteady: frozenset[str] = frozenset()  # the fields in which it has given other data, with the same values
     is_stateless: bool = False  # It has given the same, and only generators have ever changed.
+    counts_misses: bool = False  # A carried value moves only as a cache is filled, and the cache is not carried.
     has_other_shared_memory: bool = False  # than when the batch was delivered
     has_judged_files: bool = False  # those that earlier workers have left of the first task
 

@@ -436,3 +436,19 @@ def test_edits_of_cached_rows_do_not_pass_for_noise(size, step):
 
     with pytest.raises(WorkerError, match="cannot be carried over"):
         check_resumes(make, [Moment(1, step)])
+
+
+@pytest.mark.parametrize("size", [128, None])
+def test_a_count_of_labels_is_not_loaded_without_the_cache_that_has_them(size):
+    def make(cls):
+        def new_label(name):
+            dataset.labels += 1
+            return dataset.labels
+
+        label = functools.lru_cache(size)(new_label)
+        dataset = Indexed(12, lambda index: label((str(index),) * 300))
+        dataset.labels = 0
+        return cls(dataset, 2)
+
+    with pytest.raises(WorkerError, match="cannot be carried over"):
+        check_resumes(make, [Moment(1, None)])

@@ -2,16 +2,19 @@
 
 import contextlib
 import functools
+import io
 import itertools
 import random
+import time
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from PIL import Image
 from scipy.stats import qmc
 from torch.utils import data
 
-from resilient_loader import DataLoader, per_worker
+from resilient_loader import DataLoader, StatefulDataLoader, per_worker
 from resilient_loader.errors import ReplayError
 from tests.support.faults import NO_FAULTS, Faults, kill, reset
 from tests.support.passes import LOADERS, RECOVERIES, check_passes, check_resumed_passes
@@ -295,3 +298,38 @@ class AdvancesANativeObject(Base):
 def test_state_that_cannot_be_carried_into_the_next_epoch_is_made_again_or_raises(make, epoch, loader):
     with contextlib.suppress(ReplayError):
         check_resumes(lambda cls: cls(make(), 4, **LOADERS[loader]), [Moment(epoch, None)], epochs=3)
+
+
+@pytest.mark.parametrize("loader", LOADERS)
+@pytest.mark.parametrize("size", [2, 128])
+def test_an_unseeded_stream_goes_on_between_epochs_although_it_uses_what_it_has_cached(size, loader):
+    class Unseeded(Base):
+        def samples(self):
+            for row in random.SystemRandom().sample(range(200), 200):
+                time.sleep(0.001)  # Beside quicker samples, the loader looks at the dataset only now and then.
+                file, image = self.load(row % 4)
+                yield file.seek(row) + image.getpixel((0, 0))
+
+    def make():
+        stream = Unseeded()
+        stream.load = functools.lru_cache(size)(lambda number: (io.BytesIO(), Image.new("L", (1, 1))))
+        return StatefulDataLoader(stream, 4, **LOADERS[loader])
+
+    list(first := make())
+    (second := make()).load_state_dict(first.state_dict())
+    assert sorted(row for batch in second for row in batch.tolist()) == list(range(200))
+
+
+@pytest.mark.parametrize("loader", LOADERS)
+def test_a_resume_before_the_part_that_earlier_epochs_have_shuffled_raises(loader):
+    class ShufflesLater(Base):
+        def __init__(self):
+            self.faults, self.rows = NO_FAULTS, list(range(500))
+
+        def samples(self):
+            yield from range(16)
+            random.shuffle(self.rows)
+            yield from self.rows[:8]
+
+    with pytest.raises(ReplayError, match=r"changes dataset\.rows"):
+        check_resumes(lambda cls: cls(ShufflesLater(), 4, **LOADERS[loader]), [Moment(1, 2)])

@@ -205,7 +205,11 @@ class CheckedRestore:
         unsteady = frozenset().union(*(check.differences(one.checksums, other.checksums) for one, other in pairs))
         has_state = self._state.saved or any(how & (How.REPEATEDLY | How.ALTERED) for how in known.values())
         is_stateless = not (has_state or keeps_state) and unsteady.issubset(self._state.noise)
-        found = _mismatch_of(final)._replace(keeps_state=keeps_state, is_stateless=is_stateless)
+        on_a_miss = (cold.changed - warm.changed) & moving & set(map(pattern_of, carried.values))
+        counts_misses = bool(on_a_miss) and any(how & How.UNCARRIED for how in known.values())
+        found = _mismatch_of(final)._replace(
+            keeps_state=keeps_state, is_stateless=is_stateless, counts_misses=counts_misses
+        )
         return takes, found if self._reads_each_record_once() else found._replace(unsteady=unsteady)
 
     def _reads_each_record_once(self) -> bool:

@@ -349,6 +349,8 @@ class StreamFetcher:
         if not self._progress.batches and trial.way is not Way.UNCHECKED and (self._error or self._config.in_worker):
             return self._read_first_batch(trial)
         reader = self._come_back(trial)
+        if self._inherited and self._at_start and trial.way is not Way.UNCHECKED:
+            self._way_back.refuse_untried_edits(self._at_start)
         self._holdings.adopt(self._carried)
         if self._progress.batches or not self._config.in_worker:
             random_state.restore(self._rng_at_fetch)

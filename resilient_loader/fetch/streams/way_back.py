@@ -22,7 +22,7 @@ from resilient_loader.recovery.dataset_state import state_checksum
 from resilient_loader.recovery.holdings import How, pattern_of, uncarried
 from resilient_loader.recovery.inventory import Places
 from resilient_loader.recovery.snapshot import Snapshot
-from resilient_loader.retry.policy import Failure
+from resilient_loader.retry.policy import Failure, Fatal
 from resilient_loader.transport.exceptions import pack_error
 from resilient_loader.transport.messages import Advice
 from resilient_loader.transport.trials import Mismatch, Trial, Way
@@ -80,13 +80,23 @@ class WayBack:
             numbers = {path: it for path, it in carried.values.items() if type(it) in (int, float)}
             carried = carried._replace(values=numbers)
         self._holdings.load(carried, lambda pattern: pattern not in own)
-        has_all = not (self._holdings.lacks_generators(carried) or self._holdings.lacks_values(carried))
-        return has_all and advancing <= set(map(pattern_of, carried.values))
+        # What a cache's entry has undergone in the batch that made it, the earlier process has not seen.
+        how = (carried.changed.get(pattern, How.UNCARRIED * ("()" in pattern)) for pattern in advancing)
+        return not (any(it & How.UNCARRIED for it in how) or self._holdings.lacks_generators(carried))
 
     def load_the_rest(self, carried: Carried, *, has_made_all: bool) -> None:
         """After a replay, which may have made all the first uses."""
         own = _changed_once(carried) if has_made_all else self._own
         self._holdings.load(carried, lambda pattern: pattern not in own, resets=False)
+
+    def refuse_untried_edits(self, at_start: Snapshot) -> None:
+        """After a new process's replay. If that has not reached what earlier epochs have edited, it shows nothing."""
+        start = self._snapshots.start.point
+        if start.saved is None and (edited := uncarried(start.carried, How.ALTERED)):
+            large = {pattern_of(place.path) for place in self._holdings.view.places.all if not place.is_whole}
+            reached = {pattern_of(change.path) for change in at_start.changes()}
+            for pattern in sorted(large.intersection(edited) - reached):
+                raise Fatal(check.lacks_edits(pattern))
 
     def _without_sizes(self, carried: Carried) -> Carried:
         """A number beside a container may be its size, or a key in it."""
