@@ -25,8 +25,8 @@ class StackDump:
     holds the GIL, so that none does. Without `status`, the worker cannot answer.
     """
 
-    def __init__(self, status: StatusPage | None = None, insist: Callable[[], object] = int) -> None:
-        self._status, self._insist, self._dump = status, [insist], ""
+    def __init__(self, status: StatusPage | None = None, insist: Callable[[], object] = lambda: None) -> None:
+        self._status, self._insist, self._has_insisted, self._dump = status, insist, False, ""
         self._asked_at = self._grew_at = time.monotonic()
         if status:
             status.header[WANTS_DUMP] = 1
@@ -35,13 +35,14 @@ class StackDump:
         now = time.monotonic()
         if self._status is None:
             return True
-        if not self._insist and (more := self._status.take_dump()):
+        if self._has_insisted and (more := self._status.take_dump()):
             self._dump, self._grew_at = self._dump + more, now
         if not (self._dump or self._status.header[WANTS_DUMP]):
             self._dump = self._status.stacks()
             return True
-        if self._insist and now - self._asked_at >= _MONITOR_SECONDS:
-            self._insist.pop()()
+        if not self._has_insisted and now - self._asked_at >= _MONITOR_SECONDS:
+            self._has_insisted = True
+            self._insist()
         return now - self._asked_at >= _DUMP_SECONDS or (bool(self._dump) and now - self._grew_at >= _QUIET_SECONDS)
 
     def text(self) -> str:
