@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from resilient_loader.iterators import single_process
 from tests.support.start_methods import use_forkserver
 
 pytest_plugins = ["tests.support.services", "tests.support.store"]
@@ -36,8 +37,9 @@ elif sys.version_info >= (3, 14):
 
 @pytest.fixture(autouse=True)
 def no_earlier_iterators():
-    """An error that an earlier test caught may keep its iterator alive, which would log into this test as it closes."""
-    if any(thread.name.startswith("resilient_loader.") for thread in threading.enumerate()):
+    """An error that an earlier test caught may keep its iterator alive, with its patches, until a collection."""
+    has_threads = any(thread.name.startswith("resilient_loader.") for thread in threading.enumerate())
+    if has_threads or any(finalizer._due for finalizer in list(single_process._finalizers)):
         gc.collect()
 
 
