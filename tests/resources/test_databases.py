@@ -113,8 +113,7 @@ def epoch_through_a_restart(server, dataset, num_workers):
     samples = next(batches)
     server.stop()
     samples += epoch(batches)
-    assert loader.stats.retries > 0
-    assert loader.stats.restarts == 0
+    assert loader.stats.retries > 0 and not loader.stats.stalls  # If it is slow to start, the workers are replaced too.
     return samples
 
 

@@ -91,6 +91,14 @@ def test_a_deadlock_is_proved_and_ended_at_once(kind, hang, tmp_path, caplog):
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(40)
+def test_a_deadlock_in_a_sample_that_is_being_probed_is_proved_too(tmp_path, caplog):
+    faults = Faults(tmp_path, {1: deadlock})
+    loader = DataLoader(Indexed(8, lambda i: faults(i) or i), None, num_workers=1, concurrency=4, hedge=True, **SOON)
+    assert list(loader) == list(range(8)) and "is deadlocked" in caplog.text
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("hedge", [False, True])
 def test_a_deadlock_among_threads_is_ended_too(hedge, tmp_path):
     faults, draw = Faults(tmp_path, {21: deadlock}), ordered(random.random)

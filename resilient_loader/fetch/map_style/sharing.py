@@ -13,6 +13,7 @@ import os
 import random
 import sys
 import threading
+import time
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -34,6 +35,7 @@ from resilient_loader.resources.object_graph import ObjectGraph
 _PROBED_SAMPLES = 3
 _FEW_BYTES = 4096  # which a native client may write to its own sockets
 _LOOK_SECONDS = 0.002
+_LAST_LOOK = 3.0  # seconds into a sample. A thread that went on looking would hide a deadlock.
 _SEEDING = {
     random: ("seed", "setstate"),
     np.random: ("seed", "set_state"),
@@ -189,10 +191,10 @@ class SharingWatch:
     @contextlib.contextmanager
     def _looking_meanwhile(self) -> Iterator[None]:
         """A sample may put back what it has changed, so another thread looks while it waits."""
-        is_over = threading.Event()
+        is_over, last_look = threading.Event(), time.monotonic() + _LAST_LOOK
 
         def look() -> None:
-            while not (is_over.wait(_LOOK_SECONDS) or self.hazard):
+            while not (is_over.wait(_LOOK_SECONDS) or self.hazard or time.monotonic() > last_look):
                 with self._lock:
                     self.note(self._new_changes())
 
