@@ -116,6 +116,7 @@ def test_state_inside_wrappers_survives_a_killed_worker(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(600)
 @pytest.mark.parametrize(("outer", "inner"), [(60, 60), (1, 120_000)])
 def test_one_state_behind_thousands_of_shards_without_one_is_saved(outer, inner):
     def last_samples():
