@@ -16,7 +16,7 @@ from resilient_loader.checkpoint.resume_policy import STREAM
 from resilient_loader.checkpoint.sampler_replay import SamplerReplay
 from resilient_loader.checkpoint.sampler_values import Moved
 from resilient_loader.errors import StateWouldBeLost
-from resilient_loader.recovery.holdings import How, pattern_of
+from resilient_loader.recovery.change_kinds import How, pattern_of
 from resilient_loader.resources.object_graph import ObjectGraph
 from resilient_loader.transport.worker_state import Carried, Record, WorkerState
 

@@ -15,7 +15,8 @@ from typing import Any, NamedTuple
 from resilient_loader.checkpoint.rng_registry import RngRegistry
 from resilient_loader.checksum import checksum_of
 from resilient_loader.recovery import plain
-from resilient_loader.recovery.holdings import Holdings, How, pattern_of, uncarried
+from resilient_loader.recovery.change_kinds import How, pattern_of, uncarried
+from resilient_loader.recovery.holdings import Holdings
 from resilient_loader.recovery.inventory import Places
 from resilient_loader.recovery.out_of_reach import OutOfReach
 from resilient_loader.recovery.snapshot import Snapshot

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from resilient_loader.checksum import checksum_of
-from resilient_loader.recovery.holdings import pattern_of
+from resilient_loader.recovery.change_kinds import pattern_of
 from resilient_loader.recovery.inventory import Places
 from resilient_loader.recovery.places import Change, Extent, Items, Members, Slots
 from resilient_loader.recovery.snapshot import Snapshot

@@ -5,6 +5,8 @@ places, values the parts of the user's objects that can change
 references     which objects those may keep alive
 inventory      finds those places in a graph
 snapshot       those places at one moment, and the way back there
+view           those places by path
+change_kinds   the ways in which they change
 holdings       what fetching has changed, and the part of it that another process can be given
 plain          the values that can be carried, as JSON
 dataset_state  the dataset's own `state_dict`

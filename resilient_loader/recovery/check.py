@@ -9,7 +9,7 @@ from typing import Any
 from resilient_loader.checksum import Checksums
 from resilient_loader.errors import ReplayError, WorkerError, describe
 from resilient_loader.options import Options
-from resilient_loader.recovery.holdings import How, uncarried
+from resilient_loader.recovery.change_kinds import How, uncarried
 from resilient_loader.recovery.in_place import Surroundings
 from resilient_loader.recovery.ladder import TrialPlan
 from resilient_loader.recovery.out_of_reach import OutOfReach

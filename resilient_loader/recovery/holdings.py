@@ -8,67 +8,31 @@ own set-up.
 from __future__ import annotations
 
 import contextlib
-import enum
-import functools
 import re
 import time
-from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Mapping
-from multiprocessing.connection import Connection
-from multiprocessing.managers import BaseProxy
-from multiprocessing.queues import Queue, SimpleQueue
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from resilient_loader import random_state
 from resilient_loader.checksum import checksum_of
 from resilient_loader.random_state import GlobalRngState
 from resilient_loader.recovery import plain
+from resilient_loader.recovery.change_kinds import How, attaches, detaches, fills, pattern_of
 from resilient_loader.recovery.inventory import Places
-from resilient_loader.recovery.places import ABSENT, CannotWrite, Change, Contents, Extent, Items, Members, Place
+from resilient_loader.recovery.places import ABSENT, Change, Items
 from resilient_loader.recovery.snapshot import Snapshot
-from resilient_loader.recovery.values import (
-    Array,
-    CacheEntries,
-    Numbers,
-    OtherIterator,
-    Position,
-    RandomGenerator,
-    Shared,
-)
-from resilient_loader.resources.edges import SCALARS
+from resilient_loader.recovery.values import Array, CacheEntries, Numbers, OtherIterator, RandomGenerator, Shared
+from resilient_loader.recovery.view import NUMBERS, View
 from resilient_loader.resources.object_graph import ObjectGraph
 from resilient_loader.transport.worker_state import Carried
 
-_NEAR = 256  # places, which are in every snapshot
 _FEW = 64  # places. If reading them has taken long, the machine was busy.
 _FREE_WALKS = 4  # after a new object has been attached; later ones must be paid for by the time that has passed
 _SHARE = 0.03  # of the time, at most, goes into walks, and as much into snapshots that could be spared
 _CHEAP_NOTE = 200e-6  # seconds
-_INDEX = re.compile(r"\[.*?\]")
 _ORDINAL = re.compile(r"#\d+")
-_NUMBERS = (bool, int, float)
-_SHARED = (BaseProxy, Connection, Queue, SimpleQueue)
+_NO_STATE = How.REPEATEDLY  # for what comes and goes: it is no first use, and no other process misses it
 _UNSET = object()  # the first value of an attribute that did not exist
-
-
-class How(enum.IntFlag):
-    """How fetching has changed something. Checkpoints store these numbers."""
-
-    ONCE = 0
-    REPEATEDLY = 1
-    UNCARRIED = 2  # It is no plain value, so another process has to make it again.
-    ALTERED = 4  # It was more than filled in or added to.
-    USED_UP = 8  # It is an iterator that cannot be put anywhere.
-
-
-def pattern_of(path: str) -> str:
-    """The same for the items of one container, such as all the shards of a dataset."""
-    return _INDEX.sub("[]", path)
-
-
-def uncarried(carried: Carried, *kinds: How) -> list[str]:
-    """What cannot be carried, and has changed in one of these ways."""
-    return [name for name, how in carried.changed.items() if how & How.UNCARRIED and any(how & it for it in kinds)]
 
 
 class Holdings:
@@ -90,16 +54,16 @@ class Holdings:
         self._numbers_at_end: dict[str, Any] = {}
         self._noted: dict[str, bool] = {}
         self._saved = Carried()
-        self._view: _View | None = None
+        self._view: View | None = None
         self._walks, self._next_walk, self._next_note = 0, 0.0, 0.0
 
     @property
-    def view(self) -> _View:
+    def view(self) -> View:
         return self._view or self.begin(self.walk())
 
-    def begin(self, graph: ObjectGraph) -> _View:
+    def begin(self, graph: ObjectGraph) -> View:
         """Take the objects as they are now for the starting point. `graph` must show them as they are now."""
-        self._view = view = _View(graph)
+        self._view = view = View(graph)
         numbers, self._numbers_at_end = self._numbers_at_end, {}
         self._settings |= {path: None for path, number in numbers.items() if view.value_at(path) != number}
         return view
@@ -158,7 +122,7 @@ class Holdings:
         finally:
             view, now = self.view, Snapshot(self.view.places)
             changes, view.baseline = view.baseline.changes(now), now
-            view.is_stale = view.is_stale or any(map(_attaches, changes)) or any(map(_detaches, changes))
+            view.is_stale = view.is_stale or any(map(attaches, changes)) or any(map(detaches, changes))
 
     def undoer(self) -> Callable[[], None]:
         """What puts all the objects back as they are now, and forgets what has been noted since."""
@@ -186,16 +150,16 @@ class Holdings:
         for change in changes:
             if by_fetching:
                 self._note_fetched(change, noted)
-            elif type(change.new) in _NUMBERS and change.key is not None:
+            elif type(change.new) in NUMBERS and change.key is not None:
                 self._settings[view.path_of(change)] = None
-            view.is_stale = view.is_stale or _attaches(change)
+            view.is_stale = view.is_stale or attaches(change)
         ended = time.perf_counter()
         # The lesser of two, since the thread may have lost its core. Asking for its own time would invite that.
         self.cost, self._latest_cost = min(ended - began, self._latest_cost), ended - began
         self._next_note = ended + self.cost / (_SHARE if noted else _SHARE / 3)
         if view.is_stale:
             self._walk_again(if_due=True)
-        elif noted and len(view.places) > _NEAR:
+        elif noted:
             view.note_busy(changes)
         return noted
 
@@ -211,7 +175,7 @@ class Holdings:
             if pattern not in self.changed or not change.old[0]:
                 self.changed[pattern], noted[pattern] = How.UNCARRIED, True
             elif change.new[0] <= change.old[0]:  # It evicts, so its first entries are no first use.
-                self.changed[pattern] = How.REPEATEDLY
+                self.changed[pattern] = _NO_STATE
             return
         if type(place) is Numbers or place.is_cached:
             self._note_hidden(change, _ORDINAL.sub("", pattern), noted)
@@ -233,7 +197,7 @@ class Holdings:
         """No other process can be given this. An edit may be state, and so may a number, unless it is set back too."""
         is_number = type(change.old) is type(change.new) is int
         if is_number and change.new < change.old:
-            self.changed[pattern] = How.REPEATEDLY
+            self.changed[pattern] = _NO_STATE
         elif is_number or (type(change.place) in (Array, Items) and not fills(change)):
             self.changed.setdefault(pattern, How.UNCARRIED)
             noted[pattern] = False
@@ -243,7 +207,7 @@ class Holdings:
         if if_due and self._walks >= _FREE_WALKS and time.perf_counter() < self._next_walk:
             return
         began, old = time.thread_time(), self.view
-        self._view = view = _View(self.walk(), old.lasting | {it.address for it in old.positions})
+        self._view = view = View(self.walk(), earlier=old)
         known = {place.address for place in old.generator_paths}
         for place, path in view.generator_paths.items():
             if place.address not in known:
@@ -261,7 +225,7 @@ class Holdings:
             else:
                 values[path] = frozen
         generators = {path: view.generators[path].read() for path in self._generators if path in view.generators}
-        settings = {path: number for path in self._settings if type(number := view.value_at(path)) in _NUMBERS}
+        settings = {path: number for path in self._settings if type(number := view.value_at(path)) in NUMBERS}
         changed = {pattern: int(how) for pattern, how in self.changed.items()}
         carried = Carried(generators, values, settings, changed, view.is_whole and not view.is_stale)
         self._saved = self._saved if carried == self._saved else carried
@@ -270,8 +234,7 @@ class Holdings:
     def load(self, carried: Carried, takes: Callable[[str], bool] = lambda _: True, *, resets: bool = True) -> None:
         """Set the generators, and the values whose patterns `takes` accepts. It `resets` what `carried` lacks."""
         self.note(by_fetching=True)
-        if self.view.is_stale:
-            self._walk_again()
+        self.all_places()
         with self.unnoted():
             self._load(carried, takes, resets=resets)
 
@@ -307,7 +270,7 @@ class Holdings:
     def as_the_script_had_set(self, carried: Carried) -> Iterator[None]:
         """Give the dataset the settings under which an earlier batch was fetched, such as its epoch."""
         now = {path: self.view.value_at(path) for path in carried.settings.keys() - carried.values.keys()}
-        now = {path: number for path, number in now.items() if type(number) in _NUMBERS}
+        now = {path: number for path, number in now.items() if type(number) in NUMBERS}
         try:
             self._set({path: carried.settings[path] for path in now})
             yield
@@ -318,96 +281,6 @@ class Holdings:
         with self.unnoted():
             for path, number in numbers.items():
                 self.view.load_at(path, number)
-
-
-class _View:
-    """The places of one walk, by path."""
-
-    def __init__(self, graph: ObjectGraph, lasting: set[int] | None = None) -> None:
-        """It does not keep the graph, which holds every object. `lasting` is that of the view before."""
-        found = Places.of(graph, lasting=lasting)
-        self.places, self.has_bulk = found.only(found.all), bool(found.bulk)
-        addresses = {place.address for place in found.all}
-        self.lasting = addresses if lasting is None else lasting & addresses  # those of the first view's objects
-        hides_state = any(type(place) in (CacheEntries, OtherIterator) for place in found.all)
-        self.is_whole = graph.is_whole and not (found.opaque or found.bulk or hides_state)
-        # What goes through a queue, a pipe or a Manager's proxy is not seen.
-        self.shares = any(issubclass(type(node.obj), _SHARED) and not node.in_handle for node in graph.handles)
-        self.baseline, self.is_stale = Snapshot(self.places), False
-        self.shared = [place for place in self.places.all if type(place) is Shared]
-        self.positions = [place for place in self.places.all if isinstance(place, Position)]  # These get replaced.
-        self.generators: dict[str, Place] = {}
-        for place in self.places.all:
-            if isinstance(place, RandomGenerator):
-                self.generators[_unique(_in_any_process(place.name), self.generators)] = place
-        self.generator_paths = {place: path for path, place in self.generators.items()}
-        self.only_generators = self.places.only(self.generator_paths)
-        self._near = dict.fromkeys([*self.places.all[:_NEAR], *self.only_generators.all[:_NEAR]])
-        self._changes = Counter[Place]()
-        self.near = self.places if len(self.places) <= _NEAR else self.places.only(self._near)
-
-    def note_busy(self, changes: list[Change]) -> None:
-        self._changes.update(places := {change.place for change in changes})
-        if busy := [it for it in places - self._near.keys() if self._changes[it] > 1 or type(it) is RandomGenerator]:
-            self._near |= dict.fromkeys(busy)
-            self.near = self.places.only(self._near)
-
-    def path_of(self, change: Change) -> str:
-        return self._paths[change.place] if change.key is None else f"{self._paths[change.place]}.{change.key}"
-
-    def value_at(self, path: str) -> Any:
-        owner, _, key = path.rpartition(".")
-        members, whole = self._members.get(owner), self._whole.get(path)
-        value = members.value(key) if members else ABSENT
-        return whole.value(None) if value is ABSENT and whole else value
-
-    def load_at(self, path: str, value: Any) -> bool:
-        """A container is filled where it is, because other code may hold it too."""
-        owner, _, key = path.rpartition(".")
-        for place, name in (self._whole.get(path), None), (self._members.get(owner), key):
-            with contextlib.suppress(AttributeError, CannotWrite, KeyError, TypeError):
-                if place:
-                    place.load(name, value)
-                    self.is_stale |= type(value) not in SCALARS and (name is not None or _holds_objects(value))
-                    return True
-        return False
-
-    def generator_at(self, path: str) -> Place | None:
-        """Format 2 names the generator of a class by the way to that class."""
-        by_way = (place for place in self.generator_paths if _in_any_process(place.path) == path)
-        return self.generators.get(path) or next(by_way, None)
-
-    def numbers(self) -> Iterator[tuple[str, Any]]:
-        for place in self.near.with_objects:
-            if isinstance(place, Members) and (obj := place.get()) is not None:
-                members = list(place.members(obj).items())
-                yield from ((f"{self._paths[place]}.{key}", it) for key, it in members if type(it) in _NUMBERS)
-
-    @functools.cached_property
-    def _paths(self) -> dict[Place, str]:
-        paths: dict[Place, str] = {}
-        taken: dict[type, dict[str, None]] = {}
-        for place in self.places.all:
-            of_kind = taken.setdefault(type(place), {})
-            paths[place] = _unique(_in_any_process(place.path), of_kind)
-            of_kind[paths[place]] = None
-        return paths
-
-    @functools.cached_property
-    def _members(self) -> dict[str, Place]:
-        return {path: place for place, path in self._paths.items() if isinstance(place, Members)}
-
-    @functools.cached_property
-    def _whole(self) -> dict[str, Place]:
-        return {path: place for place, path in self._paths.items() if not isinstance(place, Members)}
-
-
-def _in_any_process(path: str) -> str:
-    return path.replace("__mp_main__", "__main__")
-
-
-def _unique(path: str, taken: Collection[str]) -> str:
-    return f"{path}#{len(taken)}" if path in taken else path
 
 
 def _frozen(value: Any) -> Any:
@@ -423,32 +296,3 @@ def _first_value(change: Change) -> Any:
 
 def _first(value: Any) -> Any:
     return _UNSET if value is ABSENT else _frozen(value)
-
-
-def fills(change: Change) -> bool:
-    if type(change.place) is Extent:
-        return change.new[1] is not None
-    if type(change.place) is Items:
-        return set(map(id, change.old)) <= set(map(id, change.new)) and len(change.new) > len(change.old)
-    return change.old is None or change.old is ABSENT
-
-
-def _attaches(change: Change) -> bool:
-    """Whether there may be places now that the walk has not seen."""
-    if type(change.place) is CacheEntries:
-        return True
-    if type(change.place) is Items:
-        return len(change.new) > 2 * plain.MAX_ITEMS or _holds_objects(change.new)
-    return isinstance(change.place, Contents) and type(change.new) not in SCALARS and change.new is not ABSENT
-
-
-def _detaches(change: Change) -> bool:
-    """Whether a path may now lead to a place that the objects no longer have."""
-    return isinstance(change.place, Members) and type(change.old) not in SCALARS and change.old is not ABSENT
-
-
-def _holds_objects(container: Any) -> bool:
-    items = container.values() if isinstance(container, dict) else container
-    return (
-        isinstance(container, Collection) and not hasattr(container, "dtype") and not set(map(type, items)) <= SCALARS
-    )

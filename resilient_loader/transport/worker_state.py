@@ -15,7 +15,7 @@ class Carried(NamedTuple):
     generators: Mapping[str, Any] = {}
     values: Mapping[str, Any] = {}  # in the form of `recovery.plain`
     settings: Mapping[str, Any] = {}  # Without workers, the numbers that the script has changed.
-    changed: Mapping[str, int] = {}  # A `holdings.How` for each path, with the indices left out of it.
+    changed: Mapping[str, int] = {}  # A `change_kinds.How` for each path, with the indices left out of it.
     is_whole: bool = False  # Nothing else can have changed.
 
 

@@ -12,7 +12,7 @@ import torch
 
 from resilient_loader.checksum import checksums_of
 from resilient_loader.fetch.ordering import _Ordered
-from resilient_loader.recovery.holdings import fills
+from resilient_loader.recovery.change_kinds import fills
 from resilient_loader.recovery.inventory import Places
 from resilient_loader.recovery.places import Change, Extent, Items, Members
 from resilient_loader.recovery.snapshot import Snapshot, redo

@@ -15,8 +15,8 @@ from resilient_loader import random_state
 from resilient_loader.fetch.batch import BatchRequest, FetchedBatch
 from resilient_loader.fetch.config import FetchConfig
 from resilient_loader.fetch.map_style.fetcher import MapFetcher
+from resilient_loader.recovery.change_kinds import How
 from resilient_loader.recovery.dataset_state import DatasetState
-from resilient_loader.recovery.holdings import How
 from resilient_loader.transport.batches import pack
 from resilient_loader.transport.worker_state import Point, Record, WorkerState
 

@@ -20,9 +20,9 @@ from resilient_loader.fetch.map_style.recording import FirstFetch, RecordingFetc
 from resilient_loader.fetch.replay_log import replayed_batches
 from resilient_loader.fetch.retrying.retrier import Retrier
 from resilient_loader.recovery import check
+from resilient_loader.recovery.change_kinds import How, pattern_of, uncarried
 from resilient_loader.recovery.check import Mismatched
 from resilient_loader.recovery.dataset_state import DatasetState
-from resilient_loader.recovery.holdings import How, pattern_of, uncarried
 from resilient_loader.recovery.ladder import TrialPlan
 from resilient_loader.recovery.out_of_reach import OutOfReach
 from resilient_loader.recovery.places import ABSENT

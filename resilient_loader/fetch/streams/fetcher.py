@@ -22,9 +22,9 @@ from resilient_loader.fetch.streams.rng_jumps import RngJumps
 from resilient_loader.fetch.streams.snapshots import Snapshots
 from resilient_loader.fetch.streams.way_back import WayBack
 from resilient_loader.recovery import check, ladder
+from resilient_loader.recovery.change_kinds import How, fills, uncarried
 from resilient_loader.recovery.check import Mismatched
 from resilient_loader.recovery.effects.tracker import NeedsNewWorker
-from resilient_loader.recovery.holdings import How, fills, uncarried
 from resilient_loader.recovery.in_place import Origin, Redo
 from resilient_loader.recovery.inventory import Places
 from resilient_loader.recovery.ladder import Finding, Step, TrialPlan

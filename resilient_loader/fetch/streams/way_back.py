@@ -17,9 +17,9 @@ from resilient_loader.fetch.streams.reader import StreamReader, StreamSource
 from resilient_loader.fetch.streams.rng_jumps import RngJumps
 from resilient_loader.fetch.streams.snapshots import Snapshots
 from resilient_loader.recovery import check
+from resilient_loader.recovery.change_kinds import How, pattern_of, uncarried
 from resilient_loader.recovery.check import Mismatched
 from resilient_loader.recovery.dataset_state import state_checksum
-from resilient_loader.recovery.holdings import How, pattern_of, uncarried
 from resilient_loader.recovery.inventory import Places
 from resilient_loader.recovery.snapshot import Snapshot
 from resilient_loader.retry.policy import Failure, Fatal
