@@ -139,6 +139,10 @@ def cache_table(function: Any) -> dict[Any, Any]:
     return next(it for it in reversed(gc.get_referents(function)) if type(it) is dict and it is not vars(function))
 
 
+def is_bounded_cache(function: Any) -> bool:
+    return type(function).cache_info(function).maxsize is not None
+
+
 def cached_arguments(key: Any, *, is_typed: bool) -> tuple[Sequence[Any], dict[str, Any]]:
     """A key has the positional arguments, then a mark and the others with their names, and then the types of all."""
     parts = key if type(key) is tuple else (key,)

@@ -163,11 +163,11 @@ class Redo(Generic[T]):
         changes = [change for change in self._changes if change[:2] not in by_hooks]
         self._left += [change.path for change in self._changes if change.key is None and change[:2] in by_hooks]
         left, rng = before.undo(changes), before.rng
-        may_have_drawn = rng is None or random_state.moved_since(rng)
+        cached = [change for change in changes if type(change.place) is CacheEntries and self._around.verifies]
+        may_have_done_more = cached and (len(cached) < len(changes) or rng is None or random_state.moved_since(rng))
         if rng is not None:
             random_state.rewind(rng)
-        cached = [change for change in changes if type(change.place) is CacheEntries]
-        if self._around.verifies and (may_have_drawn or len(cached) < len(changes)):
+        if may_have_done_more:
             self._redo_cached_calls(cached)
         places = _with_new_objects(before.places, self._around.holdings.walk()) if by_hooks else before.places
         if self._catch_up is not None:

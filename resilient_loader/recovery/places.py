@@ -15,7 +15,7 @@ from types import CellType, FunctionType
 from typing import Any, NamedTuple
 
 from resilient_loader.recovery.references import Unheld, reference_to
-from resilient_loader.resources.edges import CACHED_FUNCTION, attributes_of, layout_of, package_of
+from resilient_loader.resources.edges import attributes_of, layout_of, package_of
 from resilient_loader.resources.object_graph import Node
 
 ABSENT: Any = object()
@@ -61,7 +61,7 @@ class Place:
 
     def __init__(self, node: Node) -> None:
         self.path, self.is_global, self.address = node.path, node.is_global, id(node.obj)
-        self.is_cached = "()" in node.path and _is_an_entry(node)
+        self.is_cached = node.is_cached
         self.get = reference_to(node.obj)  # This gives None once the object has gone.
 
     def read(self) -> Any:
@@ -284,15 +284,6 @@ class Extent(Place):
         while base.__len__(obj) > length:
             (base.popitem if issubclass(base, dict) else base.pop)(obj)
         _extend(obj, rest)
-
-
-def _is_an_entry(node: Node | None) -> bool:
-    """Whether it lies in what an `lru_cache` has been given or has returned. It then has no name of its own."""
-    while node is not None and node.parent is not None and type(node.obj) is not FunctionType:
-        if type(node.parent.obj) is CACHED_FUNCTION:
-            return True
-        node = node.parent
-    return False
 
 
 def _pairs(keys_and_values: list[Any]) -> list[tuple[Any, Any]]:

@@ -206,11 +206,7 @@ class CacheEntries(Place):
     def compute_again(self, since: tuple[int, Callable[[], Any]]) -> None:
         """Call the function, past the cache, for each entry that has been added since that reading."""
         function = self.get()
-        if (
-            function is None
-            or not is_followed(function.__module__)
-            or CACHED_FUNCTION.cache_info(function).maxsize is None
-        ):
+        if function is None or not (is_followed(function.__module__) and cpython.is_bounded_cache(function)):
             return  # The table of an unbounded one is put back like any other dict.
         added = list(itertools.takewhile(lambda key: key is not since[1](), reversed(list(self._table))))
         for key in reversed(added):

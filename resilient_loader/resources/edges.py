@@ -25,13 +25,14 @@ import numpy as np
 import torch
 
 from resilient_loader.class_cache import per_class
-from resilient_loader.compat.cpython import cache_table
+from resilient_loader.compat.cpython import cache_table, is_bounded_cache
 
 _NUMPY_GENERATORS = (np.random.RandomState, np.random.Generator, np.random.BitGenerator, np.random.SeedSequence)
 GENERATORS = (random.Random, *_NUMPY_GENERATORS, torch.Generator)
 MAX_ITEMS_READ = 128  # items read from a container, unless they prove to hold handles
 LARGE_CONTAINER = 32  # One with more items than this is probably data.
 HOOK = "reinit_resources"
+INTO_A_CACHE = "()"  # the step from an `lru_cache` to what it holds
 SCALARS = frozenset({bool, bytes, complex, float, int, str, type(None)})
 SCALAR_IDS = frozenset(map(id, SCALARS))  # Classes go by id, because a metaclass's hash is the user's code.
 _OPAQUE = (torch.Tensor, np.ndarray, np.generic, *GENERATORS)
@@ -127,14 +128,14 @@ def attribute_edges(obj: Any) -> Iterator[Edge]:
     elif cls is property:
         yield "", obj.fget, None, None
     elif cls is CACHED_FUNCTION:
-        yield from (("()", held, None, None) for held in _held_by_cache(obj)[:MAX_ITEMS_READ])
+        yield from ((INTO_A_CACHE, held, None, None) for held in _held_by_cache(obj)[:MAX_ITEMS_READ])
     else:
         yield from _instance_edges(obj, layout)
 
 
 def _held_by_cache(function: Any) -> list[Any]:
     """Without the table of a bounded one, which must not be written to."""
-    table = None if CACHED_FUNCTION.cache_info(function).maxsize is None else cache_table(function)
+    table = cache_table(function) if is_bounded_cache(function) else None
     return [it for it in gc.get_referents(function) if it is not table]
 
 

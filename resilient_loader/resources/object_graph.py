@@ -23,6 +23,7 @@ from resilient_loader.resources.edges import (
     COLLECTIONS,
     GENERATORS,
     HOOK,
+    INTO_A_CACHE,
     LARGE_CONTAINER,
     MAX_ITEMS_READ,
     SCALAR_IDS,
@@ -75,6 +76,7 @@ class Node:
     width: int = MAX_ITEMS_READ  # how many items to read of a large container here: the more siblings, the fewer
     in_handle: bool = False  # it is a part of another handle, whose adapter is then responsible for it
     is_per_thread: bool = False  # it lies in a `threading.local` or a queue, so only one thread has it at a time
+    is_cached: bool = False  # it lies in what an `lru_cache` has been given or has returned, and has no name of its own
 
     @property
     def path(self) -> str:
@@ -97,10 +99,12 @@ class Node:
     def child(self, obj: object, step: str, width: int | None) -> Node:
         """`width` is given for an item of a large container."""
         child = Node(obj, step, self, deferred=self.deferred or width is not None, width=width or self.width)
-        is_a_global = step[:1].isidentifier() and (type(self.obj) is not FrameType or "." in step)
+        is_named = step[:1].isidentifier()
+        is_a_global = is_named and (type(self.obj) is not FrameType or "." in step)
         child.package = package_of(step) if is_a_global else self.package
         child.in_handle = self.in_handle or (self.adapter is not None and not self.adapter.one_thread_per_part)
         child.is_per_thread = self.is_per_thread or (self.adapter is not None and self.adapter.one_thread_per_part)
+        child.is_cached = (self.is_cached or step == INTO_A_CACHE) and not is_named and type(obj) is not FunctionType
         return child
 
     def replace(self, new: object) -> None:

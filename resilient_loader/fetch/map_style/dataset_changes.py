@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import enum
 from collections.abc import Callable
-from types import FunctionType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,7 +16,7 @@ from resilient_loader.recovery.inventory import Places
 from resilient_loader.recovery.places import Change, Extent, Items, Members
 from resilient_loader.recovery.snapshot import Snapshot, redo
 from resilient_loader.recovery.values import CacheEntries, RandomGenerator, Shared
-from resilient_loader.resources.edges import CACHED_FUNCTION, SCALARS, attributes_of, package_of
+from resilient_loader.resources.edges import SCALARS, attributes_of, package_of
 from resilient_loader.resources.named_code import native_packages
 from resilient_loader.resources.object_graph import Node, ObjectGraph
 from resilient_loader.resources.thread_safety import is_or_wraps_a_client
@@ -110,9 +109,8 @@ class DatasetChanges:
 
 def _is_unshared(node: Node) -> bool:
     """What each thread has for itself, what an `lru_cache` keeps whole, and what `ordered` has threads use in turn."""
-    holder = type(node.parent.obj) if node.parent else None
-    is_guarded = holder is _Ordered or (holder is CACHED_FUNCTION and type(node.obj) is not FunctionType)
-    return is_guarded or bool(node.adapter and node.adapter.one_thread_per_part)
+    is_ordered = node.parent is not None and type(node.parent.obj) is _Ordered
+    return is_ordered or node.is_cached or bool(node.adapter and node.adapter.one_thread_per_part)
 
 
 def _mark_of(node: Node) -> object:

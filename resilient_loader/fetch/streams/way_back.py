@@ -22,6 +22,7 @@ from resilient_loader.recovery.check import Mismatched
 from resilient_loader.recovery.dataset_state import state_checksum
 from resilient_loader.recovery.inventory import Places
 from resilient_loader.recovery.snapshot import Snapshot
+from resilient_loader.resources.edges import INTO_A_CACHE
 from resilient_loader.retry.policy import Failure, Fatal
 from resilient_loader.transport.exceptions import pack_error
 from resilient_loader.transport.messages import Advice
@@ -81,7 +82,7 @@ class WayBack:
             carried = carried._replace(values=numbers)
         self._holdings.load(carried, lambda pattern: pattern not in own)
         # What a cache's entry has undergone in the batch that made it, the earlier process has not seen.
-        how = (carried.changed.get(pattern, How.UNCARRIED * ("()" in pattern)) for pattern in advancing)
+        how = (carried.changed.get(pattern, How.UNCARRIED * (INTO_A_CACHE in pattern)) for pattern in advancing)
         return not (any(it & How.UNCARRIED for it in how) or self._holdings.lacks_generators(carried))
 
     def load_the_rest(self, carried: Carried, *, has_made_all: bool) -> None:
