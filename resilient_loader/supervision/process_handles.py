@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import abc
 import contextlib
 import os
 import signal
@@ -55,13 +56,25 @@ def wait_until(condition: Callable[[], object], timeout: float | None) -> bool:
     return True
 
 
-class ForkedProcess:
+class _PolledProcess(abc.ABC):
+    daemon = True
+
+    @property
+    @abc.abstractmethod
+    def exitcode(self) -> int | None: ...
+
+    def is_alive(self) -> bool:
+        return self.exitcode is None
+
+    def join(self, timeout: float | None = None) -> None:
+        wait_until(lambda: not self.is_alive(), timeout)
+
+
+class ForkedProcess(_PolledProcess):
     """A child of the template, which writes its pid and exit code on its status page.
 
     `pid`, `join` and `kill` may wait for the template, so they are for the user's code. The supervisor uses the rest.
     """
-
-    daemon = True
 
     def __init__(self, status: StatusPage, template: Template) -> None:
         self._status, self._template = status, template
@@ -84,12 +97,6 @@ class ForkedProcess:
             elif orphaned and not self.is_running():
                 self._exitcode = UNKNOWN_EXIT
         return self._exitcode
-
-    def is_alive(self) -> bool:
-        return self.exitcode is None
-
-    def join(self, timeout: float | None = None) -> None:
-        wait_until(lambda: not self.is_alive(), timeout)
 
     def terminate(self) -> None:
         self.send_signal(signal.SIGTERM)
@@ -114,9 +121,7 @@ class ForkedProcess:
                 os.kill(pid, number)
 
 
-class InterpreterProcess:
-    daemon = True
-
+class InterpreterProcess(_PolledProcess):
     def __init__(self, popen: subprocess.Popen[bytes]) -> None:
         self._popen = popen
         self.pid, self.terminate, self.kill = popen.pid, popen.terminate, popen.kill
@@ -124,12 +129,6 @@ class InterpreterProcess:
     @property
     def exitcode(self) -> int | None:
         return self._popen.poll()
-
-    def is_alive(self) -> bool:
-        return self.exitcode is None
-
-    def join(self, timeout: float | None = None) -> None:
-        wait_until(lambda: not self.is_alive(), timeout)
 
 
 def process_tree(pid: int) -> list[psutil.Process]:
