@@ -11,7 +11,17 @@ from resilient_loader.checksum import version_1, version_2, version_3
 from resilient_loader.checksum.version_2 import checksum_of
 from resilient_loader.checksum.version_3 import Checksums
 
-__all__ = ["VERSION", "WHOLE", "WHOLE_VERSION", "Checksum", "Checksums", "checksum_of", "checksums_of", "fold"]
+__all__ = [
+    "VERSION",
+    "WHOLE",
+    "WHOLE_VERSION",
+    "Checksum",
+    "Checksums",
+    "checksum_of",
+    "checksums_of",
+    "differences",
+    "fold",
+]
 
 
 class Checksum(Protocol):
@@ -25,6 +35,11 @@ WHOLE_VERSION, VERSION = 2, 3
 
 def checksums_of(batch: Any, version: int = VERSION) -> Checksums:
     return {"": WHOLE[version](batch)} if version in WHOLE else version_3.checksums_of(batch)
+
+
+def differences(one: Checksums, other: Checksums) -> set[str]:
+    """The fields on which they disagree."""
+    return {field for field, _ in one.items() ^ other.items()}
 
 
 def fold(running: Checksums, batch: Any, version: int) -> tuple[Checksums, Checksums]:

@@ -6,7 +6,7 @@ import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from resilient_loader.checksum import Checksums
+from resilient_loader.checksum import Checksums, differences
 from resilient_loader.errors import ReplayError, WorkerError, describe
 from resilient_loader.options import Options
 from resilient_loader.recovery.change_kinds import How, uncarried
@@ -30,10 +30,6 @@ class Mismatched(BaseException):
 
     def __init__(self, mismatch: Mismatch) -> None:
         self.mismatch = mismatch
-
-
-def differences(one: Checksums, other: Checksums) -> set[str]:
-    return {field for field, _ in one.items() ^ other.items()}
 
 
 def compare(trial: Trial, expected: Checksums | None, found: Mismatch, is_repeatable: Callable[[], bool]) -> Trial:

@@ -15,7 +15,7 @@ from dataclasses import dataclass, field
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from resilient_loader import random_state
-from resilient_loader.checksum import Checksums, checksum_of
+from resilient_loader.checksum import Checksums, checksum_of, differences
 from resilient_loader.recovery import ladder, out_of_reach
 from resilient_loader.recovery.effects.leftovers import Leftovers, paths_in_frames, without_bytecode
 from resilient_loader.recovery.effects.second_try import SecondTry
@@ -302,8 +302,8 @@ class Redo(Generic[T]):
             differs = (second := self._checksums(self._run(work)[0])) != expected
             if differs and touched and before and not (unseen or rest.changed()):
                 before.restore(sparing=kept)
-                noise = {field for field, _ in second.items() ^ self._checksums(self._run(work)[0]).items()}
-                unseen = touched[0] if {field for field, _ in second.items() ^ expected.items()} - noise else ""
+                noise = differences(second, self._checksums(self._run(work)[0]))
+                unseen = touched[0] if differences(second, expected) - noise else ""
         except Exception as error:
             if isinstance(error, Failure) or self._around.is_retryable(error):
                 for change in kept:

@@ -51,6 +51,11 @@ class Snapshot:
             changes += _changes(self.places.with_values, self._values, later._values)
         return changes
 
+    def not_made_again(self, changes: Sequence[Change]) -> list[Change]:
+        """Those of some earlier changes whose places are now as this snapshot found them."""
+        present = {(it.place.address, it.key) for it in self.changes()} if changes else set()
+        return [it for it in changes if (it.place.address, it.key) not in present]
+
     def has_same_draws(self, other: Snapshot) -> bool:
         assert self.rng and other.rng
         return self.rng.has_same_draws(other.rng) and (self.places is not other.places or self._values == other._values)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 import torch
 
-from resilient_loader.recovery.check import differences
+from resilient_loader.checksum import differences
 from resilient_loader.recovery.ladder import Trust
 from resilient_loader.supervision.health import HealthCheck
 from resilient_loader.supervision.worker_process import WorkerProcess

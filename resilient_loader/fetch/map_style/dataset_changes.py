@@ -58,9 +58,9 @@ class DatasetChanges:
         self.accept()
         if found and fetch_again:
             fetch_again()
-            by_samples = {(it.place.address, it.key) for it in self.snapshot.changes()}
+            by_the_script = self.snapshot.not_made_again(found)
             self.snapshot.restore()
-            redo(it for it in found if (it.place.address, it.key) not in by_samples)
+            redo(by_the_script)
             self.accept()
 
     def _begin(self, graph: ObjectGraph) -> None:

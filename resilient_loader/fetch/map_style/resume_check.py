@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from resilient_loader import random_state
-from resilient_loader.checksum import VERSION, Checksums
+from resilient_loader.checksum import VERSION, Checksums, differences
 from resilient_loader.errors import WorkerError, describe
 from resilient_loader.fetch.batch import BatchRequest, FetchedBatch, list_indices
 from resilient_loader.fetch.config import FetchConfig
@@ -202,7 +202,7 @@ class CheckedRestore:
             with self._holdings.unnoted():  # A number that stands for data would pass with that of these fetches.
                 before.undo(before.changes())
             pairs.append((final := fetch_last(), again or final))
-        unsteady = frozenset().union(*(check.differences(one.checksums, other.checksums) for one, other in pairs))
+        unsteady = frozenset().union(*(differences(one.checksums, other.checksums) for one, other in pairs))
         has_state = self._state.saved or any(how & (How.REPEATEDLY | How.ALTERED) for how in known.values())
         is_stateless = not (has_state or keeps_state) and unsteady.issubset(self._state.noise)
         on_a_miss = (cold.changed - warm.changed) & moving & set(map(pattern_of, carried.values))

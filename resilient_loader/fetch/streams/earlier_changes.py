@@ -27,13 +27,13 @@ class EarlierChanges:
                 (self._clear if key[:2] in covered else self._unclear).append(change)
 
     def put_back(self) -> None:
-        redo(self._missing(self._clear))
+        redo(self._at_start.not_made_again(self._clear))
 
     def put_all_back(self) -> None:
-        redo(self._missing([*self._clear, *self._unclear]))
+        redo(self._at_start.not_made_again([*self._clear, *self._unclear]))
 
     def missing_unclear(self) -> list[Change]:
-        return [change for change in self._missing(self._unclear) if not change.place.is_only_watched]
+        return [change for change in self._at_start.not_made_again(self._unclear) if not change.place.is_only_watched]
 
     @contextlib.contextmanager
     def including(self, changes: list[Change]) -> Iterator[None]:
@@ -43,10 +43,6 @@ class EarlierChanges:
             yield
         finally:
             self._clear = clear
-
-    def _missing(self, changes: list[Change]) -> list[Change]:
-        present = set(map(_key_of, self._at_start.changes())) if changes else set()
-        return [change for change in changes if _key_of(change) not in present]
 
 
 def _key_of(change: Change) -> tuple[type, int, Any]:

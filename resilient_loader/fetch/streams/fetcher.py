@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 from resilient_loader import random_state
-from resilient_loader.checksum import Checksums, checksum_of
+from resilient_loader.checksum import Checksums, checksum_of, differences
 from resilient_loader.errors import annotate
 from resilient_loader.fetch.batch import BatchRequest, FetchedBatch, WorkLabel, stream_label
 from resilient_loader.fetch.config import FetchConfig
@@ -249,7 +249,7 @@ class StreamFetcher:
             at_start.restore()
             with earlier.including(unclear) if earlier else contextlib.nullcontext():
                 result = work()
-            if not check.differences(first, self._checksums_so_far()).issubset(noise if edited else self._noise):
+            if not differences(first, self._checksums_so_far()).issubset(noise if edited else self._noise):
                 path = edited[0] if edited else unclear[0].path
                 raise Fatal(self._retrier.effects.refusal(Finding.CANNOT_UNDO, path, self._error))
         return result
