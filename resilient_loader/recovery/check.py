@@ -140,13 +140,6 @@ def refusal(
     return error
 
 
-def lacks_edits(path: str) -> Exception:
-    return ReplayError(
-        f"the stream cannot go on where it was, because reading it changes {path}, and a new worker lacks what earlier "
-        "epochs have done to that. Edit a copy of it. If those edits do not matter, pass verify=False"
-    )
-
-
 def stream_remedy(*, has_state: bool) -> str:
     state = "Have its saved state cover its buffers too" if has_state else "Give it state_dict() and load_state_dict()"
     return f"{state}. {_INEXACT}"

@@ -23,7 +23,7 @@ from resilient_loader.recovery.dataset_state import state_checksum
 from resilient_loader.recovery.inventory import Places
 from resilient_loader.recovery.snapshot import Snapshot
 from resilient_loader.resources.edges import INTO_A_CACHE
-from resilient_loader.retry.policy import Failure, Fatal
+from resilient_loader.retry.policy import Failure
 from resilient_loader.transport.exceptions import pack_error
 from resilient_loader.transport.messages import Advice
 from resilient_loader.transport.trials import Mismatch, Trial, Way
@@ -89,15 +89,6 @@ class WayBack:
         """After a replay, which may have made all the first uses."""
         own = _changed_once(carried) if has_made_all else self._own
         self._holdings.load(carried, lambda pattern: pattern not in own, resets=False)
-
-    def refuse_untried_edits(self, at_start: Snapshot) -> None:
-        """After a new process's replay. If that has not reached what earlier epochs have edited, it shows nothing."""
-        start = self._snapshots.start.point
-        if start.saved is None and (edited := uncarried(start.carried, How.ALTERED)):
-            large = {pattern_of(place.path) for place in self._holdings.view.places.all if not place.is_whole}
-            reached = {pattern_of(change.path) for change in at_start.changes()}
-            for pattern in sorted(large.intersection(edited) - reached):
-                raise Fatal(check.lacks_edits(pattern))
 
     def _without_sizes(self, carried: Carried) -> Carried:
         """A number beside a container may be its size, or a key in it."""
