@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import signal
 import time
 from collections.abc import Callable
@@ -15,7 +16,7 @@ from resilient_loader.recovery.effects import abandoned
 from resilient_loader.reporting import log
 from resilient_loader.retry.policy import RetryPolicy
 from resilient_loader.supervision import wording
-from resilient_loader.supervision.confirmation import Retried, Slow, Standby
+from resilient_loader.supervision.confirmation import Grown, Retried, Slow, Standby, verdict_on_retry
 from resilient_loader.supervision.health import HealthCheck
 from resilient_loader.supervision.launchers import Launcher, TemplateGone
 from resilient_loader.supervision.outputs import LauncherProblem, LauncherRequest
@@ -206,12 +207,13 @@ class WorkerSlot:
         if (health := self._health) is None:
             return
         alarm = health.check(elapsed)
-        if isinstance(self._standby, Slow) and (alarm or health.does_no_better()) and worker.has_had_an_effect:
-            self._dismiss_standby()  # It has got further than the old one, and that cannot be taken back.
-        if self._standby and (alarm or (isinstance(self._standby, Slow) and health.does_no_better())):
-            self._context.facts.can_confirm &= not isinstance(self._standby, Retried)
-            self._kill(then=self._return_to_standby)
-        elif alarm:
+        if (standby := self._standby) and standby.ends_trial(alarm, health):
+            if not standby.is_overtaken_by(worker):
+                standby.note_no_result()
+                self._kill(then=self._return_to_standby)
+                return
+            self._dismiss_standby()
+        if alarm:
             self._handle_alarm(alarm, worker, health)
 
     @property
@@ -284,20 +286,20 @@ class WorkerSlot:
             return
         if standby:
             self._dismiss_standby()
-            standby.note_replaced(result, state)
-            worker.size_as_replacement = worker.grown_bytes() if type(standby) is Standby else 0
+            standby.note_replaced(worker, result, state)
         if result.doubt:
-            is_trusted = all(signature in facts.trust for signature in result.doubt.signatures)
-            if not (is_trusted or isinstance(standby, Retried) or result.over_memory_limit) and facts.can_confirm:
-                for loss in result.losses:
-                    if loss.exhausted:  # Those attempts are not made all over again.
-                        self._policy.mark_failed(WorkUnit(result.number, loss.position), loss.error)
-                self._stand_by(
-                    Retried(worker, self._health, self._policy.pending[-1].number, result, storages, facts.trust)
-                )
+            if (verdict := verdict_on_retry(result, facts, standby)) is None:
+                self._confirm(result, storages, worker)
                 return
-            worker.give_verdict(Verdict.TRUSTED if is_trusted else Verdict.GO_ON)
+            worker.give_verdict(verdict)
         self._deliver(result, storages, worker)
+
+    def _confirm(self, result: TaskResult, storages: list[torch.UntypedStorage], worker: WorkerProcess) -> None:
+        for loss in result.losses:
+            if loss.exhausted:  # Those attempts are not made all over again.
+                self._policy.mark_failed(WorkUnit(result.number, loss.position), loss.error)
+        last_task = self._policy.pending[-1].number
+        self._stand_by(Retried(worker, self._health, last_task, self._context.facts, result, storages))
 
     def _stand_by(self, standby: Standby) -> None:
         self._succession.add_end([], has_fetched=True)
@@ -309,20 +311,15 @@ class WorkerSlot:
         standby, self._standby, self._candidate_launcher = self._standby, None, None
         assert standby is not None
         self.worker, self.latest_process, self._health = standby.worker, standby.worker.process, standby.health
-        self._context.facts.failed_trials += isinstance(standby, Slow)
         self._enter(SlotState.RUNNING)
-        for task in self._policy.pending:
-            if task.number > standby.last_task:
-                standby.worker.channel.post(task)
-        standby.resume()
+        standby.resume(self._policy.pending)
         if isinstance(standby, Retried):
             self._deliver(standby.result, standby.storages, standby.worker)
 
     def _dismiss_standby(self) -> None:
-        """One that has only grown may run the user's finalizers."""
         standby, self._standby = self._standby, None
         if standby:
-            self._context.discard(standby.worker, _RETIRE_SECONDS if type(standby) is Standby else 0)
+            self._context.discard(standby.worker, _RETIRE_SECONDS if standby.may_run_finalizers else 0)
 
     def _fail_epoch(self, error: BaseException) -> None:
         self._dismiss_standby()
@@ -335,9 +332,8 @@ class WorkerSlot:
         def act() -> None:
             if self._succession.add_mismatch(mismatch, state, self._policy.pending[0].number):
                 return
-            is_retried = isinstance(self._standby, Retried)
-            if self._standby and not (is_retried and mismatch.is_unrepeatable):
-                self._context.facts.can_confirm &= not is_retried
+            if self._standby and self._standby.stays_despite(mismatch):
+                self._standby.note_no_result()
                 self._return_to_standby()
             else:
                 cause = unpack_error(self._last_error) if self._last_error else None
@@ -365,9 +361,8 @@ class WorkerSlot:
         if self.can_try_another(may_print=True):
             text = wording.memory_is_short(self.id, worker.grown_bytes())
             last_task = self._policy.pending[-1].number if self._policy.pending else last_result
-            self._stand_by(
-                Standby(worker, self._health, last_task, on_replaced=lambda: self._outbox.record("restart", text))
-            )
+            report = functools.partial(self._outbox.record, "restart", text)
+            self._stand_by(Grown(worker, self._health, last_task, self._context.facts, report))
         else:
             worker.give_verdict(Verdict.GO_ON)
 
@@ -449,14 +444,13 @@ class WorkerSlot:
     def _try_another(self, alarm: Alarm, incident: wording.Incident, worker: WorkerProcess, *, at_start: bool) -> None:
         facts = self._context.facts
 
-        def note_replaced() -> None:
-            facts.failed_trials = 0
+        def report() -> None:
             self._outbox.record("stall", incident.overtaken(), incident.sample)
             self._outbox.record("restart", f"worker {self.id} has been replaced.", incident.sample)
 
         log(incident.tried())
         worker.set_stopped(True)
-        self._stand_by(Slow(worker, self._health, self._policy.pending[-1].number, on_replaced=note_replaced))
+        self._stand_by(Slow(worker, self._health, self._policy.pending[-1].number, facts, report))
         blocks_in_every_fork = alarm.condition is Condition.BLOCKED and (at_start or facts.failed_trials > 0)
         if facts.forks and (alarm.condition is Condition.ALONE or blocks_in_every_fork):
             self._stalled_task = alarm.thread_state.task
