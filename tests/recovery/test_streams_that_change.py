@@ -305,7 +305,9 @@ def test_state_that_cannot_be_carried_into_the_next_epoch_is_made_again_or_raise
 def test_an_unseeded_stream_goes_on_between_epochs_although_it_uses_what_it_has_cached(size, loader):
     class Unseeded(Base):
         def samples(self):
-            for row in random.SystemRandom().sample(range(200), 200):
+            # A file is used for a stretch, so that the loader sees its position set back before it is evicted.
+            rows, turn = (random.SystemRandom().sample(range(count), count) for count in (200, 4))
+            for row in sorted(rows, key=lambda row: turn[row % 4]):
                 time.sleep(0.001)  # Beside quicker samples, the loader looks at the dataset only now and then.
                 file, image = self.load(row % 4)
                 yield file.seek(row) + image.getpixel((0, 0))
