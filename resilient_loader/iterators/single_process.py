@@ -22,6 +22,7 @@ from resilient_loader.fetch.config import FetchConfig, collect_user_objects
 from resilient_loader.fetch.fetcher import Fetcher
 from resilient_loader.fetch.map_style.recording import RecordingFetcher
 from resilient_loader.fetch.pipeline import Host, TrackedFetcher, build_fetcher
+from resilient_loader.fetch.streams.fetcher import StreamFetcher
 from resilient_loader.iterators.base import END, BaseIterator
 from resilient_loader.iterators.context import IteratorContext
 from resilient_loader.iterators.monitor import FetchMonitor
@@ -178,7 +179,7 @@ class SingleProcessIterator(BaseIterator):
 
 
 def restore_at_once(loader: DataLoader[Any], iterator_context: IteratorContext, state: WorkerState) -> None:
-    """Bring a map-style dataset to a state from between epochs, and check it, before any iterator is made."""
+    """Bring the dataset to a state from between epochs, and check it, before any iterator is made."""
     history, config = iterator_context.history, FetchConfig.of(loader, iterator_context.options.without_threads())
     config = dataclasses.replace(config, for_checkpoints=True)
     monitor = FetchMonitor(config, history.reporter, Profiler(in_worker=False))
@@ -186,9 +187,9 @@ def restore_at_once(loader: DataLoader[Any], iterator_context: IteratorContext, 
     with contextlib.ExitStack() as stack:
         stack.callback(_close, os.getpid(), monitor, fetchers := list[Fetcher](), dataset_state, config)
         fetchers.append(tracked := _build(loader, config, dataset_state, monitor, history.reporter, state))
-        assert isinstance(tracked.fetcher, RecordingFetcher)
+        assert isinstance(tracked.fetcher, RecordingFetcher | StreamFetcher)
         stack.callback(tracked.leave, tracked.enter())
-        tracked.fetcher.restore(None)
+        tracked.fetcher.restore()
 
 
 def _build(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from typing import Any
 
 from resilient_loader.recovery import plain
@@ -29,6 +29,11 @@ class How(enum.IntFlag):
 def pattern_of(path: str) -> str:
     """The same for the items of one container, such as all the shards of a dataset."""
     return _INDEX.sub("[]", path)
+
+
+def lies_in(pattern: str, outer: Iterable[str]) -> bool:
+    """Whether it is one of those patterns, or beneath one."""
+    return any(pattern.startswith(it) and pattern[len(it) : len(it) + 1] in ("", ".", "[", "(") for it in outer)
 
 
 def uncarried(carried: Carried, *kinds: How) -> list[str]:

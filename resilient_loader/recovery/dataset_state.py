@@ -120,6 +120,7 @@ class DatasetState:
         self.records = WorkerState()  # Without workers, what the latest iterator has left for the next.
         self.unresumed = WorkerState()  # Likewise, a checkpoint's state that it had no batch to take over with.
         self.is_fetching = False
+        self.may_lack_edits = False  # of an earlier process, out of a snapshot's reach, until a batch has been read
         self.state_after_load: bytes | None = None  # the state one sample after the latest load
         self.error: bytes | None = None  # the one that the latest `save` met
         self._usable = self._may_hold_a_state = True

@@ -10,7 +10,7 @@ from __future__ import annotations
 import contextlib
 import re
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from typing import Any
 
 from resilient_loader import random_state
@@ -32,6 +32,7 @@ _SHARE = 0.03  # of the time, at most, goes into walks, and as much into snapsho
 _CHEAP_NOTE = 200e-6  # seconds
 _ORDINAL = re.compile(r"#\d+")
 _NO_STATE = How.REPEATEDLY  # for what comes and goes: it is no first use, and no other process misses it
+_GOES_ON = How.REPEATEDLY | How.UNCARRIED | How.ALTERED | How.USED_UP  # for an iterator whose place is not known
 _UNSET = object()  # the first value of an attribute that did not exist
 
 
@@ -203,7 +204,7 @@ class Holdings:
             noted[pattern] = False
 
     def _walk_again(self, *, if_due: bool = False) -> None:
-        """A generator that fetching has built counts as changed."""
+        """A generator or an iterator that fetching has built counts as changed."""
         if if_due and self._walks >= _FREE_WALKS and time.perf_counter() < self._next_walk:
             return
         began, old = time.thread_time(), self.view
@@ -212,7 +213,18 @@ class Holdings:
         for place, path in view.generator_paths.items():
             if place.address not in known:
                 self._generators.setdefault(path, ABSENT)
+        self._note_iterators(view, {place.address for place in old.places.with_values})
         self._walks, self._next_walk = self._walks + 1, time.perf_counter() + (time.thread_time() - began) / _SHARE
+
+    def _note_iterators(self, view: View, known: Container[int]) -> None:
+        """The batch that has opened one has also advanced it."""
+        new = {path: it for path, it in view.iterators().items() if it.address not in known and not it.is_cached}
+        for path in (*new, *view.unfollowed):
+            if path in new and new[path].value(None) is not ABSENT:
+                self._values.setdefault(path, ABSENT)
+                self.changed.setdefault(pattern_of(path), How.ONCE)
+            else:
+                self.changed[pattern_of(path)] = _GOES_ON
 
     def save(self) -> Carried:
         """As of the latest `note`. While nothing changes, this returns the same object."""
@@ -253,9 +265,10 @@ class Holdings:
                 with contextlib.suppress(Exception):  # It is of another kind now, which a check will show.
                     place.write(None, state)
 
-    def lacks_generators(self, carried: Carried) -> bool:
-        """Whether some are yet to be built, on first use."""
-        return not all(map(self.view.generator_at, carried.generators))
+    def lacking(self, carried: Carried) -> set[str]:
+        """The patterns of the generators and values that cannot be loaded, since a first use has yet to build them."""
+        paths = [path for path in carried.generators if not self.view.generator_at(path)]
+        return set(map(pattern_of, paths + [path for path in carried.values if not self.view.has_place(path)]))
 
     def adopt(self, carried: Carried) -> None:
         """After a restore: what the earlier process has seen counts, and what the trials have changed does not."""

@@ -90,23 +90,26 @@ class Position(Place):
         self.path += ".<position>"
 
     def value(self, key: Any) -> Any:
-        return ABSENT if (position := self.read()) is None else position
+        return position if type(position := self.read()) is int else ABSENT
 
     def load(self, key: Any, value: Any) -> None:
         self.write(None, value)
 
 
 class FilePosition(Position):
-    def read(self) -> int | None:
-        """None if it is closed, and for a text file in the middle of a loop over its lines."""
+    def read(self) -> int | bytes | None:
+        """None if it is closed. A text file tells nothing in a loop over its lines, but its own memory changes."""
         try:
-            return int(self.get().tell())
-        except (AttributeError, OSError, ValueError):
+            return int((file := self.get()).tell())
+        except OSError:
+            self.is_only_watched = True
+            return _memory_of(file)
+        except (AttributeError, ValueError):
             return None
 
-    def write(self, key: Any, state: int | None) -> None:
+    def write(self, key: Any, state: int | bytes | None) -> None:
         if (file := self.get()) is not None and not file.closed:  # A hook may have closed it.
-            if state is None:
+            if type(state) is not int:
                 raise CannotWrite
             file.seek(state)
 
@@ -176,11 +179,14 @@ class OtherIterator(Place):
             if type(iterator) is GeneratorType:
                 marks += iterator.gi_frame and iterator.gi_frame.f_lasti, *map(id, parts)
             elif iterator is not None:
-                size = type(iterator).__basicsize__ - object.__basicsize__
-                marks.append(ctypes.string_at(id(iterator) + object.__basicsize__, size))
+                marks.append(_memory_of(iterator))
             parts += [it for part in parts if type(part) is tuple for it in part[:_INNER_ITERATORS]]
             iterators += [part for part in parts if "__next__" in vars(type(part))]
         return marks
+
+
+def _memory_of(obj: object) -> bytes:
+    return ctypes.string_at(id(obj) + object.__basicsize__, type(obj).__basicsize__ - object.__basicsize__)
 
 
 class CacheEntries(Place):

@@ -33,6 +33,8 @@ class View:
         found = Places.of(graph, lasting=lasting)
         self.places, self.has_bulk = found.only(found.all), bool(found.bulk)
         addresses = {place.address for place in found.all}
+        # An iterator gets no place if that would keep a shard alive.
+        self.unfollowed = [_in_any_process(node.path) for node in found.bulk if _is_iterator(node.obj)]
         self._lasting: set[int] = addresses if lasting is None else lasting & addresses
         hides_state = any(type(place) in (CacheEntries, OtherIterator) for place in found.all)
         self.is_whole = graph.is_whole and not (found.opaque or found.bulk or hides_state)
@@ -57,6 +59,13 @@ class View:
         if busy := [it for it in places - self._near.keys() if self._changes[it] > 1 or type(it) is RandomGenerator]:
             self._near |= dict.fromkeys(busy)
             self.near = self.places.only(self._near)
+
+    def iterators(self) -> dict[str, Place]:
+        """And files, by path."""
+        return {self._paths[it]: it for it in self.places.with_values if isinstance(it, Position | OtherIterator)}
+
+    def has_place(self, path: str) -> bool:
+        return path in self._whole or path.rpartition(".")[0] in self._members
 
     def path_of(self, change: Change) -> str:
         return self._paths[change.place] if change.key is None else f"{self._paths[change.place]}.{change.key}"
@@ -110,6 +119,10 @@ class View:
     @functools.cached_property
     def _whole(self) -> dict[str, Place]:
         return {path: place for place, path in self._paths.items() if not isinstance(place, Members)}
+
+
+def _is_iterator(obj: object) -> bool:
+    return "__next__" in vars(type(obj))
 
 
 def _in_any_process(path: str) -> str:

@@ -6,6 +6,7 @@ module imports nothing from the tests.
 
 import collections
 import functools
+import io
 import itertools
 import os
 import random
@@ -290,6 +291,22 @@ class Cycles(Base):
 
     def compute(self, index):
         return next(self.labels)
+
+
+@entry(IN_PLACE, RESUME)
+class TakesTheNextLine(Base):
+    def set_up(self):
+        self.lines = io.TextIOWrapper(io.BufferedReader(io.BytesIO(b"".join(b"%2d\n" % it for it in range(99)))))
+
+    def compute(self, index):
+        return int(next(self.lines))
+
+
+@entry()
+class SeeksItsLine(TakesTheNextLine):
+    def compute(self, index):
+        self.lines.seek(3 * index)
+        return int(next(self.lines))
 
 
 @entry(IN_PLACE, RESUME)

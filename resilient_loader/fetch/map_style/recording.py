@@ -68,7 +68,7 @@ class RecordingFetcher:
             raise
         return first_fetch(request)
 
-    def restore(self, request: BatchRequest | None) -> FirstFetch:
+    def restore(self, request: BatchRequest | None = None) -> FirstFetch:
         first_fetch = self._restore(self, request) if self._restore else None
         with self._submitting:
             for each in self._held_back:

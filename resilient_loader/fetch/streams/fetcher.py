@@ -54,13 +54,17 @@ class StreamFetcher:
     def close(self) -> None:
         self._stream.at_start = None
 
+    def restore(self) -> None:
+        """Leave the dataset as the epoch of the given state did."""
+        if self._stream.inherited is not None:
+            self._takeover.finish_inherited_epoch(self._stream.inherited)
+
     def begin_epoch(self, epoch: int) -> None:
         stream = self._stream
         if epoch == stream.progress.epoch:
             return
         try:
-            if stream.inherited is not None:
-                self._takeover.finish_inherited_epoch(stream.inherited)
+            self.restore()
             stream.begin_epoch(epoch, is_lost=self._is_interrupted)
             self._retries.count_from(0)
             self._retries.run(stream.open_epoch)
@@ -79,7 +83,7 @@ class StreamFetcher:
             self._holdings.note(by_fetching=False)
         try:
             self._takeover.become_as_at_start()
-            advance = self._takeover.advance_without_edits if self._takeover.may_lack_edits else stream.advance
+            advance = self._takeover.advance_without_edits if self._dataset_state.may_lack_edits else stream.advance
             before_batch = None if self._config.in_worker else self._holdings.snapshot()
             outcome: Outcome = self._retries.run(advance, before_batch)
             if stream.restarts and isinstance(outcome, FetchedBatch):
@@ -102,7 +106,7 @@ class StreamFetcher:
         assert reader is not None
         if stream.is_lost and self._options.stream_recovery != "exact" and (stream.error or stream.inherited):
             self._report_inexact_recovery()
-        stream.is_lost = self._is_interrupted = self._takeover.may_lack_edits = False
+        stream.is_lost = self._is_interrupted = self._dataset_state.may_lack_edits = False
         stream.inherited = stream.trial = stream.error = None
         self._retries.count_from(reader.samples)
         if stream.rng_at_fetch != self._rng_after_batch and stream.rng_at_fetch != now:

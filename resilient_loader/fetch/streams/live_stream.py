@@ -156,7 +156,9 @@ class LiveStream:
             return self._read_first_batch(trial)
         reader = self._come_back(trial)
         if self.inherited and self.at_start and trial.way is not Way.UNCHECKED:
-            missing_edits.refuse_untried(self._holdings, self.at_start, self.snapshots.start.point)
+            missing_edits.refuse_untried(
+                self._holdings, self.at_start, self.snapshots.start.point, self.way_back.made_anew
+            )
         self._holdings.adopt(self.carried)
         if self.progress.batches or not self._config.in_worker:
             random_state.restore(self.rng_at_fetch)

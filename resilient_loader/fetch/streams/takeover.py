@@ -17,14 +17,15 @@ class Takeover:
 
     def __init__(self, stream: LiveStream, retries: StreamRetries, source: StreamSource, config: FetchConfig) -> None:
         self._stream, self._retries, self._config = stream, retries, config
-        self._holdings = source.dataset_state.holdings
-        self.may_lack_edits = False  # out of a snapshot's reach, until the next batch has been read
+        self._dataset_state, self._holdings = source.dataset_state, source.dataset_state.holdings
 
     def become_as_at_start(self) -> None:
         """In a new process, whose dataset has not been iterated."""
         if (stream := self._stream).at_start is None:
             start = stream.inherited if stream.restarts and stream.inherited else stream.snapshots.start.point
-            self._retries.run(lambda: stream.way_back.load(start.carried))
+            # With no batch to replay, only opening the stream can show that an iterator does not outlast its epoch.
+            probes = not stream.progress.batches and bool(uncarried(start.carried, How.USED_UP))
+            self._retries.run(lambda: stream.way_back.load(start.carried, probes=probes))
             stream.at_start = stream.take_snapshot()
 
     def finish_inherited_epoch(self, state: WorkerState) -> None:
@@ -41,7 +42,7 @@ class Takeover:
             with random_state.preserved(), self._holdings.as_the_script_had_set(stream.snapshots.start.point.carried):
                 self._retries.run(lambda: stream.run_to_the_end(is_checked=is_checked))
             stream.way_back.load_the_rest(state.carried, has_made_all=is_checked)
-        self.may_lack_edits = may_replay and not is_checked
+        self._dataset_state.may_lack_edits = may_replay and not is_checked
         self._holdings.adopt(state.carried)
         stream.inherited = None
 

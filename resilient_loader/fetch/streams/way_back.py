@@ -17,7 +17,7 @@ from resilient_loader.fetch.streams.reader import StreamReader, StreamSource
 from resilient_loader.fetch.streams.rng_jumps import RngJumps
 from resilient_loader.fetch.streams.snapshots import Snapshots
 from resilient_loader.recovery import check
-from resilient_loader.recovery.change_kinds import How, pattern_of, uncarried
+from resilient_loader.recovery.change_kinds import How, attaches, lies_in, pattern_of, uncarried
 from resilient_loader.recovery.check import Mismatched
 from resilient_loader.recovery.dataset_state import state_checksum
 from resilient_loader.recovery.inventory import Places
@@ -44,6 +44,7 @@ class WayBack:
         self._shortcut: StreamSnapshot | None = None  # where to go on after an error in a replay
         self._takes_shortcuts = True
         self._own: set[str] = set()
+        self.made_anew: set[str] = set()  # the patterns of the objects that each opening is known to replace
 
     @property
     def kept_samples(self) -> int:
@@ -66,24 +67,22 @@ class WayBack:
         reader.checksums, self._shortcut = goal.checksums, None
         return reader, trial
 
-    def load(self, carried: Carried, *, lasts: bool = False) -> bool:
+    def load(self, carried: Carried, *, lasts: bool = False, probes: bool = False) -> bool:
         """Give a new process the generators and values. Returns False if the stream has more state than that.
 
         What it sets on first use is its own, such as the id of the process that has built a client. If that `lasts`,
-        because no trial will undo it, later loads leave it alone too.
+        because no trial will undo it, later loads leave it alone too. With `probes`, it looks for those in any case.
         """
-        own, advancing = set(self._own), set[str]()
-        if (once := _changed_once(carried) - own) or self._holdings.lacks_generators(carried):
-            first_uses, advancing = self._make_first_uses(once)
+        own, missing = set(self._own), set[str]()
+        if (once := _changed_once(carried) - own) or probes or self._holdings.lacking(carried):
+            first_uses, missing = self._make_first_uses(once, carried)
             own |= first_uses
         self._own = own if lasts else self._own
         if uncarried(carried, How.REPEATEDLY):  # A flag or a container may then stand for data that is missing here.
             numbers = {path: it for path, it in carried.values.items() if type(it) in (int, float)}
             carried = carried._replace(values=numbers)
         self._holdings.load(carried, lambda pattern: pattern not in own)
-        # What a cache's entry has undergone in the batch that made it, the earlier process has not seen.
-        how = (carried.changed.get(pattern, How.UNCARRIED * (INTO_A_CACHE in pattern)) for pattern in advancing)
-        return not (any(it & How.UNCARRIED for it in how) or self._holdings.lacks_generators(carried))
+        return not missing
 
     def load_the_rest(self, carried: Carried, *, has_made_all: bool) -> None:
         """After a replay, which may have made all the first uses."""
@@ -98,16 +97,24 @@ class WayBack:
         changed = {it: how for it, how in carried.changed.items() if it in values or it not in carried.values}
         return carried._replace(values=values, changed=changed)
 
-    def _make_first_uses(self, once: set[str]) -> tuple[set[str], set[str]]:
-        """Open the stream twice. Returns what only the first time changes, which stays, and what the second does."""
+    def _make_first_uses(self, once: set[str], carried: Carried) -> tuple[set[str], set[str]]:
+        """Open the stream twice. Returns what only the first time changes, which stays, and the state that is missing.
+
+        A first use does not stay if such state lies in it: these samples have moved that, which could pass a check.
+        """
         self._holdings.note(by_fetching=False)
         before, first = Snapshot(self._holdings.all_places()), self._changed_by_a_sample()
         between, second = Snapshot(self._holdings.all_places()), self._changed_by_a_sample()
-        own = (first - second) & once
+        # What an object has undergone in the batch that built it, the earlier process has not seen.
+        unseen = {it for it in second - carried.changed.keys() if INTO_A_CACHE in it or lies_in(it, first - {it})}
+        missing = unseen | {it for it in second if carried.changed.get(it, 0) & How.UNCARRIED}
+        missing |= self._holdings.lacking(carried)
+        own = {it for it in (first - second) & once if not any(lies_in(part, [it]) for part in missing)}
+        self.made_anew |= {pattern_of(it.path) for it in between.changes() if it.key is not None and attaches(it)}
         with self._holdings.unnoted():
             between.restore()
             before.undo(change for change in before.changes() if pattern_of(change.path) not in own)
-        return own, second
+        return own, missing
 
     def _watch(self, trial: Trial) -> contextlib.AbstractContextManager[Callable[[], bool]]:
         return check.watch_control(
