@@ -283,7 +283,7 @@ class Holdings:
     def as_the_script_had_set(self, carried: Carried) -> Iterator[None]:
         """Give the dataset the settings under which an earlier batch was fetched, such as its epoch."""
         now = {path: self.view.value_at(path) for path in carried.settings.keys() - carried.values.keys()}
-        now = {path: number for path, number in now.items() if type(number) in NUMBERS}
+        now = {path: number for path, number in now.items() if type(number) in NUMBERS or number is ABSENT}
         try:
             self._set({path: carried.settings[path] for path in now})
             yield

@@ -452,3 +452,29 @@ def test_a_count_of_labels_is_not_loaded_without_the_cache_that_has_them(size):
 
     with pytest.raises(WorkerError, match="cannot be carried over"):
         check_resumes(make, [Moment(1, None)])
+
+
+@pytest.mark.parametrize("size", [2, None])
+def test_the_check_between_epochs_uses_the_saved_epoch_although_only_the_class_has_one_yet(size, caplog):
+    def make(cls):
+        class Cached:
+            epoch, shard = 0, staticmethod(functools.lru_cache(size)(lambda number: range(8 * number, 8 * number + 8)))
+
+            def __len__(self):
+                return 32
+
+            def __getitem__(self, index):
+                return self.shard(index // 8)[index % 8] + 100 * self.epoch
+
+        return cls(Cached(), 4)
+
+    def epoch_of(loader, epoch):
+        loader.dataset.epoch = epoch
+        return [batch.tolist() for batch in loader]
+
+    first, resumed = make(StatefulDataLoader), make(StatefulDataLoader)
+    for epoch in range(2):
+        epoch_of(first, epoch)
+    resumed.load_state_dict(first.state_dict())
+    assert epoch_of(resumed, 2) == epoch_of(make(torch.utils.data.DataLoader), 2)
+    assert "other data" not in caplog.text
