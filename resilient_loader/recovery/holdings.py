@@ -17,7 +17,7 @@ from resilient_loader import random_state
 from resilient_loader.checksum import checksum_of
 from resilient_loader.random_state import GlobalRngState
 from resilient_loader.recovery import plain
-from resilient_loader.recovery.change_kinds import How, attaches, detaches, fills, pattern_of
+from resilient_loader.recovery.change_kinds import How, attaches, detaches, fills, pattern_of, uncarried
 from resilient_loader.recovery.inventory import Places
 from resilient_loader.recovery.places import ABSENT, Change, Items
 from resilient_loader.recovery.snapshot import Snapshot
@@ -32,7 +32,7 @@ _SHARE = 0.03  # of the time, at most, goes into walks, and as much into snapsho
 _CHEAP_NOTE = 200e-6  # seconds
 _ORDINAL = re.compile(r"#\d+")
 _NO_STATE = How.REPEATEDLY  # for what comes and goes: it is no first use, and no other process misses it
-_GOES_ON = How.REPEATEDLY | How.UNCARRIED | How.ALTERED | How.USED_UP  # for an iterator whose place is not known
+_GOES_ON = How.REPEATEDLY | How.UNCARRIED | How.ALTERED | How.USED_UP  # for an iterator that cannot be watched
 _UNSET = object()  # the first value of an attribute that did not exist
 
 
@@ -218,13 +218,14 @@ class Holdings:
 
     def _note_iterators(self, view: View, known: Container[int]) -> None:
         """The batch that has opened one has also advanced it."""
-        new = {path: it for path, it in view.iterators().items() if it.address not in known and not it.is_cached}
-        for path in (*new, *view.unfollowed):
-            if path in new and new[path].value(None) is not ABSENT:
+        self.changed |= dict.fromkeys(map(pattern_of, view.unfollowed), _GOES_ON)
+        for path, place in view.iterators().items():
+            if place.address in known or place.is_cached or place.is_global:
+                continue
+            if is_carried := place.value(None) is not ABSENT:
                 self._values.setdefault(path, ABSENT)
-                self.changed.setdefault(pattern_of(path), How.ONCE)
-            else:
-                self.changed[pattern_of(path)] = _GOES_ON
+            how = How.ONCE if is_carried else How.UNCARRIED | How.USED_UP
+            self.changed[pattern_of(path)] = self.changed.get(pattern_of(path), How.ONCE) | how
 
     def save(self) -> Carried:
         """As of the latest `note`. While nothing changes, this returns the same object."""
@@ -266,9 +267,11 @@ class Holdings:
                     place.write(None, state)
 
     def lacking(self, carried: Carried) -> set[str]:
-        """The patterns of the generators and values that cannot be loaded, since a first use has yet to build them."""
+        """The patterns of the generators, values and iterators that a first use has yet to build."""
         paths = [path for path in carried.generators if not self.view.generator_at(path)]
-        return set(map(pattern_of, paths + [path for path in carried.values if not self.view.has_place(path)]))
+        paths += [path for path in carried.values if not self.view.has_place(path)]
+        iterators = set(uncarried(carried, How.USED_UP))
+        return {*map(pattern_of, paths), *(iterators and iterators - self.view.iterator_patterns())}
 
     def adopt(self, carried: Carried) -> None:
         """After a restore: what the earlier process has seen counts, and what the trials have changed does not."""

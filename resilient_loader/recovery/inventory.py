@@ -28,7 +28,7 @@ from resilient_loader import random_state
 from resilient_loader.recovery import places, values
 from resilient_loader.recovery.places import Place
 from resilient_loader.recovery.plain import MAX_BYTES, MAX_ITEMS
-from resilient_loader.recovery.references import can_be_weak, is_light
+from resilient_loader.recovery.references import can_be_weak, is_light, reference_by_attribute
 from resilient_loader.resources.edges import (
     CACHED_FUNCTION,
     CODE,
@@ -110,6 +110,16 @@ def holds_shared_memory(graph: ObjectGraph) -> bool:
     )
 
 
+def _watched_through_its_owner(node: Node) -> list[Place]:
+    """An iterator, without keeping alive the shard that it reads."""
+    owner, name = node.parent and node.parent.obj, node.step[1:]
+    if not (values.is_iterator(node.obj) and can_be_weak(owner) and attributes_of(owner).get(name) is node.obj):
+        return []
+    place = values.OtherIterator(node)
+    place.get = reference_by_attribute(owner, name)
+    return [place]
+
+
 class _Finder:
     """Decides for each node, after its parent, which places it has."""
 
@@ -129,6 +139,7 @@ class _Finder:
         if found and not can_be_weak(obj):
             if not (self._lasting is None or id(obj) in self._lasting or is_light(obj, alive=self._datasets)):
                 self.bulk.append(node)
+                self.found += _watched_through_its_owner(node)
                 return
             self._held.add(id(obj))
         self.found += found
@@ -198,7 +209,7 @@ class _Finder:
             return [values.Shared(node.child(obj.get_obj(), "", None) if issubclass(cls, SynchronizedBase) else node)]
         if issubclass(cls, io.IOBase | mmap.mmap):
             return self._of_file(node)
-        if node.adapter is None and "__next__" in vars(cls):
+        if node.adapter is None and values.is_iterator(obj):
             return [values.OtherIterator(node)]
         lies_in_a_queue = node.is_per_thread and node.parent and not issubclass(type(node.parent.obj), threading.local)
         if cls in _BUFFERS or lies_in_a_queue or (cls.__module__ == "builtins" and cls not in OF_PYTHON):

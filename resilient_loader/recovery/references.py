@@ -55,6 +55,12 @@ def reference_to(obj: object) -> Callable[[], Any]:
     return weakref.ref(obj) if can_be_weak(obj) else lambda: obj
 
 
+def reference_by_attribute(owner: object, name: str) -> Callable[[], Any]:
+    """To whatever `owner` has under that name."""
+    get_owner = weakref.ref(owner)
+    return lambda: None if (obj := get_owner()) is None else attributes_of(obj).get(name)
+
+
 def is_light(obj: Any, *, of_any_size: bool = False, alive: Container[int] = (), depth: int = _DEPTH) -> bool:
     """Whether nobody could notice that it lives a little longer. A container is judged by its first items.
 

@@ -175,14 +175,19 @@ class OtherIterator(Place):
     def read(self) -> list[Any]:
         iterators, marks = [self.get()], list[Any]()
         for iterator in itertools.islice(iterators, _INNER_ITERATORS):
+            frame = iterator.gi_frame if type(iterator) is GeneratorType else None  # Asking makes it one of the parts.
             parts = gc.get_referents(iterator)
             if type(iterator) is GeneratorType:
-                marks += iterator.gi_frame and iterator.gi_frame.f_lasti, *map(id, parts)
+                marks += frame and frame.f_lasti, *map(id, parts)
             elif iterator is not None:
                 marks.append(_memory_of(iterator))
             parts += [it for part in parts if type(part) is tuple for it in part[:_INNER_ITERATORS]]
-            iterators += [part for part in parts if "__next__" in vars(type(part))]
+            iterators += filter(is_iterator, parts)
         return marks
+
+
+def is_iterator(obj: object) -> bool:
+    return "__next__" in vars(type(obj))
 
 
 def _memory_of(obj: object) -> bytes:

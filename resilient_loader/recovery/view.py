@@ -11,11 +11,11 @@ from multiprocessing.managers import BaseProxy
 from multiprocessing.queues import Queue, SimpleQueue
 from typing import Any
 
-from resilient_loader.recovery.change_kinds import holds_objects
+from resilient_loader.recovery.change_kinds import holds_objects, pattern_of
 from resilient_loader.recovery.inventory import Places
 from resilient_loader.recovery.places import ABSENT, CannotWrite, Change, Members, Place
 from resilient_loader.recovery.snapshot import Snapshot
-from resilient_loader.recovery.values import CacheEntries, OtherIterator, Position, RandomGenerator, Shared
+from resilient_loader.recovery.values import CacheEntries, OtherIterator, Position, RandomGenerator, Shared, is_iterator
 from resilient_loader.resources.edges import SCALARS
 from resilient_loader.resources.object_graph import ObjectGraph
 
@@ -33,8 +33,9 @@ class View:
         found = Places.of(graph, lasting=lasting)
         self.places, self.has_bulk = found.only(found.all), bool(found.bulk)
         addresses = {place.address for place in found.all}
-        # An iterator gets no place if that would keep a shard alive.
-        self.unfollowed = [_in_any_process(node.path) for node in found.bulk if _is_iterator(node.obj)]
+        # An iterator in a container gets no place, if that would keep a shard alive.
+        unplaced = (node for node in found.bulk if id(node.obj) not in addresses and not node.is_global)
+        self.unfollowed = [_in_any_process(node.path) for node in unplaced if is_iterator(node.obj)]
         self._lasting: set[int] = addresses if lasting is None else lasting & addresses
         hides_state = any(type(place) in (CacheEntries, OtherIterator) for place in found.all)
         self.is_whole = graph.is_whole and not (found.opaque or found.bulk or hides_state)
@@ -63,6 +64,9 @@ class View:
     def iterators(self) -> dict[str, Place]:
         """And files, by path."""
         return {self._paths[it]: it for it in self.places.with_values if isinstance(it, Position | OtherIterator)}
+
+    def iterator_patterns(self) -> set[str]:
+        return set(map(pattern_of, (*self.iterators(), *self.unfollowed)))
 
     def has_place(self, path: str) -> bool:
         return path in self._whole or path.rpartition(".")[0] in self._members
@@ -119,10 +123,6 @@ class View:
     @functools.cached_property
     def _whole(self) -> dict[str, Place]:
         return {path: place for place, path in self._paths.items() if not isinstance(place, Members)}
-
-
-def _is_iterator(obj: object) -> bool:
-    return "__next__" in vars(type(obj))
 
 
 def _in_any_process(path: str) -> str:

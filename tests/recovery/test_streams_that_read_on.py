@@ -32,12 +32,21 @@ class Counter:
         return self.count
 
 
+class Mixture:
+    def __init__(self, path):
+        self.parts = [itertools.cycle(range(100)), iter(list(range(100)))]
+
+    def __next__(self):
+        return sum(map(next, self.parts))
+
+
 CARRIED = {"lines": Lines, "counter": Counter, "count": lambda path: itertools.count()}
 SOURCES = {
     **CARRIED,
     "file": open,
     "list": lambda path: iter(list(range(100))),
     "cycle": lambda path: itertools.cycle(range(100)),
+    "mixture": Mixture,
     "generator": lambda path: (number for number in range(100)),
 }
 
@@ -118,6 +127,30 @@ def test_a_source_that_the_replay_does_not_reach_is_not_begun_anew(source, posit
 
     with or_an_error(is_lazy or source not in CARRIED):
         check_fault(make, tmp_path, position, kill, epoch=1)
+
+
+@pytest.mark.parametrize("source", SOURCES)
+def test_a_source_that_is_opened_early_and_read_late_is_not_begun_anew(source, sources, tmp_path):
+    class OpensEarly(ReadsOn):
+        def __iter__(self):
+            self.source = self.source or self.make()
+            yield from super().__iter__()
+
+    with or_an_error(source not in CARRIED):
+        check_fault(lambda faults: OpensEarly(sources[source], faults, before=8), tmp_path, 5, kill, epoch=1)
+
+
+@pytest.mark.parametrize("loader", LOADERS)
+@pytest.mark.parametrize("source", sorted(SOURCES.keys() - {"mixture"}))
+def test_a_source_that_was_read_only_once_is_no_obstacle(source, loader, sources):
+    class HasAHeader(ReadsOn):
+        def __iter__(self):
+            if self.source is None:
+                self.source = self.make()
+                self.header = int(next(self.source))
+            yield from range(self.header, self.header + 8)
+
+    check_resumes(lambda cls: cls(HasAHeader(sources[source]), 4, **LOADERS[loader]), epochs=3)
 
 
 def test_a_generator_that_is_built_late_in_the_first_epoch_is_not_begun_anew(tmp_path):

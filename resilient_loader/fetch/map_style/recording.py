@@ -49,7 +49,7 @@ class RecordingFetcher:
     def begin_epoch(self, epoch: int) -> None:
         """Without workers, what the script sets from now on must win. A record without batches needs a request."""
         if self._restore and not self._config.in_worker and all(it.batches for it in self.latest.first_uses):
-            self.restore(None)
+            self.restore()
 
     def submit(self, request: BatchRequest) -> None:
         with self._submitting:

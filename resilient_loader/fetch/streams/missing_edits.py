@@ -16,7 +16,7 @@ from resilient_loader.transport.worker_state import Carried, Point
 
 def refuse_untried(holdings: Holdings, at_start: Snapshot, start: Point, made_anew: set[str]) -> None:
     """After a replay. If that has not reached what earlier epochs have edited, it shows nothing."""
-    if start.saved is None and (left := _left_by_earlier_epochs(holdings, start.carried)):
+    if start.saved is None and start.carried.changed and (left := _left_by_earlier_epochs(holdings, start.carried)):
         reached = made_anew | {pattern_of(change.path) for change in at_start.changes()}
         _refuse(sorted(pattern for pattern in left if not lies_in(pattern, reached)))
 
@@ -29,12 +29,12 @@ def refuse_new(holdings: Holdings, at_start: Snapshot) -> None:
 
 def _left_by_earlier_epochs(holdings: Holdings, carried: Carried) -> set[str]:
     """The patterns of what outlasts an epoch, and has not been given to this process."""
-    lasting = {*(place.path for place in _large(holdings)), *holdings.view.iterators()}
-    edited = set(map(pattern_of, lasting)).intersection(uncarried(carried, How.ALTERED))
+    holdings.note(by_fetching=True)
+    holdings.all_places()  # The replay may have built some.
+    lasting = {pattern_of(place.path) for place in _large(holdings)} | holdings.view.iterator_patterns()
+    edited = lasting.intersection(uncarried(carried, How.ALTERED))
     cached = (it for it, how in carried.changed.items() if how & How.UNCARRIED and INTO_A_CACHE in it)
-    replaced = uncarried(carried, How.REPEATEDLY)
-    unbuilt = (pattern for pattern in holdings.lacking(carried) if not lies_in(pattern, replaced))
-    return {*edited, *uncarried(carried, How.USED_UP), *cached, *unbuilt}
+    return {*edited, *cached, *holdings.lacking(carried)}
 
 
 def _large(holdings: Holdings) -> list[Place]:

@@ -109,7 +109,8 @@ class WayBack:
         unseen = {it for it in second - carried.changed.keys() if INTO_A_CACHE in it or lies_in(it, first - {it})}
         missing = unseen | {it for it in second if carried.changed.get(it, 0) & How.UNCARRIED}
         missing |= self._holdings.lacking(carried)
-        own = {it for it in (first - second) & once if not any(lies_in(part, [it]) for part in missing)}
+        lasting = (first - second) & {*once, *uncarried(carried, How.USED_UP)}
+        own = {it for it in lasting if not any(lies_in(part, [it]) for part in missing)}
         self.made_anew |= {pattern_of(it.path) for it in between.changes() if it.key is not None and attaches(it)}
         with self._holdings.unnoted():
             between.restore()
