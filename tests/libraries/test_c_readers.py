@@ -56,6 +56,18 @@ def test_a_skipped_sample_may_not_leave_half_a_file_for_the_next_epoch(tmp_path)
         list(DataLoader(Indexed(4, read), batch_size=4, on_error="skip"))
 
 
+def test_nor_may_it_if_a_log_hides_the_write_and_the_frames_name_only_the_folder(tmp_path):
+    def read(index, folder=tmp_path):
+        print(index, file=log, flush=True)
+        if not (folder / f"{index}.h5").exists():
+            with h5py.File(folder / f"{index}.h5", "w") as file:
+                file.create_dataset("x", (), "i4")[()] = 6 // (index - 1)
+        return index
+
+    with open(tmp_path / "log", "a") as log, pytest.raises(ResourceError, match="going on could give wrong data"):
+        list(DataLoader(Indexed(4, read), batch_size=4, on_error="skip"))
+
+
 @pytest.mark.parametrize("name", ["{}.h5", "all.h5"])
 def test_a_sample_is_skipped_if_its_retries_did_not_take_the_file_for_whole(name, tmp_path):
     def read(index):

@@ -90,7 +90,7 @@ class Leftovers:
 
     @property
     def has_broken_file(self) -> bool:
-        return self.has_unnamed_file or not all(file.is_whole for file in self._files.values())
+        return self.has_unnamed_file or not all(file.is_whole and file.is_named for file in self._files.values())
 
     def begin(self) -> None:
         for path in self._open:  # It may have been flushed since.
@@ -142,6 +142,8 @@ class Leftovers:
         """A dead worker's programs are not in its counters, and the counters themselves may be unknown."""
         try:
             if not stat.S_ISDIR((info := os.stat(path)).st_mode):
+                if (file := self._files.get(path)) and not file.is_named and os.path.dirname(path) not in self._listed:
+                    file.is_whole &= not info.st_size  # It may have been found through its folder first.
                 return self._suspect_file(path, info, is_sure_of_writer=is_sure_of_writer)
             for entry in os.scandir(path) if self._unnamed and info.st_mtime_ns >= self.writes.began.time else ():
                 if self._suspect_file(entry.path, entry.stat(), is_sure_of_writer=False):
