@@ -176,7 +176,7 @@ class OtherIterator(Place):
         iterators, marks = [self.get()], list[Any]()
         for iterator in itertools.islice(iterators, _INNER_ITERATORS):
             frame = iterator.gi_frame if type(iterator) is GeneratorType else None  # Asking makes it one of the parts.
-            parts = gc.get_referents(iterator)
+            parts = gc.get_referents(iterator, frame)  # In Python 3.10, it is the frame that holds the variables.
             if type(iterator) is GeneratorType:
                 marks += frame and frame.f_lasti, *map(id, parts)
             elif iterator is not None:
